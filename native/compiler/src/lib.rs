@@ -1,0 +1,1 @@
+//! Rewrites, fuses and plans a graph into a program.

@@ -1,0 +1,1 @@
+//! The SIMD interpreter for fused kernels.

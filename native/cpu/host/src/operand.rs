@@ -1,0 +1,92 @@
+//! A kernel's inputs and outputs. Each is aligned to its element, and as long as its type says.
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+/// An allocation of this many bytes failed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OutOfMemory(pub usize);
+
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub bytes: &'a [u8],
+    /// `None` if someone else can change the bytes, so that nothing may be remembered about them.
+    pub derived: Option<&'a Derived>,
+}
+
+/// Memory that a kernel's threads write, each to elements of its own.
+#[derive(Clone, Copy)]
+pub struct Output<'a> {
+    start: *mut u8,
+    size: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: it stands for an exclusive borrow, and gives out only a raw pointer.
+unsafe impl Send for Output<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Output<'_> {}
+
+impl<'a> Output<'a> {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
+        Output { start: bytes.as_mut_ptr(), size: bytes.len(), borrow: PhantomData }
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+}
+
+/// Forms made from one buffer's contents, such as packed weights. It lives and dies with those contents.
+#[derive(Default)]
+pub struct Derived {
+    forms: Mutex<Vec<Form>>,
+}
+
+struct Form {
+    key: Box<dyn Any + Send>,
+    value: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+impl Derived {
+    /// More than this many forms of one buffer would cost more memory than they save time.
+    const MAX_FORMS: usize = 4;
+
+    /// The form named by `key`. The first request gives `None`, so that data used once is never kept.
+    pub fn get<K, V>(&self, key: &K, make: impl FnOnce() -> Option<V>) -> Option<Arc<V>>
+    where
+        K: Any + Send + Clone + PartialEq,
+        V: Any + Send + Sync,
+    {
+        let is_wanted = |form: &Form| form.key.downcast_ref() == Some(key);
+        let mut forms = self.forms.lock();
+        let Some(form) = forms.iter().find(|form| is_wanted(form)) else {
+            if forms.len() == Self::MAX_FORMS {
+                forms.remove(0);
+            }
+            forms.push(Form { key: Box::new(key.clone()), value: None });
+            return None;
+        };
+        if let Some(value) = &form.value {
+            return value.clone().downcast().ok();
+        }
+        // `make` may use the thread pool, whose other tasks may come here too.
+        drop(forms);
+        let value = Arc::new(make()?);
+        if let Some(form) = self.forms.lock().iter_mut().find(|form| is_wanted(form)) {
+            form.value = Some(value.clone());
+        }
+        Some(value)
+    }
+
+    pub fn clear(&mut self) {
+        self.forms.get_mut().clear();
+    }
+}

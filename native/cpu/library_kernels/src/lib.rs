@@ -1,0 +1,1 @@
+//! Scatter, scan, sort, FFT and decompositions on the CPU.

@@ -1,0 +1,1 @@
+//! Contractions and attention on the CPU.

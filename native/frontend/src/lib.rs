@@ -1,0 +1,1 @@
+//! Builds graphs from Nx traces and named kernels.

@@ -1,0 +1,1 @@
+//! Turns one kernel into CubeCL and launches it.

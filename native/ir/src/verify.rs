@@ -1,0 +1,54 @@
+//! Checks of what the stages promise each other. Executors trust a verified kernel with raw memory.
+
+mod graph;
+mod kernel;
+mod program;
+
+use crate::{Attention, DType, DynamicAxis, Lane, Layout, Type};
+
+/// Says which rule a graph, kernel or program breaks.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+type Checked<T = ()> = Result<T, Invalid>;
+
+/// No iteration space is larger, so index arithmetic cannot overflow.
+const MAX_INDICES: usize = 1 << 56;
+
+fn require(holds: bool, rule: &str) -> Checked {
+    if holds { Ok(()) } else { Err(Invalid(rule.into())) }
+}
+
+fn get<T>(items: &[T], index: usize) -> Checked<&T> {
+    items.get(index).ok_or_else(|| Invalid(format!("{index} refers to nothing")))
+}
+
+fn within(place: impl std::fmt::Display, checked: Checked) -> Checked {
+    checked.map_err(|Invalid(rule)| Invalid(format!("{place}: {rule}")))
+}
+
+/// The layout stays inside `len` elements, wherever its run-time axes take it.
+fn in_bounds(layout: &Layout, dynamic: impl IntoIterator<Item = DynamicAxis>, len: usize) -> Checked {
+    require(layout.shape.len() == layout.strides.len(), "a layout has one stride per axis")?;
+    require(layout.len() <= MAX_INDICES, "a layout has too many indices")?;
+    require(layout.strides.iter().all(|stride| stride.unsigned_abs() <= MAX_INDICES), "a stride is too large")?;
+    let extent = layout.with_dynamic(dynamic).extent();
+    require(extent.is_some_and(|extent| extent.end <= len), "a layout leaves its operand")
+}
+
+fn verify_attention(attention: &Attention, operands: &[Type], result: Type) -> Checked {
+    let is_f32_lane = |dtype: DType| dtype.lane() == Lane::F32;
+    require(attention.layouts().count() == operands.len(), "attention has one layout per operand")?;
+    let rank = attention.query.rank();
+    require(rank >= 2 && attention.layouts().all(|layout| layout.rank() == rank), "attention's ranks differ")?;
+    let [queries, keys, depth, width] = attention.sizes();
+    let matrices = [[queries, depth], [keys, depth], [keys, width], [queries, keys]];
+    for ((layout, operand), matrix) in attention.layouts().zip(operands).zip(matrices) {
+        in_bounds(layout, [], operand.len)?;
+        require(layout.shape[..] == [attention.batch(), &matrix].concat(), "attention's shapes differ")?;
+        require(is_f32_lane(operand.dtype), "attention computes in f32")?;
+    }
+    let len = (attention.query.len() / depth).checked_mul(width);
+    require(is_f32_lane(result.dtype) && Some(result.len) == len, "attention's result has the wrong type")
+}

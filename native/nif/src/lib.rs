@@ -1,0 +1,1 @@
+//! The NIF behind the Elixir API.
