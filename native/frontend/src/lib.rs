@@ -1,1 +1,16 @@
-//! Builds graphs from Nx traces and named kernels.
+//! Builds graphs: by hand with a [`Builder`], or from a trace of an Nx function.
+
+mod builder;
+
+pub use builder::{Builder, Conv, DotAxes, MAX_NESTING, Operand, Padding, Tensor, Window};
+
+/// Why a graph cannot be built.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+impl Error {
+    pub fn new(message: impl Into<String>) -> Error {
+        Error(message.into())
+    }
+}
