@@ -1,0 +1,58 @@
+defmodule ExCubecl.Native do
+  @moduledoc false
+  # The NIF's stubs. Each function moves itself to a dirty scheduler when its work is long, and
+  # raises `ExCubecl.Error`. The module loads even if the library does not, so as to say why.
+
+  @compile {:autoload, false}
+  @on_load :load
+
+  # Makes Mix rebuild the library when the setting changes.
+  _ = Application.compile_env(:ex_cubecl, :gpu, true)
+
+  @functions [
+    gpu_count: 0,
+    best_gpu: 0,
+    device_info: 1,
+    set_threads: 1,
+    stats: 0,
+    live_bytes: 0,
+    storage_from_binary: 3,
+    storage_to_binary: 3,
+    storage_copy: 2,
+    storage_deallocate: 1,
+    storage_info: 1,
+    storage_to_pointer: 1,
+    storage_from_pointer: 3,
+    program_compile: 3,
+    program_load: 3,
+    program_record: 1,
+    program_signature: 1,
+    program_explain: 1,
+    run_start: 3,
+    run_resume: 1,
+    run_answer: 2,
+    run_abandon: 1
+  ]
+
+  for {name, arity} <- @functions do
+    def unquote(name)(unquote_splicing(List.duplicate(Macro.var(:_, nil), arity))) do
+      :erlang.nif_error(not_loaded())
+    end
+  end
+
+  @spec loaded?() :: boolean()
+  def loaded?, do: :persistent_term.get(__MODULE__, nil) == :ok
+
+  defp load do
+    case :erlang.load_nif(:filename.join(:code.priv_dir(:ex_cubecl), ~c"excubecl_nif"), 0) do
+      # Refusing the new code leaves the old, with its library and tensors, in use.
+      {:error, {:upgrade, _}} -> :abort
+      outcome -> :persistent_term.put(__MODULE__, outcome)
+    end
+  end
+
+  defp not_loaded do
+    message = "the native library is not loaded: #{inspect(:persistent_term.get(__MODULE__))}"
+    %ExCubecl.Error{reason: :not_loaded, message: message}
+  end
+end

@@ -1,0 +1,74 @@
+Code.require_file("mix/compile.ex_cubecl.exs", __DIR__)
+
+defmodule ExCubecl.MixProject do
+  use Mix.Project
+
+  def project do
+    [
+      app: :ex_cubecl,
+      name: "ExCubecl",
+      description: "A fusing Nx compiler and backend for CPUs and GPUs, written in Rust",
+      version: "0.1.0",
+      elixir: "~> 1.17",
+      compilers: [:ex_cubecl | Mix.compilers()],
+      elixirc_paths: usable(source_paths(Mix.env())),
+      test_paths: usable(["test/ex_cubecl", "test/nx"]),
+      deps: deps(),
+      package: package(),
+      docs: [main: "readme", extras: ["README.md", "CHANGELOG.md" | Path.wildcard("docs/*.md")]]
+    ]
+  end
+
+  def application do
+    installed = if nx_source() == :installed, do: [:nx, :telemetry], else: []
+    [mod: {ExCubecl.Application, []}, extra_applications: [:logger | installed]]
+  end
+
+  defp deps do
+    # The package lists its dependencies however Nx is found on the machine that builds it.
+    if nx_source() == :hex or match?(["hex." <> _ | _], System.argv()) do
+      [
+        {:nx, "~> 0.12 or ~> 1.0"},
+        {:telemetry, "~> 1.0"},
+        {:ex_doc, "~> 0.34", only: :docs, runtime: false}
+      ]
+    else
+      []
+    end
+  end
+
+  defp package do
+    [
+      licenses: ["Apache-2.0"],
+      links: %{},
+      files: ~w(lib mix native docs mix.exs Cargo.toml Cargo.lock README.md CHANGELOG.md LICENSE)
+    ]
+  end
+
+  defp source_paths(:test), do: source_paths(:prod) ++ ["test/support", "test/nx/support"]
+  defp source_paths(_env), do: ["lib/ex_cubecl.ex" | Path.wildcard("lib/ex_cubecl/*")]
+
+  # Everything that needs Nx is in a folder named `nx`.
+  defp usable(paths) do
+    paths = Enum.filter(paths, &File.exists?/1)
+    if nx_source() == :none, do: Enum.reject(paths, &("nx" in Path.split(&1))), else: paths
+  end
+
+  defp nx_source do
+    cond do
+      System.get_env("EX_CUBECL_NX") == "none" -> :none
+      nx_installed?() -> :installed
+      true -> :hex
+    end
+  end
+
+  # Looks in the folders, because Mix adds to and prunes the code path as it goes.
+  defp nx_installed? do
+    separator = if match?({:win32, _}, :os.type()), do: ";", else: ":"
+    folders = String.split(System.get_env("ERL_LIBS", ""), separator, trim: true)
+
+    Enum.any?([:code.lib_dir() | folders], fn folder ->
+      Path.wildcard(Path.join(folder, "{nx,nx-*}/ebin/nx.app")) != []
+    end)
+  end
+end
