@@ -1,7 +1,18 @@
 //! What every CPU kernel shares: its view of host memory, its threads and its instruction set.
 
 mod context;
+mod convert;
+mod level;
+mod memory;
 mod operand;
+mod scratch;
+mod threads;
 
 pub use context::Context;
+pub use convert::{narrow, widen};
+pub use fearless_simd;
+pub use level::{cap_level, level, level_name, levels};
+pub use memory::{Memory, MemoryStats, memory_stats, set_pool_cap, trim};
 pub use operand::{Derived, Input, OutOfMemory, Output};
+pub use scratch::Scratch;
+pub use threads::{install, set_thread_count, thread_count};

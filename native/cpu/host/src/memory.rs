@@ -1,0 +1,274 @@
+//! Aligned, fallible, pooled host memory.
+//!
+//! Page faults on fresh memory can cost more than the kernel that fills it, so freed blocks wait in a
+//! capped pool, by size class. Large blocks are mappings of their own, so that dropping one really returns it.
+//! That is slow, so a janitor thread does it, and lives only while the pool holds something.
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use memmap2::MmapMut;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::OutOfMemory;
+
+const ALIGNMENT: usize = 64;
+/// Up to here the system allocator's per-thread cache is quicker than the pool's lock.
+const MAX_UNPOOLED: usize = 512;
+const MIN_MAPPED: usize = 64 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+/// Eight classes to each doubling waste at most an eighth of a block.
+const CLASS_BITS: u32 = 3;
+/// A block that nobody wants is returned after one to two of these.
+const IDLE_PERIOD: Duration = Duration::from_secs(2);
+
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+static POOL: Mutex<Pool> =
+    Mutex::new(Pool { classes: Vec::new(), bytes: 0, cap: 1 << 30, clock: 0, has_janitor: false });
+static OVER_CAP: Condvar = Condvar::new();
+
+/// Bytes that start on a 64-byte boundary. They go back to the pool when dropped.
+pub struct Memory {
+    block: ManuallyDrop<Block>,
+    len: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MemoryStats {
+    /// The total length of every [`Memory`].
+    pub live_bytes: usize,
+    pub pooled_bytes: usize,
+}
+
+pub fn memory_stats() -> MemoryStats {
+    MemoryStats { live_bytes: LIVE_BYTES.load(Relaxed), pooled_bytes: POOL.lock().bytes }
+}
+
+/// Sets how many bytes the pool may hold, 1 GiB at first. The blocks that have waited longest go first.
+pub fn set_pool_cap(bytes: usize) {
+    let mut pool = POOL.lock();
+    pool.cap = bytes;
+    evict(&mut pool, 0);
+}
+
+/// Gives every pooled block back to the system.
+pub fn trim() {
+    evict(&mut POOL.lock(), u64::MAX);
+}
+
+impl Memory {
+    /// Its contents are whatever an earlier user left.
+    #[inline]
+    pub fn new(len: usize) -> Result<Memory, OutOfMemory> {
+        let block = ManuallyDrop::new(Block::take(len)?);
+        LIVE_BYTES.fetch_add(len, Relaxed);
+        Ok(Memory { block, len })
+    }
+
+    pub fn zeroed(len: usize) -> Result<Memory, OutOfMemory> {
+        Memory::new(len).map(|mut memory| {
+            memory.fill(0);
+            memory
+        })
+    }
+
+    pub fn copy_of(bytes: &[u8]) -> Result<Memory, OutOfMemory> {
+        Memory::new(bytes.len()).map(|mut memory| {
+            memory.copy_from_slice(bytes);
+            memory
+        })
+    }
+
+    /// The address, without borrowing the bytes.
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.block.start.as_ptr()
+    }
+}
+
+impl Deref for Memory {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the block has at least `len` bytes, all initialised when it was allocated.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl DerefMut for Memory {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and nothing else owns the block.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+impl Drop for Memory {
+    #[inline]
+    fn drop(&mut self) {
+        LIVE_BYTES.fetch_sub(self.len, Relaxed);
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::take(&mut self.block) }.recycle();
+    }
+}
+
+impl std::fmt::Debug for Memory {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "Memory({} bytes)", self.len)
+    }
+}
+
+/// `capacity` initialised bytes from `start`, which go back to the system when dropped.
+pub(crate) struct Block {
+    pub start: NonNull<u8>,
+    pub capacity: usize,
+    source: Source,
+}
+
+enum Source {
+    Heap(NonNull<u8>),
+    Mapping { _unmapped_on_drop: MmapMut },
+}
+
+// SAFETY: a block owns its bytes, as a `Box<[u8]>` does.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    pub fn take(len: usize) -> Result<Block, OutOfMemory> {
+        if len <= MAX_UNPOOLED {
+            return Block::on_heap(len).ok_or(OutOfMemory(len));
+        }
+        let (class, capacity) = size_class(len).ok_or(OutOfMemory(len))?;
+        let allocate = || if capacity < MIN_MAPPED { Block::on_heap(capacity) } else { Block::mapped(capacity) };
+        let pooled = POOL.lock().take(class);
+        let block = pooled.or_else(allocate).or_else(|| {
+            trim();
+            allocate()
+        });
+        block.ok_or(OutOfMemory(len))
+    }
+
+    pub fn recycle(self) {
+        let Some((class, _)) = size_class(self.capacity).filter(|_| self.capacity > MAX_UNPOOLED) else { return };
+        let mut pool = POOL.lock();
+        pool.put(class, self);
+        if !pool.has_janitor {
+            pool.has_janitor = std::thread::Builder::new().name("excubecl-memory".into()).spawn(janitor).is_ok();
+        }
+        if pool.bytes > pool.cap {
+            OVER_CAP.notify_one();
+        }
+    }
+
+    /// Aligning by hand keeps to the allocator's quick path.
+    fn heap_layout(capacity: usize) -> Layout {
+        Layout::array::<u8>(capacity + ALIGNMENT).expect("heap blocks are small")
+    }
+
+    fn on_heap(capacity: usize) -> Option<Block> {
+        // SAFETY: the layout is not empty.
+        let base = NonNull::new(unsafe { alloc_zeroed(Block::heap_layout(capacity)) })?;
+        // SAFETY: the allocation has `ALIGNMENT` spare bytes.
+        let start = unsafe { base.add(base.addr().get().wrapping_neg() % ALIGNMENT) };
+        Some(Block { start, capacity, source: Source::Heap(base) })
+    }
+
+    fn mapped(capacity: usize) -> Option<Block> {
+        // Blocks that all began on a page boundary would compete for the same cache sets in every kernel.
+        static STAGGER: AtomicUsize = AtomicUsize::new(0);
+        let stagger = STAGGER.fetch_add(9 * ALIGNMENT, Relaxed) % 4096;
+        let boundary = if capacity >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let mut mapping = MmapMut::map_anon(capacity.checked_add(stagger + boundary)?).ok()?;
+        let skipped = mapping.as_ptr().addr().wrapping_neg() % boundary;
+        #[cfg(target_os = "linux")]
+        if capacity >= HUGE_PAGE {
+            // Only advice: a kernel without huge pages refuses it, and nothing is lost.
+            let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, capacity / HUGE_PAGE * HUGE_PAGE);
+        }
+        let start = NonNull::new(mapping.as_mut_ptr().wrapping_add(skipped + stagger))?;
+        Some(Block { start, capacity, source: Source::Mapping { _unmapped_on_drop: mapping } })
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Source::Heap(base) = self.source {
+            // SAFETY: `on_heap` allocated it with this layout.
+            unsafe { dealloc(base.as_ptr(), Block::heap_layout(self.capacity)) }
+        }
+    }
+}
+
+/// The index and capacity of the smallest class that holds `len` bytes.
+fn size_class(len: usize) -> Option<(usize, usize)> {
+    let shift = (len.max(MAX_UNPOOLED) - 1).ilog2() - CLASS_BITS;
+    let steps = len.div_ceil(1 << shift);
+    let capacity = steps.checked_mul(1 << shift).filter(|&capacity| capacity <= isize::MAX as usize / 2)?;
+    Some((((shift as usize) << CLASS_BITS) + steps, capacity))
+}
+
+struct Pool {
+    /// Each holds its blocks with the time that they arrived, oldest first.
+    classes: Vec<VecDeque<(u64, Block)>>,
+    bytes: usize,
+    cap: usize,
+    /// Counts the blocks that have arrived.
+    clock: u64,
+    has_janitor: bool,
+}
+
+impl Pool {
+    /// The newest block, which is the likeliest to be in cache, of this class or one a little larger.
+    fn take(&mut self, class: usize) -> Option<Block> {
+        let (_, block) = self.classes.iter_mut().skip(class).take(3).find_map(VecDeque::pop_back)?;
+        self.bytes -= block.capacity;
+        Some(block)
+    }
+
+    fn put(&mut self, class: usize, block: Block) {
+        if self.classes.len() <= class {
+            self.classes.resize_with(class + 1, VecDeque::new);
+        }
+        self.clock += 1;
+        self.bytes += block.capacity;
+        self.classes[class].push_back((self.clock, block));
+    }
+
+    /// The oldest block, if it had arrived by the time `stale` or the pool is over its cap.
+    fn take_unwanted(&mut self, stale: u64) -> Option<Block> {
+        let oldest = self.classes.iter_mut().filter(|class| !class.is_empty()).min_by_key(|class| class[0].0)?;
+        let (_, block) = oldest.pop_front_if(|(arrival, _)| *arrival <= stale || self.bytes > self.cap)?;
+        self.bytes -= block.capacity;
+        Some(block)
+    }
+}
+
+fn evict(pool: &mut MutexGuard<Pool>, stale: u64) {
+    while let Some(block) = pool.take_unwanted(stale) {
+        MutexGuard::unlocked(pool, || drop(block));
+    }
+}
+
+fn janitor() {
+    let mut pool = POOL.lock();
+    loop {
+        let (stale, deadline) = (pool.clock, Instant::now() + IDLE_PERIOD);
+        while Instant::now() < deadline {
+            evict(&mut pool, 0);
+            OVER_CAP.wait_until(&mut pool, deadline);
+        }
+        evict(&mut pool, stale);
+        if pool.bytes == 0 {
+            pool.has_janitor = false;
+            return;
+        }
+    }
+}

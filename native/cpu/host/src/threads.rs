@@ -1,0 +1,169 @@
+//! The one private thread pool, and how a caller shares a job with it.
+//!
+//! The caller always works on its own job, and waits only for helpers that have really joined, so a slow
+//! wake-up or a busy pool never makes it slower than working alone. Helpers watch for the next job for a
+//! moment, then go back to the pool and sleep.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use smallvec::SmallVec;
+
+/// Waking a sleeping thread takes 20 to 50 µs, as long as a small kernel. This bridges the gaps between the
+/// kernels of a program, and between the calls of a loop in Elixir.
+const LINGER: Duration = Duration::from_micros(200);
+
+static THREAD_COUNT: OnceLock<usize> = OnceLock::new();
+static OPEN_JOBS: Mutex<Vec<OpenJob>> = Mutex::new(Vec::new());
+/// Changes whenever a job opens.
+static EPOCH: Padded = Padded(AtomicUsize::new(0));
+/// How many helpers are awake, or about to be.
+static HELPERS: Padded = Padded(AtomicUsize::new(0));
+
+/// Fixes the number of threads. Gives false if another number is already in use.
+pub fn set_thread_count(count: usize) -> bool {
+    *THREAD_COUNT.get_or_init(|| count.max(1)) == count.max(1)
+}
+
+/// What [`set_thread_count`] or the variable `EXCUBECL_THREADS` says, or else one for each processor.
+#[inline]
+pub fn thread_count() -> usize {
+    *THREAD_COUNT.get_or_init(|| {
+        let configured = std::env::var("EXCUBECL_THREADS").ok().and_then(|count| count.parse().ok());
+        configured.or_else(|| std::thread::available_parallelism().ok()).map_or(1, std::num::NonZero::get)
+    })
+}
+
+/// `None` if the system refuses to start threads.
+fn pool() -> Option<&'static ThreadPool> {
+    static POOL: OnceLock<Option<ThreadPool>> = OnceLock::new();
+    let builder = || ThreadPoolBuilder::new().num_threads(thread_count()).thread_name(|at| format!("excubecl-{at}"));
+    POOL.get_or_init(|| builder().build().ok()).as_ref()
+}
+
+/// Runs `work` inside the pool, so that rayon's own algorithms use it. [`crate::Context::for_each`] does not
+/// need this, and is quicker without it.
+pub fn install<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    match pool() {
+        Some(pool) => pool.install(work),
+        None => work(),
+    }
+}
+
+/// A counter with its cache line, and the one fetched along with it, to itself.
+#[repr(align(128))]
+struct Padded(AtomicUsize);
+
+struct Job<'a> {
+    task: &'a (dyn Fn(usize) + Sync),
+    count: usize,
+    /// For each seat, the next task of its share.
+    next: SmallVec<[Padded; 4]>,
+    helpers_inside: AtomicUsize,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+struct OpenJob {
+    job: *const Job<'static>,
+    free_seats: std::ops::Range<usize>,
+}
+
+// SAFETY: a `Job` is `Sync`, and outlives its entry in `OPEN_JOBS`.
+unsafe impl Send for OpenJob {}
+
+impl Job<'_> {
+    /// Does the seat's own share, then what is left of the others.
+    fn work(&self, seat: usize) {
+        let seats = self.next.len();
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            for share in (seat..seats).chain(0..seat) {
+                let end = self.count * (share + 1) / seats;
+                let claims = std::iter::repeat_with(|| self.next[share].0.fetch_add(1, Relaxed));
+                claims.take_while(|&index| index < end).for_each(self.task);
+            }
+        }));
+        if let Err(panic) = outcome {
+            *self.panic.lock() = Some(panic);
+        }
+    }
+}
+
+/// Runs the tasks `0..count` on at most `seats` threads, of which the caller's is one.
+pub(crate) fn share(seats: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
+    let next = (0..seats).map(|seat| Padded((count * seat / seats).into())).collect();
+    let job = Job { task, count, next, helpers_inside: 0.into(), panic: Mutex::new(None) };
+    let address = (&raw const job).cast::<Job<'static>>();
+    OPEN_JOBS.lock().push(OpenJob { job: address, free_seats: 1..seats });
+    EPOCH.0.fetch_add(1, SeqCst);
+    if let Some(pool) = pool() {
+        let wanted = seats.min(thread_count()) - 1;
+        while HELPERS.0.fetch_update(SeqCst, SeqCst, |awake| (awake < wanted).then_some(awake + 1)).is_ok() {
+            pool.spawn(help);
+        }
+    }
+    job.work(0);
+    OPEN_JOBS.lock().retain(|open| open.job != address);
+    while !spin_until(|| job.helpers_inside.load(Acquire) == 0, std::thread::yield_now) {
+        std::thread::sleep(Duration::from_micros(20));
+    }
+    if let Some(panic) = job.panic.into_inner() {
+        resume_unwind(panic);
+    }
+}
+
+fn help() {
+    loop {
+        let epoch = EPOCH.0.load(SeqCst);
+        while join_a_job() {}
+        let has_news = || EPOCH.0.load(SeqCst) != epoch;
+        let let_others_run = || {
+            rayon::yield_now();
+            std::thread::yield_now();
+        };
+        if !spin_until(has_news, let_others_run) {
+            HELPERS.0.fetch_sub(1, SeqCst);
+            // A job that opened just now counted on this helper.
+            if !has_news() {
+                return;
+            }
+            HELPERS.0.fetch_add(1, SeqCst);
+        }
+    }
+}
+
+fn join_a_job() -> bool {
+    let mut jobs = OPEN_JOBS.lock();
+    let Some((job, seat)) = jobs.iter_mut().find_map(|open| Some((open.job, open.free_seats.next()?))) else {
+        return false;
+    };
+    // SAFETY: the owner keeps the job alive while it is listed, and then until no helper is inside.
+    let job = unsafe { &*job };
+    job.helpers_inside.fetch_add(1, Relaxed);
+    drop(jobs);
+    job.work(seat);
+    job.helpers_inside.fetch_sub(1, Release);
+    true
+}
+
+/// Gives false if the condition still fails after [`LINGER`].
+fn spin_until(condition: impl Fn() -> bool, pause: impl Fn()) -> bool {
+    let mut start = None;
+    loop {
+        for _ in 0..256 {
+            if condition() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        if start.get_or_insert_with(Instant::now).elapsed() > LINGER {
+            return false;
+        }
+        pause();
+    }
+}
