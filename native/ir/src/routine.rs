@@ -17,6 +17,9 @@ pub enum Routine {
     Fft { rows: usize, len: usize, inverse: bool },
     /// On f32 or f64, with Nx's conventions.
     Decompose(Decomposition, Matrices),
+    /// As `Fft`, from `len` reals to the first `len / 2 + 1` complex terms, or back. The inverse ignores
+    /// the imaginary parts that a real signal's transform cannot have.
+    RealFft { rows: usize, len: usize, inverse: bool },
 }
 
 /// The middle axis of a dense `[outer, len, inner]`.
@@ -69,7 +72,7 @@ pub enum Decomposition {
     Lu,
     /// The lower factor.
     Cholesky,
-    /// Eigenvalues (real), and eigenvectors as columns.
+    /// Eigenvalues (real) by falling magnitude, and eigenvectors as columns.
     Eigh,
     /// U, the `k` singular values (real), and Vᴴ.
     Svd {
@@ -126,6 +129,11 @@ impl Routine {
             }
             Routine::Fft { rows, len, .. } => {
                 (is_wide_float && lens == [product(&[rows, len, 2])?]).then(|| operands.into())
+            }
+            Routine::RealFft { rows, len, inverse } => {
+                let (signal, spectrum) = (product(&[rows, len])?, product(&[rows, len / 2 + 1, 2])?);
+                let (from, to) = if inverse { (spectrum, signal) } else { (signal, spectrum) };
+                (is_wide_float && lens == [from]).then(|| vec![Type::new(dtype, to)])
             }
             Routine::Decompose(decomposition, matrices) => {
                 let (expected, results) = decomposition.lens(matrices)?;

@@ -1,0 +1,191 @@
+//! Batched decompositions and solves, with Nx's conventions.
+//!
+//! As in NumPy, f32 is computed in f64 and rounded once, which also halves the code. Singular input gives
+//! infinities or NaNs, never an error.
+
+mod elimination;
+mod matrix;
+mod qr;
+mod spectral;
+
+use excubecl_host::{Context, Input, OutOfMemory, Output};
+use excubecl_ir::{Decomposition, Matrices};
+use faer::c64;
+
+use crate::work::{Done, Room, Shared, elements, for_ranges};
+use matrix::{Matrix, Number, Triangle, plain, solve_triangle};
+use qr::Reflections;
+
+/// Rows copied together between row-major and column-major order: a cache line of f64.
+const BAND: usize = 8;
+
+pub struct DecompositionPlan {
+    pub decomposition: Decomposition,
+    pub matrices: Matrices,
+    pub double: bool,
+}
+
+impl DecompositionPlan {
+    pub fn cost(&self) -> usize {
+        let Matrices { batch, rows, columns, complex } = self.matrices;
+        let (long, short) = (rows.max(columns) as f64, rows.min(columns) as f64);
+        // Nanoseconds per element of the matrix, in terms that grow with it and terms that do not.
+        let (growing, fixed) = match self.decomposition {
+            Decomposition::Qr { full } => (0.1 * if full { long } else { short }, 10.0),
+            Decomposition::Svd { full } => (0.1 * if full { long } else { short } + 0.5 * short, 200.0),
+            Decomposition::Eigh => (0.2 * short, 100.0),
+            Decomposition::Solve { width } => (0.03 * short + 0.1 * width as f64, 5.0),
+            Decomposition::TriangularSolve { width, .. } => (0.05 * width as f64, 2.0),
+            Decomposition::Lu | Decomposition::Cholesky | Decomposition::Determinant => (0.03 * short, 5.0),
+        };
+        (batch as f64 * (200.0 + long * short * (growing + fixed) * if complex { 3.0 } else { 1.0 })) as usize
+    }
+
+    pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Done {
+        let batch = self.matrices.batch;
+        let within_matrix = Context { threads: context.threads.div_ceil(batch), ..*context };
+        let decompose = if self.matrices.complex { Self::decompose::<c64> } else { Self::decompose::<f64> };
+        for_ranges(context, batch, self.cost(), &|mut range| {
+            range.try_for_each(|index| {
+                decompose(self, &within_matrix, &Operands { inputs, outputs, index, double: self.double })
+            })
+        })
+    }
+
+    fn decompose<T: Number>(&self, context: &Context, operands: &Operands) -> Done {
+        let Matrices { rows, columns, .. } = self.matrices;
+        let (zero, short) = (T::of(0.0), rows.min(columns));
+        let is_wide_svd = matches!(self.decomposition, Decomposition::Svd { .. }) && rows < columns;
+        let mut a = operands.read::<T>(0, rows, columns, is_wide_svd)?;
+        match self.decomposition {
+            Decomposition::Qr { full } => {
+                let inner = if full { rows } else { short };
+                let q = Reflections::factor(context, &mut a)?.q(context, inner)?;
+                operands.write(0, rows, inner, &|row, column| q.at(row, column));
+                operands.write(1, inner, columns, &|row, column| a.at(row, column));
+            }
+            Decomposition::Lu => {
+                let pivots = lu(context, &mut a)?;
+                let mut origins = Room::<usize>::new(rows)?;
+                origins.iter_mut().enumerate().for_each(|(row, origin)| *origin = row);
+                pivots.iter().enumerate().for_each(|(row, &pivot)| origins.swap(row, pivot));
+                let one_if = |condition: bool| f64::from(u8::from(condition));
+                operands.write(0, rows, rows, &|row, column| one_if(origins[column] == row));
+                let lower = |row, column| if row > column { a.at(row, column) } else { T::of(one_if(row == column)) };
+                operands.write(1, rows, rows, &lower);
+                operands.write(2, rows, rows, &|row, column| if row <= column { a.at(row, column) } else { zero });
+            }
+            Decomposition::Cholesky => {
+                elimination::cholesky(context, a.view_mut());
+                operands.write(0, rows, rows, &|row, column| if row >= column { a.at(row, column) } else { zero });
+            }
+            Decomposition::Eigh => {
+                let spectral::Spectrum { values, vectors, order } = spectral::eigh(a)?;
+                operands.write(0, 1, rows, &|_, column| values[order[column]]);
+                operands.write(1, rows, rows, &|row, column| vectors.at(row, order[column]));
+            }
+            Decomposition::Svd { full } => {
+                let left_count = if full { a.rows } else { short };
+                let (left, spectrum) = spectral::svd(context, a, left_count)?;
+                let (u, v) = if is_wide_svd { (&spectrum.vectors, &left) } else { (&left, &spectrum.vectors) };
+                operands.write(0, rows, u.columns, &|row, column| u.at(row, column));
+                operands.write(1, 1, short, &|_, column| spectrum.values[column]);
+                operands.write(2, v.columns, columns, &|row, column| v.at(column, row).conjugated());
+            }
+            Decomposition::Determinant => {
+                let pivots = lu(context, &mut a)?;
+                let signed = (0..rows).map(|at| if pivots[at] == at { a.at(at, at) } else { -a.at(at, at) });
+                let determinant = signed.fold(T::of(1.0), |product, factor| product * factor);
+                operands.write(0, 1, 1, &|_, _| determinant);
+            }
+            Decomposition::Solve { width } | Decomposition::TriangularSolve { width, .. } => {
+                let mut b = operands.read::<T>(1, rows, width, false)?;
+                let triangles: &[Triangle] = match self.decomposition {
+                    Decomposition::TriangularSolve { lower: true, .. } => &[Triangle::Lower],
+                    Decomposition::TriangularSolve { lower: false, .. } => &[Triangle::Upper],
+                    _ => {
+                        elimination::swap_rows(b.view_mut(), &lu(context, &mut a)?);
+                        &[Triangle::UnitLower, Triangle::Upper]
+                    }
+                };
+                triangles.iter().for_each(|&triangle| solve_triangle(context, triangle, plain(a.view()), b.view_mut()));
+                operands.write(0, rows, width, &|row, column| b.at(row, column));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn lu<T: Number>(context: &Context, a: &mut Matrix<T>) -> Result<Room<usize>, OutOfMemory> {
+    let mut pivots = Room::new(a.rows)?;
+    elimination::lu(context, a.view_mut(), &mut pivots);
+    Ok(pivots)
+}
+
+/// One member of the batch, which only one task has.
+struct Operands<'a, 'b> {
+    inputs: &'a [Input<'b>],
+    outputs: &'a [Output<'b>],
+    index: usize,
+    double: bool,
+}
+
+impl Operands<'_, '_> {
+    /// A working copy of an input of the given shape, or of its adjoint.
+    fn read<T: Number>(
+        &self,
+        input: usize,
+        rows: usize,
+        columns: usize,
+        adjoint: bool,
+    ) -> Result<Matrix<T>, OutOfMemory> {
+        fn copy<T: Number, F: Copy + Into<f64>>(from: &[F], to: &mut Matrix<T>, adjoint: bool) {
+            let element = |at: usize| T::new(from[at * T::PARTS].into(), from[at * T::PARTS + T::PARTS - 1].into());
+            if adjoint {
+                return to.elements.iter_mut().enumerate().for_each(|(at, to)| *to = element(at).conjugated());
+            }
+            let (rows, columns, to) = (to.rows, to.columns, &mut to.elements[..]);
+            for_each_in_bands(rows, columns, |row, column| to[column * rows + row] = element(row * columns + column));
+        }
+        let mut matrix = if adjoint { Matrix::new(columns, rows)? } else { Matrix::new(rows, columns)? };
+        let start = self.index * rows * columns * T::PARTS;
+        match self.double {
+            true => copy(&elements::<f64>(&self.inputs[input])[start..], &mut matrix, adjoint),
+            false => copy(&elements::<f32>(&self.inputs[input])[start..], &mut matrix, adjoint),
+        }
+        Ok(matrix)
+    }
+
+    /// Fills an output of the given shape. Zeros come out positive: their sign is an accident of the algorithm.
+    fn write<T: Number>(&self, output: usize, rows: usize, columns: usize, element: &impl Fn(usize, usize) -> T) {
+        fn fill<T: Number, F>(
+            to: &mut [F],
+            columns: usize,
+            round: impl Fn(f64) -> F,
+            element: &impl Fn(usize, usize) -> T,
+        ) {
+            for_each_in_bands(to.len() / (columns * T::PARTS), columns, |row, column| {
+                let to = &mut to[(row * columns + column) * T::PARTS..][..T::PARTS];
+                to.iter_mut().zip(element(row, column).parts()).for_each(|(to, part)| *to = round(part + 0.0));
+            });
+        }
+        let (output, len) = (&self.outputs[output], rows * columns * T::PARTS);
+        // SAFETY: this member of the batch belongs to the calling task.
+        unsafe {
+            match self.double {
+                true => fill(Shared::new(output).part(self.index * len, len), columns, |part| part, element),
+                false => fill(Shared::new(output).part(self.index * len, len), columns, |part| part as f32, element),
+            }
+        }
+    }
+}
+
+/// Visits every index in an order that suits both a row-major and a column-major matrix.
+#[inline(always)]
+fn for_each_in_bands(rows: usize, columns: usize, mut visit: impl FnMut(usize, usize)) {
+    for start in (0..rows).step_by(BAND) {
+        for column in 0..columns {
+            (start..rows.min(start + BAND)).for_each(|row| visit(row, column));
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Scatter. Updates that reach the same element are applied by one thread, in order.
+
+use bytemuck::Pod;
+use excubecl_host::{Context, Input, Output, dispatch};
+use excubecl_ir::{DType, DynamicAxis, Layout, Scatter};
+
+use crate::arithmetic::Arithmetic;
+use crate::work::{Shared, TASK_COST, elements};
+
+/// How many slices are located at a time. Their offsets stay in L1.
+const BLOCK: usize = 256;
+/// The offset of a slice that is not to be written.
+const SKIPPED: usize = usize::MAX;
+/// Threads that shared out shorter runs would mostly write to the same cache lines.
+const MIN_SHARED_RUN: usize = 32;
+
+pub struct ScatterPlan {
+    count: usize,
+    axes: Vec<DynamicAxis>,
+    /// Where each of a slice's dense runs starts.
+    runs: Layout,
+    run_len: usize,
+    /// Whether two slices either coincide or share no element.
+    slices_are_disjoint: bool,
+    locate: fn(&ScatterPlan, &Input, usize, &mut [usize]),
+    write: fn(&ScatterPlan, &Context, &Input, usize, &[usize], &Output),
+}
+
+impl ScatterPlan {
+    pub fn new(scatter: &Scatter, indices: DType, target: DType) -> ScatterPlan {
+        let mut runs = scatter.slice.coalesced();
+        let mut run_len = 1;
+        if runs.strides.last() == Some(&1) {
+            run_len = runs.shape[runs.rank() - 1];
+            runs = runs.select(0..runs.rank() - 1);
+        }
+        let locate = match (indices.size(), indices.is_signed_integer()) {
+            (1, true) => locate::<i8>,
+            (1, false) => locate::<u8>,
+            (2, true) => locate::<i16>,
+            (2, false) => locate::<u16>,
+            (4, true) => locate::<i32>,
+            (4, false) => locate::<u32>,
+            // Read as signed, a huge index is as far out of range as it was.
+            _ => locate::<i64>,
+        };
+        let write = match (scatter.add, target.is_float(), target.size()) {
+            (true, true, 4) => add::<f32>,
+            (true, true, _) => add::<f64>,
+            (true, false, 4) => add::<u32>,
+            (true, false, _) => add::<u64>,
+            (false, _, 1) => put::<u8>,
+            (false, _, 2) => put::<u16>,
+            (false, _, 4) => put::<u32>,
+            (false, _, _) => put::<u64>,
+        };
+        let slices_are_disjoint = scatter.slice.with_dynamic(scatter.axes.iter().copied()).is_injective();
+        let (count, axes) = (scatter.count, scatter.axes.clone());
+        ScatterPlan { count, axes, runs, run_len, slices_are_disjoint, locate, write }
+    }
+
+    pub fn cost(&self) -> usize {
+        self.count.saturating_mul(self.axes.len() + self.runs.len() * (1 + self.run_len / 4))
+    }
+
+    pub fn run(&self, context: &Context, indices: &Input, updates: &Input, target: &Output) {
+        let is_shared = self.slices_are_disjoint && self.run_len >= MIN_SHARED_RUN;
+        let tasks = if is_shared { (self.cost() / TASK_COST).clamp(1, context.threads) } else { 1 };
+        context.for_each(tasks, &|task| {
+            let mut offsets = [0; BLOCK];
+            for first in (0..self.count).step_by(BLOCK) {
+                let offsets = &mut offsets[..BLOCK.min(self.count - first)];
+                (self.locate)(self, indices, first, offsets);
+                if tasks > 1 {
+                    offsets.iter_mut().filter(|offset| owner(**offset, tasks) != task).for_each(|at| *at = SKIPPED);
+                }
+                (self.write)(self, context, updates, first, offsets, target);
+            }
+        });
+    }
+}
+
+/// The task that writes the slice at this offset. A hash, because indices often crowd into a small range.
+fn owner(offset: usize, tasks: usize) -> usize {
+    ((((offset as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) * tasks as u64) >> 32) as usize
+}
+
+/// Finds the offsets of the slices from `first` on.
+fn locate<I: Pod + Into<i64>>(plan: &ScatterPlan, indices: &Input, first: usize, offsets: &mut [usize]) {
+    let indices = &elements::<I>(indices)[first * plan.axes.len()..];
+    let step = |index: I, axis: &DynamicAxis| match index.into() as u64 {
+        index if index <= axis.limit as u64 => index as usize * axis.stride,
+        _ => SKIPPED,
+    };
+    if let [axis] = plan.axes[..] {
+        offsets.iter_mut().zip(indices).for_each(|(offset, &index)| *offset = step(index, &axis));
+        return;
+    }
+    for (offset, indices) in offsets.iter_mut().zip(indices.chunks_exact(plan.axes.len())) {
+        *offset = indices.iter().zip(&plan.axes).fold(0, |sum, (&index, axis)| step(index, axis).saturating_add(sum));
+    }
+}
+
+fn put<T: Pod>(plan: &ScatterPlan, _: &Context, updates: &Input, first: usize, offsets: &[usize], target: &Output) {
+    write(plan, updates, first, offsets, target, |_, new: T| new);
+}
+
+fn add<T: Arithmetic>(
+    plan: &ScatterPlan,
+    context: &Context,
+    updates: &Input,
+    first: usize,
+    offsets: &[usize],
+    target: &Output,
+) {
+    dispatch!(context.level, _simd => write(plan, updates, first, offsets, target, T::plus));
+}
+
+#[inline(always)]
+fn write<T: Pod>(
+    plan: &ScatterPlan,
+    updates: &Input,
+    first: usize,
+    offsets: &[usize],
+    target: &Output,
+    combine: impl Fn(T, T) -> T,
+) {
+    let slice_len = plan.runs.len() * plan.run_len;
+    let (updates, target) = (&elements::<T>(updates)[first * slice_len..], Shared::<T>::new(target));
+    if slice_len == 1 {
+        let base = plan.runs.offset;
+        for (&offset, &update) in offsets.iter().zip(updates).filter(|(offset, _)| **offset != SKIPPED) {
+            // SAFETY: slices this short are written by a single task.
+            let old = unsafe { &mut target.part(base + offset, 1)[0] };
+            *old = combine(*old, update);
+        }
+        return;
+    }
+    for (&offset, slice) in offsets.iter().zip(updates.chunks_exact(slice_len)) {
+        if offset == SKIPPED {
+            continue;
+        }
+        for (index, run) in slice.chunks_exact(plan.run_len).enumerate() {
+            // SAFETY: when there are several tasks, slices are disjoint and each offset has one owner.
+            let old = unsafe { target.part(offset + plan.runs.position(index), run.len()) };
+            for (old, &update) in old.iter_mut().zip(run) {
+                *old = combine(*old, update);
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Typed operands, scratch memory, and the division of work among threads.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+
+use bytemuck::Pod;
+use excubecl_host::{Context, Input, Memory, OutOfMemory, Output};
+use parking_lot::Mutex;
+
+pub type Done = Result<(), OutOfMemory>;
+
+/// The least work, in nanoseconds, worth a task of its own: several times what handing it over costs.
+pub const TASK_COST: usize = 8_000;
+
+pub fn elements<'a, T: Pod>(input: &Input<'a>) -> &'a [T] {
+    bytemuck::cast_slice(input.bytes)
+}
+
+/// An output whose elements are divided among tasks.
+#[derive(Clone, Copy)]
+pub struct Shared<'a, T> {
+    output: Output<'a>,
+    element: PhantomData<T>,
+}
+
+impl<'a, T: Pod> Shared<'a, T> {
+    pub fn new(output: &Output<'a>) -> Self {
+        Shared { output: *output, element: PhantomData }
+    }
+
+    /// # Safety
+    /// Nothing else may use these elements while the slice lives.
+    #[inline(always)]
+    pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
+        assert!(start + len <= self.output.size() / size_of::<T>());
+        // SAFETY: the range is inside the output, which is aligned to its element, and the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.output.as_ptr().cast::<T>().add(start), len) }
+    }
+}
+
+pub fn with_capacity<T>(len: usize) -> Result<Vec<T>, OutOfMemory> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(len).map_err(|_| OutOfMemory(len.saturating_mul(size_of::<T>())))?;
+    Ok(items)
+}
+
+/// Working memory. Large amounts come from the pool, which spares their page faults.
+pub enum Room<T> {
+    Small(Vec<T>),
+    Pooled(Memory),
+}
+
+impl<T: Pod> Room<T> {
+    /// Up to this many bytes, the system allocator reuses memory too, and threads share no lock in it.
+    const MAX_SMALL: usize = 4096;
+
+    /// Its contents are arbitrary.
+    pub fn new(len: usize) -> Result<Self, OutOfMemory> {
+        match len.saturating_mul(size_of::<T>()) {
+            size if size <= Self::MAX_SMALL => Ok(Room::Small(vec![T::zeroed(); len])),
+            size => Memory::new(size).map(Room::Pooled),
+        }
+    }
+
+    pub fn zeros(len: usize) -> Result<Self, OutOfMemory> {
+        let mut room = Room::new(len)?;
+        if let Room::Pooled(memory) = &mut room {
+            memory.fill(0);
+        }
+        Ok(room)
+    }
+}
+
+impl<T: Pod> Deref for Room<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        match self {
+            Room::Small(items) => items,
+            Room::Pooled(memory) => bytemuck::cast_slice(memory),
+        }
+    }
+}
+
+impl<T: Pod> DerefMut for Room<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        match self {
+            Room::Small(items) => items,
+            Room::Pooled(memory) => bytemuck::cast_slice_mut(memory),
+        }
+    }
+}
+
+/// Calls `task` with disjoint ranges that cover `0..count`, where the whole takes about `cost` nanoseconds.
+///
+/// The ranges depend on the thread count, so an item's result must not depend on its range.
+pub fn for_ranges(context: &Context, count: usize, cost: usize, task: &(dyn Fn(Range<usize>) -> Done + Sync)) -> Done {
+    // Several tasks per thread even out a thread that starts late.
+    let tasks = (cost / TASK_COST).min(count).min(context.threads * 4);
+    if context.threads == 1 || tasks <= 1 {
+        return task(0..count);
+    }
+    let outcome = Mutex::new(Ok(()));
+    context.for_each(tasks, &|index| {
+        if let Err(error) = task(count * index / tasks..count * (index + 1) / tasks) {
+            *outcome.lock() = Err(error);
+        }
+    });
+    outcome.into_inner()
+}
+
+/// Calls `task` with each of the two parts, on two threads if there are two.
+pub fn for_both<T: Send>(context: &Context, parts: [T; 2], task: &(dyn Fn(T) + Sync)) {
+    let parts = parts.map(|part| Mutex::new(Some(part)));
+    context.for_each(2, &|index| parts[index].lock().take().into_iter().for_each(task));
+}
