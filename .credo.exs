@@ -1,0 +1,11 @@
+%{
+  configs: [
+    %{
+      name: "default",
+      files: %{
+        included: ~w(mix.exs lib/ test/ examples/ scripts/ bench/),
+        excluded: [~r"/deps/"]
+      }
+    }
+  ]
+}

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Runs every linter, and fails if any of them does.
+source "$(dirname "$0")/setup.sh"
+
+need_mix_project
+[ "$nx" != none ] || leave_out "Compiler warnings and Dialyzer for the modules that need Nx. $why_no_nx"
+
+failed=""
+check() {
+  echo "== $*"
+  "$@" || failed+=$'\n'"  $*"
+}
+
+check cargo fmt --all --check
+check cargo clippy --workspace --all-targets -- -D warnings
+check mix format --check-formatted
+check mix compile --force --warnings-as-errors
+check env MIX_ENV=test mix compile --force --warnings-as-errors
+if mix help credo >/dev/null 2>&1; then
+  check mix credo --strict
+else
+  leave_out "Credo, which is not installed."
+fi
+check mix run --no-start scripts/dialyzer.exs "$cache"
+
+[ -z "$failed" ] || fail "These checks failed:$failed"

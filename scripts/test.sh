@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# test.sh all|elixir [arguments for mix test]
+source "$(dirname "$0")/setup.sh"
+
+need_mix_project
+want_gpu_adapter
+[ "$nx" != none ] || leave_out "The tests in test/nx. $why_no_nx"
+
+status=0
+if [ "$1" = all ]; then cargo test --release --workspace --no-fail-fast || status=1; fi
+mix test "${@:2}" || status=1
+exit "$status"
