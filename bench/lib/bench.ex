@@ -1,0 +1,55 @@
+defmodule Bench do
+  @moduledoc """
+  Times ExCubecl beside its peers: `make bench`, or `make bench ONLY="fused matmul"`.
+
+  To add a program, give it an entry in a module under `Bench.Programs` and a function of
+  the same name in that module's counterpart under `peer/`.
+  """
+
+  alias Bench.{Limits, Measurement, Peer, Program, Report}
+
+  @modules Enum.map(
+             ~w(Fused Movement Loops Dense Linalg Calls Compiling Models Training),
+             &Module.concat(Bench.Programs, &1)
+           )
+
+  @doc """
+  Runs the programs whose class is one of `filters` or whose name contains one, and writes
+  the tables to `path`. Exits with an error if a program failed or disagreed with its peer.
+  """
+  @spec main([String.t()]) :: :ok
+  def main([path | filters]) do
+    Nx.global_default_backend(ExCubecl.Backend)
+    programs = select(filters)
+    {:ok, _pid} = Peer.start_link()
+    limits = Limits.measure()
+    header = Report.header(limits, Peer.versions())
+    IO.write(header)
+
+    results = Enum.map(programs, &run(&1, limits))
+    summary = Report.summary(results)
+    IO.write(summary)
+    File.write!(path, [header, Enum.map(results, &Report.rows(&1, limits)), summary])
+    IO.puts("\nThese tables are also in #{path}")
+
+    if Enum.any?(results, & &1.failure), do: exit({:shutdown, 1}), else: :ok
+  end
+
+  defp select(filters) do
+    all = for module <- @modules, Code.ensure_loaded?(module), p <- module.programs(), do: p
+
+    case Enum.filter(all, &Program.matches?(&1, filters)) do
+      [] -> Mix.raise("No program matches. The classes are #{classes(all)}.")
+      programs -> programs
+    end
+  end
+
+  defp classes(programs), do: programs |> Enum.map(& &1.class) |> Enum.uniq() |> Enum.join(", ")
+
+  # A process for each program, so that none inherits another's heap or tensors.
+  defp run(program, limits) do
+    result = fn -> Measurement.take(program) end |> Task.async() |> Task.await(:infinity)
+    IO.write(Report.rows(result, limits))
+    result
+  end
+end

@@ -1,0 +1,108 @@
+defmodule Bench.Peer do
+  @moduledoc """
+  Drives the Python process in `peer/`, which holds XLA, ONNX Runtime, NumPy and scikit-learn.
+
+  `BENCH_PYTHON` names the interpreter. A function is named as `"module.function"`.
+  """
+
+  use Agent
+
+  @project Path.expand("../..", __DIR__)
+
+  @typedoc "A Python function bound to its arguments. Each Python module keeps only its latest."
+  @type call :: String.t()
+
+  @typedoc "An output's largest absolute difference from the peer's, and the peer's largest value."
+  @type difference :: %{error: float(), scale: float()}
+
+  @spec start_link(keyword()) :: Agent.on_start()
+  def start_link(_opts \\ []), do: Agent.start_link(&open/0, name: __MODULE__)
+
+  @doc "The version of each peer package."
+  @spec versions() :: %{String.t() => String.t()}
+  def versions, do: value(%{command: :versions})
+
+  @doc "Downloads a Hugging Face repository, once, and gives its folder."
+  @spec download(String.t()) :: Path.t()
+  def download(repository), do: value(%{command: :download, repository: repository})
+
+  @doc "Draws seeded values for the inputs."
+  @spec generate([Bench.Input.t()]) :: [Nx.Tensor.t()]
+  def generate(inputs) do
+    inputs = for input <- inputs, do: %{Map.from_struct(input) | shape: dimensions(input)}
+    tensors(%{command: :generate, inputs: inputs})
+  end
+
+  @spec bind(String.t(), [Nx.Tensor.t()]) :: call()
+  def bind(function, inputs), do: value(%{command: :bind, function: function}, inputs)
+
+  @spec outputs(call()) :: [Nx.Tensor.t()]
+  def outputs(call), do: tensors(%{command: :outputs, call: call})
+
+  @doc "Compares `actual` with the call's outputs. NumPy does the arithmetic, not the code on trial."
+  @spec compare(call(), Nx.Container.t()) :: [difference()]
+  def compare(call, actual) do
+    differences = value(%{command: :compare, call: call}, leaves(actual))
+    for %{"error" => error, "scale" => scale} <- differences, do: %{error: error, scale: scale}
+  end
+
+  @doc "XLA's count of the call's arithmetic, or 0."
+  @spec flops(call()) :: number()
+  def flops(call), do: value(%{command: :flops, call: call})
+
+  @doc "Repeats the call, at least once, until the budget is spent. Gives each time, in ns."
+  @spec sample(call(), non_neg_integer()) :: [non_neg_integer()]
+  def sample(call, budget_ns), do: value(%{command: :sample, call: call, budget_ns: budget_ns})
+
+  @doc "A container's tensors, in the order in which they are sent."
+  @spec leaves(Nx.Container.t()) :: [Nx.Tensor.t()]
+  def leaves(container), do: Nx.Defn.Composite.flatten_list([container])
+
+  defp open do
+    Port.open({:spawn_executable, System.fetch_env!("BENCH_PYTHON")}, [
+      :binary,
+      :exit_status,
+      :nouse_stdio,
+      packet: 4,
+      args: ["-m", "peer"],
+      cd: @project
+    ])
+  end
+
+  defp value(body, tensors \\ []), do: body |> request(tensors) |> elem(0)
+  defp tensors(body), do: body |> request([]) |> elem(1)
+
+  defp request(body, tensors) do
+    layouts = for t <- tensors, do: %{type: Nx.Type.to_string(t.type), shape: dimensions(t)}
+    header = :json.encode(%{body: body, tensors: layouts})
+    packet = [<<IO.iodata_length(header)::32>>, header | Enum.map(tensors, &Nx.to_binary/1)]
+
+    <<size::32, header::binary-size(size), data::binary>> =
+      Agent.get(__MODULE__, &exchange(&1, packet), :infinity)
+
+    case :json.decode(header) do
+      %{"body" => %{"ok" => value}, "tensors" => layouts} -> {value, split(layouts, data)}
+      %{"body" => %{"error" => traceback}} -> raise "the peer failed:\n#{traceback}"
+    end
+  end
+
+  defp exchange(port, packet) do
+    Port.command(port, packet)
+
+    receive do
+      {^port, {:data, reply}} -> reply
+      {^port, {:exit_status, status}} -> raise "the peer exited with status #{status}"
+    end
+  end
+
+  defp dimensions(%{shape: shape}), do: Tuple.to_list(shape)
+
+  defp split([], <<>>), do: []
+
+  defp split([%{"type" => type, "shape" => shape} | layouts], data) do
+    template = Nx.template(List.to_tuple(shape), String.to_existing_atom(type))
+    size = Nx.byte_size(template)
+    <<bytes::binary-size(^size), rest::binary>> = data
+    [bytes |> Nx.from_binary(template.type) |> Nx.reshape(template.shape) | split(layouts, rest)]
+  end
+end

@@ -1,0 +1,64 @@
+defmodule Bench.Program do
+  @moduledoc """
+  One benchmark.
+
+    * `:inputs` - a list, or a function of the round's number. The second kind gets new shapes
+      and a single call in each round, which is how compiling is timed.
+    * `:prepare` - takes the input tensors and gives the call to time.
+    * `:peers` - a label and a Python function for each peer.
+    * `:flops` - the arithmetic in one call, where XLA cannot count it.
+  """
+
+  alias Bench.Input
+
+  @enforce_keys [:class, :name, :inputs, :prepare, :peers]
+  defstruct [:flops | @enforce_keys]
+
+  @type t :: %__MODULE__{
+          class: atom(),
+          name: atom(),
+          inputs: [Input.t()] | (pos_integer() -> [Input.t()]),
+          prepare: ([Nx.Tensor.t()] -> (-> term())),
+          peers: [{String.t(), String.t()}],
+          flops: number() | nil
+        }
+
+  @doc "The label of the main peer."
+  @spec xla() :: String.t()
+  def xla, do: "XLA (through JAX)"
+
+  @doc """
+  A program for each `name: inputs` entry, which jits that function of `module` and sets it
+  against the function of that name in the class's Python module.
+  """
+  @spec jitted(atom(), module(), keyword([Input.t()]), String.t()) :: [t()]
+  def jitted(class, module, entries, peer \\ xla()) do
+    for {name, inputs} <- entries do
+      fun = Function.capture(module, name, length(inputs))
+
+      %__MODULE__{
+        class: class,
+        name: name,
+        inputs: inputs,
+        prepare: &call(Nx.Defn.jit(fun, compiler: ExCubecl), &1),
+        peers: [{peer, "#{class}.#{name}"}]
+      }
+    end
+  end
+
+  @doc "A call of `fun` compiled beforehand, as servings and training loops make it."
+  @spec compiled_call(fun(), [Nx.Container.t()]) :: (-> term())
+  def compiled_call(fun, args), do: call(Nx.Defn.compile(fun, args, compiler: ExCubecl), args)
+
+  @doc "A call of `fun` as it is."
+  @spec call(fun(), [Nx.Container.t()]) :: (-> term())
+  def call(fun, args), do: fn -> apply(fun, args) end
+
+  @doc "Whether a filter is the program's class or a part of its name. No filter matches all."
+  @spec matches?(t(), [String.t()]) :: boolean()
+  def matches?(_program, []), do: true
+
+  def matches?(%__MODULE__{class: class, name: name}, filters) do
+    "#{class}" in filters or String.contains?("#{name}", filters)
+  end
+end

@@ -1,0 +1,43 @@
+defmodule Bench.Programs.Compiling do
+  @moduledoc "Tracing and compiling, on shapes that neither side has seen."
+
+  import Bench.Input
+  import Nx.Defn
+
+  alias Bench.Program
+  alias Bench.Programs.{Calls, Dense, Fused}
+
+  @spec programs() :: [Program.t()]
+  def programs do
+    [
+      program(:add, &Calls.add/2, &List.duplicate(normal({10 + &1}), 2)),
+      program(:gelu, &Fused.gelu/1, &[normal({100 + &1, 1024})]),
+      program(:layer_norm_gradient, &Fused.layer_norm_gradient/4, fn round ->
+        [normal({100 + round, 768}), normal({768}), normal({768}), normal({100 + round, 768})]
+      end),
+      program(:attention, &Dense.attention/3, &List.duplicate(normal({12, 100 + &1, 64}), 3)),
+      program(:chain, &chain/1, &[normal({10 + &1, 64})])
+    ]
+  end
+
+  @doc "A call that compiles `fun` for the shapes of `args`, and does not run it."
+  @spec compile_call(fun(), [Nx.Container.t()]) :: (-> fun())
+  def compile_call(fun, args), do: fn -> Nx.Defn.compile(fun, args, compiler: ExCubecl) end
+
+  # A thousand steps of five ops each.
+  deftransform chain(x), do: Enum.reduce(1..1000, x, &step(&2, scale: 1 + &1 / 1024))
+
+  defnp step(x, opts) do
+    Nx.tanh(x * opts[:scale] + Nx.reduce_max(x, axes: [-1], keep_axes: true)) / 2
+  end
+
+  defp program(name, fun, inputs) do
+    %Program{
+      class: :compiling,
+      name: name,
+      inputs: inputs,
+      prepare: &compile_call(fun, &1),
+      peers: [{Program.xla(), "compiling.#{name}"}]
+    }
+  end
+end

@@ -1,0 +1,86 @@
+// Prints the machine's copy bandwidth (bytes read plus written a second) and its f32
+// multiply-add peak (operations a second), each the best of several runs on every core.
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+// Enough independent chains to hide the latency of every multiply-add unit.
+#ifdef __aarch64__
+#define CHAINS 24
+#else
+#define CHAINS 12
+#endif
+
+enum { COPY_BYTES = 16 << 20, COPIES = 20, STEPS = 4000000, RUNS = 7, MAX_THREADS = 1024 };
+
+typedef float vector __attribute__((vector_size(LANES * sizeof(float))));
+
+static size_t threads;
+static char *source, *target;
+static volatile float opaque = 0.5f;
+
+static void *copy(void *thread) {
+    size_t share = COPY_BYTES / threads, start = (size_t)thread * share;
+    for (int i = 0; i < COPIES; i++) {
+        memcpy(target + start, source + start, share);
+        __asm__ volatile("" ::: "memory");
+    }
+    return NULL;
+}
+
+static void *multiply_add(void *thread) {
+    vector factor = (vector){0} + opaque, chains[CHAINS];
+    for (int c = 0; c < CHAINS; c++) chains[c] = factor + (float)c;
+    for (int i = 0; i < STEPS; i++) {
+#pragma GCC unroll 24
+        for (int c = 0; c < CHAINS; c++) chains[c] = chains[c] * factor + factor;
+    }
+    for (int c = 1; c < CHAINS; c++) chains[0] += chains[c];
+    volatile vector kept = chains[0];
+    (void)kept;
+    return thread;
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static double best_seconds(void *(*work)(void *)) {
+    double best = 1e9;
+    for (int run = 0; run < RUNS; run++) {
+        pthread_t ids[MAX_THREADS];
+        double start = now();
+        for (size_t t = 0; t < threads; t++)
+            if (pthread_create(&ids[t], NULL, work, (void *)t)) abort();
+        for (size_t t = 0; t < threads; t++) pthread_join(ids[t], NULL);
+        double seconds = now() - start;
+        if (seconds < best) best = seconds;
+    }
+    return best;
+}
+
+int main(int argc, char **argv) {
+    threads = argc == 2 ? strtoul(argv[1], NULL, 10) : 0;
+    source = malloc(COPY_BYTES);
+    target = malloc(COPY_BYTES);
+    if (threads == 0 || threads > MAX_THREADS || !source || !target) {
+        fprintf(stderr, "usage: limits THREADS\n");
+        return 1;
+    }
+    memset(source, 1, COPY_BYTES);
+    double bandwidth = 2.0 * COPY_BYTES * COPIES / best_seconds(copy);
+    double peak = 2.0 * LANES * CHAINS * STEPS * threads / best_seconds(multiply_add);
+    printf("%.0f %.0f\n", bandwidth, peak);
+}

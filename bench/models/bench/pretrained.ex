@@ -1,0 +1,56 @@
+defmodule Bench.Pretrained do
+  @moduledoc "The Bumblebee models that are timed and checked, read from the peer's downloads."
+
+  alias Bumblebee.Text.Generation
+
+  @repositories %{
+    minilm: "sentence-transformers/all-MiniLM-L6-v2",
+    distilgpt2: "distilbert/distilgpt2",
+    resnet50: "microsoft/resnet-50",
+    whisper: "openai/whisper-tiny"
+  }
+
+  # `peer/gpt2.py` generates as many.
+  @new_tokens 24
+
+  @type name :: :minilm | :distilgpt2 | :resnet50 | :whisper
+
+  @spec repository(name()) :: Bumblebee.repository()
+  def repository(name), do: {:local, Bench.Peer.download(Map.fetch!(@repositories, name))}
+
+  @doc "Loads a model onto `ExCubecl.Backend`, unless `opts` name another backend."
+  @spec load(name(), keyword()) :: Bumblebee.model_info()
+  def load(name, opts \\ []) do
+    opts = Keyword.put_new(opts, :backend, ExCubecl.Backend)
+    {:ok, model_info} = Bumblebee.load_model(repository(name), opts)
+    model_info
+  end
+
+  @doc "MiniLM's hidden states as a function of parameters, token ids and attention mask."
+  @spec hidden_states(Bumblebee.model_info()) :: fun()
+  def hidden_states(%{model: model}) do
+    {_init, predict} = Axon.build(model)
+    &predict.(&1, %{"input_ids" => &2, "attention_mask" => &3}).hidden_state
+  end
+
+  @doc "ResNet's logits as a function of parameters and images."
+  @spec logits(Bumblebee.model_info()) :: fun()
+  def logits(%{model: model}) do
+    {_init, predict} = Axon.build(model)
+    &predict.(&1, %{"pixel_values" => &2}).logits
+  end
+
+  @doc "distilgpt2's settings for generating #{@new_tokens} tokens, greedily by default."
+  @spec generation_config(keyword()) :: Bumblebee.Text.GenerationConfig.t()
+  def generation_config(opts \\ []) do
+    {:ok, config} = Bumblebee.load_generation_config(repository(:distilgpt2))
+    Bumblebee.configure(config, [max_new_tokens: @new_tokens] ++ opts)
+  end
+
+  @doc "distilgpt2's new tokens as a function of parameters, a prompt's ids and a seed."
+  @spec new_tokens(Bumblebee.model_info(), Bumblebee.Text.GenerationConfig.t()) :: fun()
+  def new_tokens(%{model: model, spec: spec}, config) do
+    generate = Generation.build_generate(model, spec, config)
+    &generate.(&1, %{"input_ids" => &2, "seed" => &3}).token_ids
+  end
+end

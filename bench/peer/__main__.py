@@ -1,0 +1,55 @@
+"""The other side of the benchmarks and model checks: answers requests from Bench.Peer.
+
+Messages travel on descriptors 3 and 4, so that a library's printing cannot corrupt them.
+"""
+
+import json
+import os
+import struct
+import traceback
+
+import jax.numpy as jnp
+import numpy as np
+
+from .session import Session
+
+DTYPES = {"bf16": jnp.bfloat16, "c64": np.complex64, "c128": np.complex128}
+DTYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
+DTYPES |= {f"s{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+DTYPES |= {f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
+TYPE_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
+
+
+def decode(packet):
+    """A packet is the length of a JSON header, the header, then the bytes of its tensors."""
+    offset = 4 + struct.unpack_from(">I", packet)[0]
+    header = json.loads(packet[4:offset])
+    tensors = []
+    for layout in header["tensors"]:
+        count = int(np.prod(layout["shape"]))
+        flat = np.frombuffer(packet, DTYPES[layout["type"]], count, offset)
+        tensors.append(flat.reshape(layout["shape"]).copy())
+        offset += flat.nbytes
+    return header["body"], tensors
+
+
+def encode(body, tensors):
+    layouts = [{"type": TYPE_NAMES[t.dtype], "shape": t.shape} for t in tensors]
+    header = json.dumps({"body": body, "tensors": layouts}).encode()
+    return b"".join([struct.pack(">I", len(header)), header, *(t.tobytes() for t in tensors)])
+
+
+def serve(requests, replies):
+    session = Session(DTYPES)
+    while length := requests.read(4):
+        request, tensors = decode(requests.read(struct.unpack(">I", length)[0]))
+        try:
+            value, tensors = getattr(session, request.pop("command"))(tensors, **request)
+            reply = encode({"ok": value}, tensors)
+        except Exception:
+            reply = encode({"error": traceback.format_exc()}, [])
+        replies.write(struct.pack(">I", len(reply)) + reply)
+        replies.flush()
+
+
+serve(os.fdopen(3, "rb"), os.fdopen(4, "wb"))

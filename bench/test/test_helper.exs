@@ -1,0 +1,8 @@
+Nx.global_default_backend(ExCubecl.Backend)
+Nx.Defn.global_default_options(compiler: ExCubecl)
+{:ok, _pid} = Bench.Peer.start_link()
+
+gpu? = Enum.any?(ExCubecl.devices(), & &1.gpu)
+unless gpu?, do: IO.puts("Left out: the GPU checks, because there is no adapter.")
+
+ExUnit.start(timeout: :timer.minutes(10), exclude: if(gpu?, do: [], else: [:gpu]))
