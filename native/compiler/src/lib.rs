@@ -1,1 +1,60 @@
-//! Rewrites, fuses and plans a graph into a program.
+//! Rewrites, fuses and plans a graph into a program. It is pure: no device, no clock, no global state.
+//!
+//! Passes recurse only into nested loops and branches, never along a graph's edges.
+
+mod compose;
+mod fuse;
+mod order;
+mod plan;
+mod rewrite;
+
+use excubecl_ir::{Graph, Program, Target};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Options {
+    pub target: Target,
+    /// Without it, nothing is rewritten and each node is a kernel.
+    pub optimize: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Compiled {
+    pub program: Program,
+    pub report: Report,
+}
+
+/// What the compiler did, for people.
+#[derive(Clone, Debug)]
+pub struct Report {
+    /// After rewriting.
+    pub graph: Graph,
+    /// Each rule that fired, and how often.
+    pub rules: Vec<(&'static str, usize)>,
+    pub launches: Vec<LaunchReport>,
+    /// The most memory that results and temporaries hold at once.
+    pub peak_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct LaunchReport {
+    /// Its index among the program's steps.
+    pub step: usize,
+    pub ops: Vec<String>,
+    /// Why its result goes to memory instead of on into another kernel's work.
+    pub boundary: String,
+}
+
+/// Compiles a graph that has passed [`Graph::verify`].
+pub fn compile(graph: &Graph, options: Options) -> Compiled {
+    let (graph, rules) = if options.optimize { rewrite::rewrite(graph) } else { (graph.clone(), Vec::new()) };
+    debug_assert_eq!(graph.verify(), Ok(()));
+    let (program, launches) = plan::plan(&graph, options);
+    debug_assert_eq!(program.verify(), Ok(()));
+    let peak_bytes = plan::peak_bytes(&program);
+    Compiled { program, report: Report { graph, rules, launches, peak_bytes } }
+}
+
+/// Fuses and plans a graph as it stands, to show what the rewrite rules are worth.
+pub fn compile_without_rules(graph: &Graph, target: Target) -> Program {
+    plan::plan(graph, Options { target, optimize: true }).0
+}

@@ -1,0 +1,85 @@
+//! Joins groups that read the same value in full, so that it is read, or computed, once.
+
+use excubecl_ir::Value;
+use petgraph::Direction::{Incoming, Outgoing};
+
+use super::group::is_per_row;
+use super::{Fuser, GroupId, MemberId};
+
+impl Fuser<'_> {
+    pub(super) fn merge_siblings(&mut self, value: Value, requests: &[MemberId]) {
+        if requests.iter().all(|&member| self.members[member].group == self.members[requests[0]].group) {
+            return;
+        }
+        let len = self.graph.nodes[value].ty.len;
+        let reads_all = |&member: &MemberId| {
+            let member = &self.members[member];
+            !member.is_pinned && member.layout.len() == len && member.layout.inverse().is_some()
+        };
+        let mut siblings: Vec<_> = requests.iter().copied().filter(reads_all).collect();
+        siblings.sort_by_key(|&member| self.groups[self.members[member].group].rank);
+        for pair in siblings.windows(2) {
+            let is_plain = |member: MemberId| self.groups[self.members[member].group].is_plain();
+            if is_plain(pair[1]) {
+                self.merge(pair[0], pair[1])
+            } else {
+                self.merge(pair[1], pair[0])
+            };
+        }
+    }
+
+    /// Moves the guest's group into the host's, lining the two members up.
+    fn merge(&mut self, host_member: MemberId, guest_member: MemberId) -> Option<()> {
+        let (host_id, guest_id) = (self.members[host_member].group, self.members[guest_member].group);
+        let (host, guest, target) = (&self.groups[host_id], &self.groups[guest_id], self.options.target);
+        let (host_layout, guest_layout) = (&self.members[host_member].layout, &self.members[guest_member].layout);
+        let fits = host_id != guest_id
+            && (guest.is_plain() || (guest.row_len > 1 && guest.row_len == host.row_len))
+            // Only a reduction chooses its order of indices later; others would gain strided accesses.
+            && (host.row_len > 1 || host_layout.coalesced() == guest_layout.coalesced())
+            && self.updated(host).or(self.updated(guest)).is_none()
+            && host.op_count + guest.op_count <= target.max_nodes
+            && host.inputs.union(&guest.inputs).count() + host.outputs.len() + guest.outputs.len() <= target.max_operands;
+        if !fits {
+            return None;
+        }
+        let rank = self.shared_rank(host_id, guest_id)?;
+        let mut layouts = self.rebased(guest_member, host_layout)?;
+        let guest_rows = layouts.pop()?;
+        if guest.is_plain() {
+            if host.row_len > 1 {
+                self.mark_feeding_elements(guest_id);
+            }
+        } else if !is_per_row(&guest_rows, host.row_len) {
+            return None;
+        }
+
+        self.refine(host_id, &guest_rows.shape);
+        self.set_layouts(guest_id, layouts);
+        for producer in self.groups.neighbors_directed(guest_id, Incoming).collect::<Vec<_>>() {
+            self.groups.add_edge(producer, host_id, ());
+        }
+        for reader in self.groups.neighbors_directed(guest_id, Outgoing).collect::<Vec<_>>() {
+            self.groups.add_edge(host_id, reader, ());
+        }
+        let guest = self.groups.remove_node(guest_id)?;
+        guest.members.iter().for_each(|&member| self.members[member].group = host_id);
+        let host = &mut self.groups[host_id];
+        host.rank = rank;
+        host.members.extend(guest.members);
+        host.outputs.extend(guest.outputs);
+        host.inputs.extend(guest.inputs);
+        host.op_count += guest.op_count;
+        Some(())
+    }
+
+    /// One of the two ranks at which both groups could run.
+    fn shared_rank(&self, a: GroupId, b: GroupId) -> Option<(Value, usize)> {
+        let rank = |group: GroupId| self.groups[group].rank;
+        let (early, late) = if rank(a) < rank(b) { (a, b) } else { (b, a) };
+        if self.groups.neighbors_directed(late, Incoming).all(|producer| rank(producer) < rank(early)) {
+            return Some(rank(early));
+        }
+        self.groups.neighbors_directed(early, Outgoing).all(|reader| rank(reader) > rank(late)).then(|| rank(late))
+    }
+}

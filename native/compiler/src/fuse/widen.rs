@@ -1,0 +1,132 @@
+//! Writes an op on any element type as instructions on the six lanes, so that no device has to.
+//!
+//! A narrow integer always fits its type. An f16 or bf16 may carry f32's extra digits until it is cast,
+//! compared or stored.
+
+use excubecl_ir::{Binary, DType, Instruction, Lane, Op, Register, Scalar, Unary};
+use rustc_hash::FxHashMap;
+
+/// Instructions, none twice.
+#[derive(Default)]
+pub struct Code {
+    pub instructions: Vec<(Instruction, Lane)>,
+    known: FxHashMap<(Instruction, Lane), Register>,
+}
+
+impl Code {
+    pub fn push(&mut self, instruction: Instruction, lane: Lane) -> Register {
+        *self.known.entry((instruction, lane)).or_insert_with_key(|key| {
+            self.instructions.push(key.clone());
+            self.instructions.len() - 1
+        })
+    }
+
+    /// An elementwise op or a reduction, with a result of `dtype` and a first operand of `from`.
+    pub fn apply(&mut self, op: &Op, operands: &[Register], from: DType, dtype: DType) -> Register {
+        let (a, lane) = (operands[0], dtype.lane());
+        let result = match *op {
+            Op::Cast => return self.cast(a, from, dtype),
+            Op::Bitcast => return self.bitcast(a, from, dtype),
+            Op::Select => return self.push(Instruction::Select(a, operands[1], operands[2]), lane),
+            Op::Compare(op) => {
+                // Otherwise a value could differ from its own stored copy.
+                let [a, b] = [a, operands[1]].map(|operand| self.round(operand, from));
+                return self.push(Instruction::Compare(op, a, b), lane);
+            }
+            Op::Unary(op @ (Unary::CountLeadingZeros | Unary::PopulationCount)) if dtype.is_narrow() => {
+                let bits = self.with_constant(Binary::BitwiseAnd, a, (1 << dtype.bits()) - 1);
+                let count = self.push(Instruction::Unary(op, bits), lane);
+                let padding = if op == Unary::CountLeadingZeros { 32 - dtype.bits() } else { 0 };
+                self.with_constant(Binary::Subtract, count, padding.into())
+            }
+            Op::Unary(op) => self.push(Instruction::Unary(op, a), lane),
+            Op::Binary(op) => self.push(Instruction::Binary(op, a, operands[1]), lane),
+            Op::Reduce(op, _) => self.push(Instruction::Reduce(op, a), lane),
+            _ => unreachable!("{} is not computed from registers", op.name()),
+        };
+        let binary = match *op {
+            Op::Binary(op) => Some(op),
+            Op::Reduce(op, _) => Some(op.binary()),
+            _ => None,
+        };
+        use Binary::{BitwiseAnd, BitwiseOr, BitwiseXor, Max, Min, RightShift};
+        let stays_in_range = matches!(binary, Some(Min | Max | BitwiseAnd | BitwiseOr | BitwiseXor | RightShift));
+        if stays_in_range { result } else { self.settle(result, dtype) }
+    }
+
+    /// Brings a computed value back into its type, as far as is due after every op.
+    pub fn settle(&mut self, value: Register, dtype: DType) -> Register {
+        match dtype {
+            DType::F16 | DType::BF16 => value,
+            _ if dtype.is_float() => self.round(value, dtype),
+            _ => self.wrap(value, dtype),
+        }
+    }
+
+    pub fn cast(&mut self, mut value: Register, from: DType, to: DType) -> Register {
+        if to.is_float() {
+            let value = self.convert(value, to.lane());
+            return self.round(value, to);
+        }
+        let (least, greatest) = to.integer_range();
+        if from.is_float() {
+            value = self.round(value, from);
+            if to.is_narrow() {
+                value = self.with_constant(Binary::Max, value, least);
+                value = self.with_constant(Binary::Min, value, greatest);
+            }
+            return self.convert(value, to.lane());
+        }
+        let value = self.convert(value, to.lane());
+        let (from_least, from_greatest) = from.integer_range();
+        if least <= from_least && from_greatest <= greatest { value } else { self.wrap(value, to) }
+    }
+
+    fn bitcast(&mut self, value: Register, from: DType, to: DType) -> Register {
+        if !from.is_narrow() {
+            return if from == to { value } else { self.push(Instruction::Bitcast(value), to.lane()) };
+        }
+        let (bits, bits_type) = match from.is_float() {
+            true => (self.push(Instruction::Encode(from, value), Lane::U32), DType::U32),
+            false => (value, from),
+        };
+        if !to.is_float() {
+            return self.cast(bits, bits_type, to);
+        }
+        let bits = self.cast(bits, bits_type, if to.bits() == 8 { DType::U8 } else { DType::U16 });
+        self.push(Instruction::Decode(to, bits), Lane::F32)
+    }
+
+    fn convert(&mut self, value: Register, lane: Lane) -> Register {
+        if self.instructions[value].1 == lane { value } else { self.push(Instruction::Convert(value), lane) }
+    }
+
+    fn round(&mut self, value: Register, dtype: DType) -> Register {
+        if !(dtype.is_float() && dtype.is_narrow()) {
+            return value;
+        }
+        if let (Instruction::Constant(scalar), lane) = self.instructions[value] {
+            return self.push(Instruction::Constant(Scalar::from_float(scalar.to_float(lane), dtype)), lane);
+        }
+        let bits = self.push(Instruction::Encode(dtype, value), Lane::U32);
+        self.push(Instruction::Decode(dtype, bits), Lane::F32)
+    }
+
+    fn wrap(&mut self, value: Register, dtype: DType) -> Register {
+        if !dtype.is_narrow() {
+            return value;
+        }
+        if !dtype.is_signed_integer() {
+            return self.with_constant(Binary::BitwiseAnd, value, dtype.integer_range().1);
+        }
+        let spare = (32 - dtype.bits()).into();
+        let raised = self.with_constant(Binary::LeftShift, value, spare);
+        self.with_constant(Binary::RightShift, raised, spare)
+    }
+
+    fn with_constant(&mut self, op: Binary, value: Register, constant: i128) -> Register {
+        let lane = self.instructions[value].1;
+        let constant = self.push(Instruction::Constant(Scalar::from_integer(constant, lane.dtype())), lane);
+        self.push(Instruction::Binary(op, value, constant), lane)
+    }
+}

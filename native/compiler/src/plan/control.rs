@@ -1,0 +1,67 @@
+//! Loops, branches and callbacks as steps.
+
+use excubecl_ir::{Cond, Op, Slot, Step, Value, While};
+use rustc_hash::FxHashSet;
+
+use super::{Binding, Planner, Scope, slots_of};
+
+impl Planner {
+    pub(super) fn plan_control(&mut self, scope: &mut Scope, value: Value) {
+        let node = &scope.graph.nodes[value];
+        let outputs = scope.bind(value, |ty| self.owned_slot(ty));
+        match &node.op {
+            Op::While(op) => self.plan_while(scope, op, &node.operands, &outputs),
+            Op::Cond(op) => self.plan_cond(scope, op, &node.operands, &outputs),
+            Op::Callback(callback) => {
+                let inputs = slots_of(&scope.borrow_or_own(&node.operands));
+                self.steps.push(Step::Callback { callback: callback.clone(), inputs, outputs });
+            }
+            op => unreachable!("{} is not control flow", op.name()),
+        }
+    }
+
+    fn plan_while(&mut self, scope: &mut Scope, op: &While, operands: &[Value], state: &[Slot]) {
+        let (initial, captured) = operands.split_at(state.len());
+        let initial = scope.take(initial, captured);
+        self.assign(&initial, state);
+        let captured = scope.borrow_or_own(captured).into_iter().map(Binding::borrowed);
+        let parameters: Vec<_> = state.iter().map(|&slot| Binding { slot, is_owned: true }).chain(captured).collect();
+        let borrowed: Vec<_> = parameters.iter().map(|binding| binding.borrowed()).collect();
+
+        let top = self.steps.len();
+        let predicate = self.plan_graph(&op.condition, &borrowed)[0];
+        let spent: Vec<_> = predicate.is_owned.then_some(predicate.slot).into_iter().collect();
+        let exit = self.reserve_jump();
+        self.release(spent.clone());
+        let results = self.plan_graph(&op.body, &parameters);
+        self.assign(&results, state);
+        self.steps.push(Step::Jump(top));
+        self.steps[exit] = Step::JumpIfZero { predicate: predicate.slot, to: self.steps.len() };
+        self.release(spent);
+    }
+
+    fn plan_cond(&mut self, scope: &mut Scope, op: &Cond, operands: &[Value], outputs: &[Slot]) {
+        let predicate = scope.borrow_or_own(&operands[..1])[0].slot;
+        // A branch that owned a buffer under two names could free it too early.
+        let slots: Vec<_> = slots_of(&scope.borrow_or_own(operands));
+        let mut seen = FxHashSet::default();
+        let repeated: Vec<_> =
+            operands.iter().zip(slots).filter(|&(_, slot)| !seen.insert(slot)).map(|(&at, _)| at).collect();
+        let captured = scope.take(&operands[1..], &repeated);
+
+        let skip_then = self.reserve_jump();
+        let results = self.plan_graph(&op.then, &captured);
+        self.assign(&results, outputs);
+        let skip_otherwise = self.reserve_jump();
+        self.steps[skip_then] = Step::JumpIfZero { predicate, to: self.steps.len() };
+        let results = self.plan_graph(&op.otherwise, &captured);
+        self.assign(&results, outputs);
+        self.steps[skip_otherwise] = Step::Jump(self.steps.len());
+    }
+
+    /// Holds the place of a jump whose destination is not known yet.
+    fn reserve_jump(&mut self) -> usize {
+        self.steps.push(Step::Jump(0));
+        self.steps.len() - 1
+    }
+}

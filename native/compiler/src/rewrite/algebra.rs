@@ -1,0 +1,118 @@
+//! Rules on elementwise ops.
+
+use egg::Id;
+use excubecl_ir::{Binary, Layout, Op, Scalar, Type};
+use smallvec::SmallVec;
+
+use super::fold::fold;
+use super::{Rewriter, Rule, Term};
+use crate::compose::axes_where;
+
+pub const RULES: &[(&str, Rule)] = &[
+    ("fold-constants", fold_constants),
+    ("drop-identity", drop_identity),
+    ("power-to-product", power_to_product),
+    ("divide-by-constant", divide_by_constant),
+    ("compute-before-broadcast", compute_before_broadcast),
+    ("compute-before-join", compute_before_join),
+];
+
+fn fold_constants(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let known = |&operand: &Id| Some((rw.as_constant(operand)?, rw.ty(operand).dtype));
+    let operands: SmallVec<[_; 3]> = term.operands.iter().map(known).collect::<Option<_>>()?;
+    let scalar = fold(&term.op, &operands, term.ty.dtype)?;
+    Some(rw.constant(scalar, term.ty))
+}
+
+fn drop_identity(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let is = |class, value| rw.as_constant(class) == Some(Scalar::from_float(value, term.ty.dtype));
+    match (&term.op, &term.operands[..]) {
+        // A cast to a narrow float's own type still rounds.
+        (Op::Cast | Op::Bitcast, &[a]) if rw.ty(a) == term.ty && !rounds(term.ty) => Some(a),
+        (Op::Reduce(..), &[a]) if rw.ty(a) == term.ty => Some(a),
+        (Op::Select, &[predicate, a, b]) => Some(if rw.as_constant(predicate)?.0 != 0 { a } else { b }),
+        (Op::Binary(Binary::Multiply | Binary::Divide | Binary::Pow), &[a, b]) if is(b, 1.0) => Some(a),
+        (Op::Binary(Binary::Multiply), &[a, b]) if is(a, 1.0) => Some(b),
+        // Adding +0.0 would turn -0.0 into +0.0.
+        (Op::Binary(Binary::Add), &[a, b]) if is(b, -0.0) => Some(a),
+        (Op::Binary(Binary::Add), &[a, b]) if is(a, -0.0) => Some(b),
+        (Op::Binary(Binary::Subtract), &[a, b]) if is(b, 0.0) => Some(a),
+        _ => None,
+    }
+}
+
+fn rounds(ty: Type) -> bool {
+    ty.dtype.is_float() && ty.dtype.is_narrow()
+}
+
+fn power_to_product(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let (Op::Binary(Binary::Pow), &[base, exponent]) = (&term.op, &term.operands[..]) else { return None };
+    let exponent = rw.as_constant(exponent)?.to_float(term.ty.dtype.lane());
+    // An f8 rounds after every op, so a second product would round twice.
+    let is_f8 = term.ty.dtype.is_float() && term.ty.dtype.bits() == 8;
+    if exponent != 2.0 && (is_f8 || (exponent != 3.0 && exponent != 4.0)) {
+        return None;
+    }
+    let mut multiply = |a, b| rw.add(Op::Binary(Binary::Multiply), &[a, b], term.ty);
+    let square = multiply(base, base);
+    Some(if exponent == 2.0 { square } else { multiply(square, if exponent == 3.0 { base } else { square }) })
+}
+
+fn divide_by_constant(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let (Op::Binary(Binary::Divide), &[dividend, divisor]) = (&term.op, &term.operands[..]) else { return None };
+    let exact = 1.0 / rw.as_float(divisor)?;
+    let reciprocal = Scalar::from_float(exact, term.ty.dtype);
+    let loses_digits = rounds(term.ty) && reciprocal.to_float(term.ty.dtype.lane()) != exact;
+    // For a single element there is no time to gain, so it stays exact.
+    if !(exact as f32).is_normal() || loses_digits || term.ty.len == 1 {
+        return None;
+    }
+    let reciprocal = rw.constant(reciprocal, term.ty);
+    Some(rw.add(Op::Binary(Binary::Multiply), &[dividend, reciprocal], term.ty))
+}
+
+/// An op on operands that all repeat in the same way is done once for each distinct element.
+fn compute_before_broadcast(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    if !term.op.is_elementwise() {
+        return None;
+    }
+    let repeats = |layout: &Layout| Layout::reducing(&layout.shape, |axis| layout.strides[axis] == 0).coalesced();
+    let mut varying = term.operands.iter().filter(|&&operand| rw.as_constant(operand).is_none());
+    let (first, _) = rw.as_view(*varying.next()?).filter(|(layout, _)| layout.distinct_len() < term.ty.len)?;
+    let broadcast = repeats(first);
+    if !varying.all(|&operand| rw.as_view(operand).is_some_and(|(layout, _)| repeats(layout) == broadcast)) {
+        return None;
+    }
+    let len = broadcast.distinct_len();
+    let distinct = |&operand: &Id| match rw.as_view(operand) {
+        Some((layout, source)) => rw.view(&axes_where(layout, layout, true), source),
+        None => rw.view(&Layout::uniform(&[len], 0), operand),
+    };
+    let operands: Vec<_> = term.operands.iter().map(distinct).collect();
+    let computed = rw.add(term.op.clone(), &operands, Type::new(term.ty.dtype, len));
+    Some(rw.view(&broadcast, computed))
+}
+
+/// An op on two joined halves moves into each half, where it fuses with what made them. This is what
+/// makes a random draw one kernel.
+fn compute_before_join(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    if !term.op.is_elementwise() {
+        return None;
+    }
+    let is_uniform =
+        |class| rw.as_constant(class).is_some() || rw.as_view(class).is_some_and(|(at, _)| at.is_uniform());
+    let mut varying = term.operands.iter().copied().filter(|&operand| !is_uniform(operand));
+    let joined = rw.term(varying.next()?);
+    let Op::Assemble(layouts) = &joined.op else { return None };
+    let is_computed_half = |&part: &Id| rw.term(part).op.is_elementwise() && 2 * rw.ty(part).len == term.ty.len;
+    if !joined.operands.iter().all(is_computed_half) || !varying.all(|operand| rw.term(operand).op == joined.op) {
+        return None;
+    }
+    let layouts = layouts.clone();
+    let half = |layout: &Layout| {
+        let operands: Vec<_> = term.operands.iter().map(|&operand| rw.view(layout, operand)).collect();
+        rw.add(term.op.clone(), &operands, Type::new(term.ty.dtype, layout.len()))
+    };
+    let halves: Vec<_> = layouts.iter().map(half).collect();
+    Some(rw.add(Op::Assemble(layouts), &halves, term.ty))
+}

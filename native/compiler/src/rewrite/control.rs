@@ -1,0 +1,187 @@
+//! Rewrites loops and branches. Each subgraph gets an e-graph of its own.
+
+use std::sync::Arc;
+
+use egg::Id;
+use excubecl_ir::{Cond, Graph, Node, Op, Scalar, Type, While};
+use rustc_hash::FxHashMap;
+
+use super::Rewriter;
+use super::fold::fold;
+use crate::order::tidy;
+
+/// Threefry is 5 trips of a loop of 4. Longer loops gain little, and cost compile time.
+const MAX_UNROLLED_TRIPS: usize = 8;
+const MAX_UNROLLED_NODES: usize = 1000;
+
+/// What a subgraph's parameter becomes.
+#[derive(Clone, Copy)]
+enum Argument {
+    Parameter(usize),
+    /// A constant or an iota, which costs nothing to make again inside.
+    Inlined(Id),
+}
+
+/// The operands of a rewritten loop or branch.
+#[derive(Default)]
+struct Operands {
+    classes: Vec<Id>,
+    captured: FxHashMap<Id, usize>,
+}
+
+impl Operands {
+    fn push(&mut self, class: Id) -> usize {
+        self.classes.push(class);
+        self.classes.len() - 1
+    }
+
+    fn capture(&mut self, class: Id) -> usize {
+        let index = self.captured.get(&class).copied().unwrap_or_else(|| self.push(class));
+        self.captured.insert(class, index);
+        index
+    }
+}
+
+impl Rewriter {
+    pub(super) fn insert_cond(&mut self, cond: &Cond, operands: &[Id]) -> Vec<Id> {
+        if let Some(predicate) = self.as_constant(operands[0]) {
+            self.note("constant-branch");
+            return self.insert(if predicate.0 != 0 { &cond.then } else { &cond.otherwise }, &operands[1..]);
+        }
+        let mut captures = Operands::default();
+        let arguments: Vec<_> = operands[1..].iter().map(|&class| self.argument(class, &mut captures)).collect();
+        let [then, otherwise] = [&cond.then, &cond.otherwise].map(|graph| self.nested(graph, &arguments, &captures));
+        let types = then.types(&then.results);
+        let op = Op::Cond(Arc::new(Cond { then, otherwise }));
+        self.add_tuple(op, &[&operands[..1], &captures.classes].concat(), &types)
+    }
+
+    pub(super) fn insert_while(&mut self, old: &While, initial: &[Id]) -> Vec<Id> {
+        let state_len = old.body.results.len();
+        if let Some(trips) = self.unrolled_trips(old, initial) {
+            self.note("unroll-loop");
+            let mut values = initial.to_vec();
+            for _ in 0..trips {
+                let state = self.insert(&old.body, &values);
+                values[..state_len].copy_from_slice(&state);
+            }
+            return values[..state_len].to_vec();
+        }
+
+        // State that the body hands back unchanged stops being state, and so keeps its identity.
+        let changes = |&at: &usize| old.body.nodes[old.body.results[at]].op != Op::Parameter(at);
+        let changing: Vec<_> = (0..state_len).filter(changes).collect();
+        let mut operands = Operands::default();
+        let mut arguments = vec![None; initial.len()];
+        changing.iter().for_each(|&at| arguments[at] = Some(Argument::Parameter(operands.push(initial[at]))));
+        let or_captured =
+            |(argument, &class): (Option<_>, &Id)| argument.unwrap_or_else(|| self.argument(class, &mut operands));
+        let arguments: Vec<_> = arguments.into_iter().zip(initial).map(or_captured).collect();
+
+        let mut graphs = [&old.condition, &old.body].map(|graph| self.nested(graph, &arguments, &operands));
+        graphs[1].results = changing.iter().map(|&at| graphs[1].results[at]).collect();
+        graphs.iter_mut().for_each(|graph| self.hoist(graph, changing.len(), &mut operands));
+        let parameters = self.types(&operands.classes);
+        let [condition, body] = graphs.map(|graph| tidy(&Graph { parameters: parameters.clone(), ..graph }));
+
+        let op = Op::While(Arc::new(While { condition, body }));
+        let state = self.add_tuple(op, &operands.classes, &parameters[..changing.len()]);
+        let mut results = initial[..state_len].to_vec();
+        changing.into_iter().zip(state).for_each(|(at, class)| results[at] = class);
+        results
+    }
+
+    fn types(&self, classes: &[Id]) -> Vec<Type> {
+        classes.iter().map(|&class| self.ty(class)).collect()
+    }
+
+    fn argument(&self, class: Id, operands: &mut Operands) -> Argument {
+        match self.term(class).op {
+            Op::Constant(_) | Op::Iota => Argument::Inlined(class),
+            _ => Argument::Parameter(operands.capture(class)),
+        }
+    }
+
+    fn nested(&mut self, graph: &Graph, arguments: &[Argument], operands: &Operands) -> Graph {
+        let parameters = self.types(&operands.classes);
+        let mut inner = Box::new(Rewriter { fired: std::mem::take(&mut self.fired), ..Rewriter::default() });
+        let inner_class = |&argument: &Argument| match argument {
+            Argument::Parameter(index) => inner.parameter(index, parameters[index]),
+            Argument::Inlined(class) => inner.add(self.term(class).op.clone(), &[], self.ty(class)),
+        };
+        let arguments: Vec<_> = arguments.iter().map(inner_class).collect();
+        let results = inner.insert(graph, &arguments);
+        self.fired = std::mem::take(&mut inner.fired);
+        inner.extract(parameters, &results)
+    }
+
+    /// Computes before the loop what depends on no state, and hands it in as a parameter.
+    fn hoist(&mut self, graph: &mut Graph, state_len: usize, operands: &mut Operands) {
+        // For each invariant node: its class out here, and the length of the longest value that it comes from.
+        let mut outside: Vec<Option<(Id, usize)>> = Vec::with_capacity(graph.nodes.len());
+        for Node { op, operands: inputs, ty } in &graph.nodes {
+            let inputs: Option<(Vec<_>, Vec<_>)> = inputs.iter().map(|&input| outside[input]).collect();
+            outside.push(match (op, inputs) {
+                (Op::Parameter(index), _) => (*index >= state_len).then(|| (operands.classes[*index], ty.len)),
+                (_, Some((classes, lens))) if *ty != Type::TUPLE => {
+                    let is_stored = matches!(op, Op::Literal(_) | Op::Contract(_) | Op::Reduce(..) | Op::Assemble(_));
+                    let len = if is_stored { ty.len } else { lens.into_iter().max().unwrap_or(1) };
+                    Some((self.add(op.clone(), &classes, *ty), len))
+                }
+                _ => None,
+            });
+        }
+        let mut is_read = vec![false; graph.nodes.len()];
+        graph.results.iter().for_each(|&result| is_read[result] = true);
+        for (value, node) in graph.nodes.iter_mut().enumerate().rev() {
+            let is_work = !node.operands.is_empty() && !matches!(node.op, Op::View(_));
+            match outside[value] {
+                // What is larger than its sources is better fused into its reader than stored.
+                Some((class, source_len)) if is_read[value] && is_work && node.ty.len <= source_len => {
+                    self.note("hoist-invariant");
+                    *node = Node { op: Op::Parameter(operands.capture(class)), operands: [][..].into(), ty: node.ty };
+                }
+                _ if is_read[value] || node.ty == Type::TUPLE => {
+                    node.operands.iter().for_each(|&at| is_read[at] = true)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// How often a short, small loop runs, if its constants say.
+    fn unrolled_trips(&self, op: &While, initial: &[Id]) -> Option<usize> {
+        let mut inner_graphs = op.body.nodes.iter().flat_map(|node| node.op.subgraphs());
+        let nests_deeply =
+            inner_graphs.any(|graph| graph.nodes.iter().any(|node| node.op.subgraphs().next().is_some()));
+        if nests_deeply || op.condition.has_effects() || op.body.has_effects() {
+            return None;
+        }
+        let mut known: Vec<_> = initial.iter().map(|&class| self.as_constant(class)).collect();
+        for trips in 0..=MAX_UNROLLED_TRIPS.min(MAX_UNROLLED_NODES / op.body.node_count().max(1)) {
+            if known_results(&op.condition, &known)[0]?.0 == 0 {
+                return Some(trips);
+            }
+            let state = known_results(&op.body, &known);
+            known[..state.len()].copy_from_slice(&state);
+        }
+        None
+    }
+}
+
+fn known_results(graph: &Graph, arguments: &[Option<Scalar>]) -> Vec<Option<Scalar>> {
+    let mut known: Vec<Option<Scalar>> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let operand = |&operand: &usize| Some((known[operand]?, graph.nodes[operand].ty.dtype));
+        known.push(match node.op {
+            Op::Parameter(index) => arguments[index],
+            _ => node
+                .operands
+                .iter()
+                .map(operand)
+                .collect::<Option<Vec<_>>>()
+                .and_then(|operands| fold(&node.op, &operands, node.ty.dtype)),
+        });
+    }
+    graph.results.iter().map(|&result| known[result]).collect()
+}

@@ -1,0 +1,160 @@
+//! Rules that turn chains of index maps into one.
+
+use egg::Id;
+use excubecl_ir::{DynamicAxis, Gather, Layout, Op, Place, Scalar};
+
+use super::{Rewriter, Rule, Term};
+use crate::compose::{compose_among, compose_each, sum};
+
+pub const RULES: &[(&str, Rule)] = &[
+    ("simplify-layout", simplify_layout),
+    ("compose-views", compose_views),
+    ("view-of-literal", view_of_literal),
+    ("view-of-part", view_of_part),
+    ("view-of-gather", view_of_gather),
+    ("gather-of-view", gather_of_view),
+    ("absorb-index-view", absorb_index_view),
+    ("static-index", static_index),
+    ("static-start", static_start),
+];
+
+fn simplify_layout(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let first = term.operands[0];
+    let is_reducible = |layout: &Layout| layout.coalesced().rank() < layout.rank();
+    match &term.op {
+        Op::View(layout) if is_reducible(layout) || layout.is_identity(rw.ty(first).len) => {
+            Some(rw.view(layout, first))
+        }
+        Op::Reduce(op, layout) if is_reducible(layout) => {
+            Some(rw.add(Op::Reduce(*op, layout.coalesced()), &[first], term.ty))
+        }
+        Op::Gather(gather) if gather.axes.is_empty() => Some(rw.view(&gather.layout, first)),
+        Op::Place(place) if place.layout.is_identity(term.ty.len) => Some(term.operands[1]),
+        Op::Assemble(layouts) if layouts[0].is_identity(term.ty.len) => Some(first),
+        _ => None,
+    }
+}
+
+/// A view's layout, and the best form of its source.
+fn viewed<'a>(rw: &'a Rewriter, term: &'a Term) -> Option<(&'a Layout, &'a Term)> {
+    if let Op::View(layout) = &term.op { Some((layout, rw.term(term.operands[0]))) } else { None }
+}
+
+fn compose_views(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let (outer, _) = viewed(rw, term)?;
+    let (inner, source) = rw.as_view(term.operands[0])?;
+    Some(rw.view(&outer.reshaped_through(inner)?, source))
+}
+
+fn view_of_literal(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let (layout, Term { op: Op::Literal(bytes), .. }) = viewed(rw, term)? else { return None };
+    let dtype = term.ty.dtype;
+    let scalar = layout.is_uniform().then(|| Scalar::read(&bytes[layout.offset * dtype.size()..], dtype))?;
+    Some(rw.constant(scalar, term.ty))
+}
+
+/// A view that stays inside one part of a joined value reads that part.
+fn view_of_part(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    /// Searching more parts for every view would make unstacking quadratic.
+    const MAX_PARTS: usize = 64;
+    let (view, Term { op: Op::Assemble(layouts), operands, .. }) = viewed(rw, term)? else { return None };
+    let reach = view.extent()?;
+    let (layout, part) = layouts.iter().zip(operands).take(MAX_PARTS).find_map(|(layout, &part)| {
+        let covers =
+            layout.is_contiguous() && layout.offset <= reach.start && reach.end <= layout.offset + layout.len();
+        match covers {
+            true => Some((Layout { offset: view.offset - layout.offset, ..view.clone() }, part)),
+            false => (layout.coalesced() == *view).then(|| (Layout::contiguous(&[view.len()]), part)),
+        }
+    })?;
+    Some(rw.view(&layout, part))
+}
+
+/// A gather's own layout, then those of its indices.
+fn gather_layouts(gather: &Gather) -> Vec<Layout> {
+    std::iter::once(&gather.layout).chain(gather.axes.iter().map(|(_, layout)| layout)).cloned().collect()
+}
+
+/// The inverse of [`gather_layouts`].
+fn with_layouts(gather: &Gather, mut layouts: Vec<Layout>) -> Op {
+    let layout = layouts.remove(0);
+    Op::Gather(Box::new(Gather { layout, axes: gather.axes.iter().map(|(axis, _)| *axis).zip(layouts).collect() }))
+}
+
+fn view_of_gather(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let (view, Term { op: Op::Gather(gather), operands, .. }) = viewed(rw, term)? else { return None };
+    // A broadcast would repeat each lookup.
+    if view.distinct_len() < view.len() {
+        return None;
+    }
+    let op = with_layouts(gather, compose_each(view, gather_layouts(gather).iter())?);
+    Some(rw.add(op, &operands.clone(), term.ty))
+}
+
+fn gather_of_view(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::Gather(gather) = &term.op else { return None };
+    let (view, source) = rw.as_view(term.operands[0])?;
+    let splits = gather.layout.splits_for(view);
+    let layout = gather.layout.split(&splits);
+    let composed = layout.with_dynamic(gather.axes.iter().map(|(axis, _)| *axis)).through(view)?;
+    let axes = gather.axes.iter().zip(&composed.strides[layout.rank()..]).map(|((axis, indices), &stride)| {
+        Some((DynamicAxis { stride: stride.try_into().ok()?, ..*axis }, indices.split(&splits)))
+    });
+    let gather = Gather { axes: axes.collect::<Option<_>>()?, layout: composed.select(0..layout.rank()) };
+    Some(rw.add(Op::Gather(Box::new(gather)), &[&[source], &term.operands[1..]].concat(), term.ty))
+}
+
+fn absorb_index_view(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::Gather(gather) = &term.op else { return None };
+    let (mut layouts, mut operands) = (gather_layouts(gather), term.operands.clone());
+    for (at, operand) in operands.iter_mut().enumerate().skip(1) {
+        if let Some((view, source)) = rw.as_view(*operand)
+            && compose_among(&mut layouts, at, view).is_some()
+        {
+            *operand = source;
+        }
+    }
+    (operands != term.operands).then(|| rw.add(with_layouts(gather, layouts), &operands, term.ty))
+}
+
+/// How far a constant index moves along its axis.
+fn constant_offset(rw: &Rewriter, index: Id, axis: DynamicAxis) -> Option<usize> {
+    let index = rw.as_constant(index)?.to_integer(rw.ty(index).dtype.lane());
+    Some(index.clamp(0, axis.limit as i128) as usize * axis.stride)
+}
+
+/// Indices that are constant, or that just count, become part of the layout.
+fn static_index(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::Gather(gather) = &term.op else { return None };
+    let (at, moved) =
+        gather.axes.iter().zip(&term.operands[1..]).enumerate().find_map(|(at, ((axis, layout), &index))| {
+            if let Some(offset) = constant_offset(rw, index, *axis) {
+                return Some((at, Layout::uniform(&layout.shape, offset)));
+            }
+            let Term { op: Op::Iota, ty, .. } = rw.term(index) else { return None };
+            let is_unclamped = ty.len <= axis.limit + 1 && ty.len as i128 <= ty.dtype.integer_range().1;
+            let scaled = layout.axes().map(|(size, stride)| (size, stride * axis.stride as isize));
+            is_unclamped.then(|| (at, Layout::from_axes(scaled, layout.offset * axis.stride)))
+        })?;
+    let mut gather = Gather { layout: sum(&gather.layout, &moved), axes: gather.axes.clone() };
+    let mut operands = term.operands.clone();
+    gather.axes.remove(at);
+    operands.remove(1 + at);
+    Some(rw.add(Op::Gather(Box::new(gather)), &operands, term.ty))
+}
+
+fn static_start(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::Place(old) = &term.op else { return None };
+    let mut place = Place { layout: old.layout.clone(), axes: Vec::new() };
+    let mut operands = term.operands[..2].to_vec();
+    for (&axis, &start) in old.axes.iter().zip(&term.operands[2..]) {
+        match if axis.limit == 0 { Some(0) } else { constant_offset(rw, start, axis) } {
+            Some(offset) => place.layout.offset += offset,
+            None => {
+                place.axes.push(axis);
+                operands.push(start);
+            }
+        }
+    }
+    (place.axes.len() < old.axes.len()).then(|| rw.add(Op::Place(Box::new(place)), &operands, term.ty))
+}
