@@ -1,1 +1,20 @@
 //! Contractions and attention on the CPU.
+//!
+//! Matrix products, convolutions and attention share one micro-kernel (`tile`), which reads its left operand
+//! through offset tables and its right one as panels. `operand` finds or makes those forms for any layout and
+//! type. The order of every sum follows from the shapes and the instruction set alone, never from the number of
+//! threads or from what is cached.
+
+mod attention;
+mod axes;
+mod dots;
+mod gather;
+mod operand;
+mod product;
+mod tasks;
+mod tile;
+mod vector;
+mod workspace;
+
+pub use attention::AttentionPlan;
+pub use product::ProductPlan;

@@ -1,0 +1,126 @@
+//! The softmax over keys that arrive a block at a time.
+//!
+//! A row gives NaN exactly when the whole-row form does: for a NaN or +inf score, or when every score is -inf.
+
+use fearless_simd::Level;
+use fearless_simd::prelude::*;
+
+use excubecl_fused_kernels::exp;
+use excubecl_host::dispatch;
+
+use crate::tile::{Lines, Sums};
+use crate::vector::{load, store};
+
+/// What a query has seen so far.
+#[derive(Clone, Copy)]
+pub struct Running {
+    greatest: f32,
+    /// The sum of the weights, which are relative to `greatest`.
+    total: f32,
+}
+
+impl Running {
+    /// The least finite score, so that a first block of -inf gets weights of 0 and not NaN.
+    pub const START: Running = Running { greatest: f32::MIN, total: 0.0 };
+}
+
+/// The products of some queries with a block of keys, and what turns them into scores.
+#[derive(Clone, Copy)]
+pub struct Scores<'a> {
+    pub scores: Sums<f32>,
+    pub scale: f32,
+    /// Its lines are contiguous.
+    pub bias: Option<Lines<'a, f32>>,
+}
+
+/// Turns the scores into weights, and rescales the `sums` of earlier blocks to match them.
+///
+/// # Safety
+/// The scores, the bias and the sums have a row for each of `running`.
+pub unsafe fn weigh(level: Level, scores: Scores, running: &mut [Running], sums: Sums<f32>) {
+    // SAFETY: the caller's promise.
+    dispatch!(level, simd => unsafe { weigh_rows(simd, scores, running, sums) })
+}
+
+#[inline(always)]
+unsafe fn weigh_rows<S: Simd>(simd: S, scores: Scores, running: &mut [Running], sums: Sums<f32>) {
+    let (lanes, rows) = (S::f32s::LEN, scores.scores);
+    // Each step is taken for all rows before the next, so that one row's reduction overlaps another's loop.
+    for (row, running) in running.iter_mut().enumerate() {
+        let bias = scores.bias.map(|bias| bias.start.wrapping_offset(bias.lines[row] + bias.depth[0]));
+        // SAFETY: the row exists, padded to whole vectors.
+        let greatest = unsafe { scale_row(simd, rows.start.add(row * rows.stride), rows.columns, scores.scale, bias) };
+        if sums.add && greatest > running.greatest {
+            let factor = exp::<S>(S::f32s::splat(simd, running.greatest - greatest));
+            running.total *= factor[0];
+            for vector in 0..sums.columns.div_ceil(lanes) {
+                let at = sums.start.wrapping_add(row * sums.stride + vector * lanes);
+                // SAFETY: the row exists, padded to whole vectors, and an earlier block has written it.
+                unsafe { store(load::<S, S::f32s>(simd, at) * factor, at) };
+            }
+        }
+        running.greatest = running.greatest.max(greatest);
+    }
+    for (row, running) in running.iter_mut().enumerate() {
+        let (greatest, mut total) = (S::f32s::splat(simd, running.greatest), S::f32s::splat(simd, 0.0));
+        for vector in 0..rows.columns.div_ceil(lanes) {
+            let at = rows.start.wrapping_add(row * rows.stride + vector * lanes);
+            // SAFETY: `scale_row` has written the whole padded row.
+            unsafe {
+                let weight = exp::<S>(load::<S, S::f32s>(simd, at) - greatest);
+                total += weight;
+                store(weight, at);
+            }
+        }
+        running.total += total.reduce_sum();
+    }
+}
+
+/// Applies the scale and the bias, pads the row with -inf, and returns its greatest score.
+#[inline(always)]
+unsafe fn scale_row<S: Simd>(simd: S, row: *mut f32, len: usize, scale: f32, bias: Option<*const f32>) -> f32 {
+    let lanes = S::f32s::LEN;
+    let (whole, least) = (len / lanes * lanes, S::f32s::splat(simd, f32::NEG_INFINITY));
+    let mut greatest = least;
+    // SAFETY: the row is padded to whole vectors. The bias is not, so its last part is read lane by lane.
+    unsafe {
+        for at in (0..len / lanes).map(|vector| vector * lanes) {
+            let mut scores = load::<S, S::f32s>(simd, row.add(at)) * scale;
+            if let Some(bias) = bias {
+                scores += load::<S, S::f32s>(simd, bias.add(at));
+            }
+            greatest = greatest.max(scores);
+            store(scores, row.add(at));
+        }
+        if whole < len {
+            let mut scores = load::<S, S::f32s>(simd, row.add(whole)) * scale;
+            if let Some(bias) = bias {
+                scores += S::f32s::from_fn(simd, |lane| *bias.add((whole + lane).min(len - 1)));
+            }
+            let scores = S::f32s::from_fn(simd, |lane| lane as f32).simd_lt((len - whole) as f32).select(scores, least);
+            greatest = greatest.max(scores);
+            store(scores, row.add(whole));
+        }
+    }
+    greatest.reduce_max()
+}
+
+/// Divides each row of `sums` by its total.
+///
+/// # Safety
+/// The sums have a row for each of `running`.
+pub unsafe fn normalize(level: Level, running: &[Running], sums: Sums<f32>) {
+    dispatch!(level, simd => for (row, running) in running.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { normalize_row(simd, sums.start.add(row * sums.stride), sums.columns, running.total) };
+    })
+}
+
+#[inline(always)]
+unsafe fn normalize_row<S: Simd>(simd: S, row: *mut f32, len: usize, total: f32) {
+    let factor = total.recip();
+    for at in (0..len.div_ceil(S::f32s::LEN)).map(|vector| row.wrapping_add(vector * S::f32s::LEN)) {
+        // SAFETY: the row is padded to whole vectors.
+        unsafe { store(load::<S, S::f32s>(simd, at) * factor, at) };
+    }
+}

@@ -1,0 +1,150 @@
+//! Hands blocks of an operand to the inner loops: where they lie if the loop can read that, else as a copy.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use fearless_simd::Level;
+
+use excubecl_host::{Input, OutOfMemory};
+use excubecl_ir::{DType, Layout};
+
+use crate::axes::{Axes, Steps, Table};
+use crate::gather::{Source, gather};
+use crate::tile::{Lines, Panels};
+use crate::vector::{Real, Widths};
+use crate::workspace::Buffer;
+
+/// A batch of matrices in one input. Its lines are the rows of a left operand, or the columns of a right one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Operand {
+    pub dtype: DType,
+    pub offset: usize,
+    pub batch: Axes,
+    pub lines: Axes,
+    pub depth: Axes,
+}
+
+impl Operand {
+    pub fn new(layout: &Layout, dtype: DType, roles: [Range<usize>; 3]) -> Operand {
+        let [batch, lines, depth] = roles.map(|axes| Axes::new(layout, axes));
+        Operand { dtype, offset: layout.offset, batch, lines, depth }
+    }
+
+    /// How many elements it reads, counting repeats.
+    pub fn len(&self) -> usize {
+        self.batch.len * self.lines.len * self.depth.len
+    }
+}
+
+/// Part of one matrix of an operand. Neither range is empty.
+pub struct Region {
+    pub batch: usize,
+    pub lines: Range<usize>,
+    pub depth: Range<usize>,
+}
+
+/// What a [`Reader`] keeps from one kernel to the next, so that it need not allocate.
+#[derive(Default)]
+pub struct ReaderSpace {
+    lines: Table,
+    depth: Table,
+    copied_lines: Steps,
+    copied_depth: Steps,
+    copy: Buffer,
+}
+
+/// One thread's access to an operand. What it returns is valid until its next call.
+pub struct Reader<'a, T> {
+    level: Level,
+    widths: Widths,
+    lane: PhantomData<T>,
+    operand: &'a Operand,
+    bytes: &'a [u8],
+    space: &'a mut ReaderSpace,
+}
+
+impl<'a, T: Real> Reader<'a, T> {
+    /// # Safety
+    /// `operand` stays inside `input`, and every region asked for stays inside `operand`.
+    #[inline]
+    pub unsafe fn new(level: Level, operand: &'a Operand, input: &Input<'a>, space: &'a mut ReaderSpace) -> Self {
+        space.lines.reset();
+        space.depth.reset();
+        Reader { level, widths: Widths::of::<T>(level), lane: PhantomData, operand, bytes: input.bytes, space }
+    }
+
+    #[inline]
+    fn position(&self, batch: usize) -> isize {
+        self.operand.offset as isize + self.operand.batch.offset(batch)
+    }
+
+    #[inline]
+    fn start(&self, batch: usize) -> *const u8 {
+        self.bytes.as_ptr().wrapping_offset(self.position(batch) * self.operand.dtype.size() as isize)
+    }
+
+    /// Whether [`Reader::lines`] can give contiguous lines without a copy.
+    #[inline]
+    pub fn has_contiguous_lines(&self, region: &Region) -> bool {
+        self.operand.dtype == T::DTYPE && self.operand.depth.is_contiguous(&region.depth)
+    }
+
+    /// The region as lines, which are contiguous if that is asked for.
+    #[inline]
+    pub fn lines(&mut self, region: &Region, contiguous: bool) -> Result<Lines<'_, T>, OutOfMemory> {
+        let in_place = if contiguous { self.has_contiguous_lines(region) } else { self.operand.dtype == T::DTYPE };
+        let (start, operand, space) = (self.start(region.batch), self.operand, &mut *self.space);
+        let lines = space.lines.of(&operand.lines, &region.lines);
+        let depth = space.depth.of(&operand.depth, &region.depth);
+        if in_place {
+            return Ok(Lines { start: start.cast(), lines, depth });
+        }
+        let widths = self.widths;
+        let step = widths.padded(depth.len());
+        let copy = space.copy.reserve::<T>(lines.len() * step)?;
+        let source = Source { start, dtype: operand.dtype, rows: lines, columns: depth };
+        // SAFETY: the region is inside the input, and the copy has room for its padded lines.
+        unsafe { gather(self.level, self.widths, source, Panels::row_major(copy, step as isize, widths)) };
+        let (lines, depth) = (space.copied_lines.of(step, lines.len()), space.copied_depth.of(1, depth.len()));
+        Ok(Lines { start: copy, lines, depth })
+    }
+
+    /// The region as panels, which are left where they lie if `in_place` allows it and they have that form.
+    #[inline]
+    pub fn panels(&mut self, region: &Region, in_place: bool) -> Result<Panels<T>, OutOfMemory> {
+        let widths = self.widths;
+        if in_place && let Some(panels) = self.panels_in_place(region) {
+            return Ok(panels);
+        }
+        let len = widths.panels(region.lines.len()) * widths.panel * region.depth.len();
+        let panels = Panels::packed(self.space.copy.reserve(len)?, region.depth.len(), widths);
+        // SAFETY: the copy has room for the region.
+        unsafe { self.pack(region, panels) };
+        Ok(panels)
+    }
+
+    #[inline]
+    fn panels_in_place(&self, region: &Region) -> Option<Panels<T>> {
+        let widths = self.widths;
+        let Operand { dtype, lines, depth, .. } = self.operand;
+        if *dtype != T::DTYPE || !lines.is_contiguous(&region.lines) || !depth.is_evenly_spaced(&region.depth) {
+            return None;
+        }
+        let first = self.position(region.batch) + lines.offset(region.lines.start) + depth.offset(region.depth.start);
+        let highest = first + ((region.depth.len() - 1) as isize * depth.stride).max(0);
+        // The last vector of a row may take in other elements of the input, whose products are ignored.
+        let fits = highest as usize + widths.padded(region.lines.len()) <= self.bytes.len() / size_of::<T>();
+        let start = self.bytes.as_ptr().cast::<T>().cast_mut().wrapping_offset(first);
+        fits.then(|| Panels::row_major(start, depth.stride, widths))
+    }
+
+    /// # Safety
+    /// `to` has room for the region.
+    pub unsafe fn pack(&mut self, region: &Region, to: Panels<T>) {
+        let (start, operand) = (self.start(region.batch), self.operand);
+        let rows = self.space.depth.of(&operand.depth, &region.depth);
+        let columns = self.space.lines.of(&operand.lines, &region.lines);
+        // SAFETY: the region is inside the input, and the caller has made room.
+        unsafe { gather(self.level, self.widths, Source { start, dtype: operand.dtype, rows, columns }, to) }
+    }
+}

@@ -1,0 +1,184 @@
+//! Plans a batch of matrix products: which inner loop computes it, and how it is cut into tasks.
+
+mod packed;
+mod run;
+mod summer;
+
+use excubecl_fused_kernels::FusedPlan;
+use excubecl_host::{Context, Input, OutOfMemory, Output};
+use excubecl_ir::{Lane, Product, Role, Type};
+
+use crate::axes::Parts;
+use crate::dots;
+use crate::operand::Operand;
+use crate::tasks::is_balanced;
+use crate::tile::{MAX_TERMS, TILE_ROWS};
+use crate::vector::{MAX_LANES, Widths};
+
+/// Columns of a block. Its panels, and the next ones being prefetched, take half of a 512 KB cache.
+const BLOCK_COLUMNS: usize = 128;
+/// Results in a block, which stay in cache until the epilogue has read them.
+const BLOCK_LEN: usize = 192 * BLOCK_COLUMNS;
+/// Keeps the offset table of a narrow block small.
+const MAX_BLOCK_ROWS: usize = 128 * TILE_ROWS;
+/// Rows of the right operand that [`Method::Stream`] reads side by side.
+const STREAMS: usize = 16;
+/// A right operand of up to this many bytes is near enough for any order of reading.
+const SMALL_BYTES: usize = 32 << 10;
+/// A result of up to this many elements may be too few tasks, so its depth is shared out as well.
+const SMALL_RESULT: usize = 128 * 128;
+const MAX_SEGMENTS: usize = 16;
+const MIN_SEGMENT_DEPTH: usize = 4 * MAX_TERMS;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Method {
+    /// The micro-kernel on cache-sized blocks.
+    Tiles,
+    /// For a few rows: the micro-kernel on thin, wide blocks, which reads the right operand in memory order.
+    Stream,
+    /// For a few rows or columns, when the larger operand is contiguous along the depth.
+    Dots,
+}
+
+pub struct ProductPlan {
+    left: Operand,
+    right: Operand,
+    /// Whether the left operand is input 1. A single column can be computed as a single row.
+    is_swapped: bool,
+    lane: Lane,
+    method: Method,
+    /// Parts of the depth whose sums are made apart, and added at the end.
+    segments: Parts,
+    epilogue: FusedPlan,
+    /// The output and offset at which the results are stored densely and unchanged, if that is the whole epilogue.
+    plain_store: Option<(usize, usize)>,
+    cost: u64,
+}
+
+/// The blocks of the result. Unlike the segments, they may depend on the number of threads.
+struct Blocks {
+    /// A block has several matrices only if it has all of each.
+    batches: Parts,
+    rows: Parts,
+    columns: Parts,
+}
+
+impl Blocks {
+    fn count(&self) -> usize {
+        self.batches.count * self.rows.count * self.columns.count
+    }
+}
+
+impl ProductPlan {
+    /// The kernel has passed verification.
+    pub fn new(product: &Product, inputs: &[Type], outputs: &[Type]) -> ProductPlan {
+        let roles = |lines| [Role::Batch, lines, Role::Depth].map(|role| product.axes(role));
+        let mut left = Operand::new(&product.lhs, inputs[0].dtype, roles(Role::Row));
+        let mut right = Operand::new(&product.rhs, inputs[1].dtype, roles(Role::Column));
+        let is_swapped = right.lines.len == 1 && left.lines.len > 1 && left.lines.stride == 1;
+        if is_swapped {
+            (left, right) = (right, left);
+        }
+        let epilogue = FusedPlan::new(&product.epilogue, inputs, outputs);
+        let plain_store = epilogue.is_plain_store().map(|store| &store.access).and_then(|access| {
+            let is_dense = access.lookups.is_empty() && access.layout.is_contiguous();
+            let keeps_type = outputs[access.operand].dtype == product.lane.dtype();
+            (is_dense && keeps_type).then_some((access.operand, access.layout.offset))
+        });
+        ProductPlan {
+            method: choose_method(&left, &right),
+            segments: choose_segments(&left, &right),
+            cost: estimate(&left, &right, product.lane).saturating_add(epilogue.cost()),
+            lane: product.lane,
+            left,
+            right,
+            is_swapped,
+            epilogue,
+            plain_store,
+        }
+    }
+
+    /// Roughly how many nanoseconds it takes on one thread.
+    pub fn cost(&self) -> u64 {
+        self.cost
+    }
+
+    /// The operands have the types that it was planned for.
+    pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
+        match self.lane {
+            Lane::F64 => run::run::<f64>(self, context, inputs, outputs),
+            _ => run::run::<f32>(self, context, inputs, outputs),
+        }
+    }
+
+    /// How much of the depth one call of the inner loop covers, at most.
+    fn depth_per_call(&self, widths: Widths) -> usize {
+        match self.method {
+            Method::Tiles => MAX_TERMS,
+            Method::Stream => STREAMS,
+            Method::Dots => MAX_TERMS * widths.vector,
+        }
+    }
+
+    fn blocks(&self, widths: Widths, threads: usize) -> Blocks {
+        let (batch, rows, columns) = (self.left.batch.len, self.left.lines.len, self.right.lines.len);
+        let is_copied = |operand: &Operand| operand.dtype != self.lane.dtype() || operand.depth.stride != 1;
+        let (max_rows, max_columns) = match self.method {
+            // A copy of the left operand is made for each block, so wider ones spread its cost.
+            Method::Tiles if is_copied(&self.left) => (MAX_BLOCK_ROWS, 2 * BLOCK_COLUMNS),
+            Method::Tiles | Method::Dots => (MAX_BLOCK_ROWS, BLOCK_COLUMNS * 4 / self.lane.size()),
+            Method::Stream => (TILE_ROWS, 16 * BLOCK_COLUMNS),
+        };
+        let block_len = widths.padded(columns.min(max_columns));
+        let max_rows = max_rows.min(BLOCK_LEN / block_len / TILE_ROWS * TILE_ROWS);
+        let mut blocks = Blocks {
+            batches: Parts { len: batch, unit: 1, count: batch },
+            rows: Parts::within(rows, TILE_ROWS, max_rows),
+            columns: Parts::within(columns, widths.panel, max_columns),
+        };
+        if batch > 1 && blocks.count() == batch {
+            // Small matrices share a block, and so one call of the epilogue.
+            let per_block = (BLOCK_LEN / 8 / (rows * block_len)).min(batch / (4 * threads)).max(1);
+            blocks.batches = Parts::within(batch, 1, per_block);
+        }
+        while !is_balanced(blocks.count() * self.segments.count, threads) && blocks.batches.count == batch {
+            if blocks.columns.can_split(BLOCK_COLUMNS / 2) {
+                blocks.columns.count += 1;
+            } else if blocks.rows.can_split(2 * TILE_ROWS) {
+                blocks.rows.count += 1;
+            } else if blocks.columns.can_split(widths.panel) {
+                blocks.columns.count += 1;
+            } else {
+                break;
+            }
+        }
+        blocks
+    }
+}
+
+fn choose_method(left: &Operand, right: &Operand) -> Method {
+    let (rows, columns) = (left.lines.len, right.lines.len);
+    let larger = if rows > columns { left } else { right };
+    let runs_along_depth = larger.depth.stride == 1 && larger.depth.run >= dots::MIN_DEPTH;
+    let is_small = (columns * right.depth.len).saturating_mul(right.dtype.size()) <= SMALL_BYTES;
+    if rows.min(columns) <= dots::MAX_FEW && runs_along_depth {
+        Method::Dots
+    } else if rows <= TILE_ROWS && right.lines.stride == 1 && right.lines.run >= BLOCK_COLUMNS && !is_small {
+        Method::Stream
+    } else {
+        Method::Tiles
+    }
+}
+
+fn choose_segments(left: &Operand, right: &Operand) -> Parts {
+    let (results, depth) = (left.batch.len * left.lines.len * right.lines.len, left.depth.len);
+    let count = if results <= SMALL_RESULT { (depth / MIN_SEGMENT_DEPTH).clamp(1, MAX_SEGMENTS) } else { 1 };
+    Parts { len: depth, unit: MAX_LANES, count: 1 << count.ilog2() }
+}
+
+/// A core does about 40 f32 multiply-adds, and reads about 20 bytes, in a nanosecond.
+fn estimate(left: &Operand, right: &Operand, lane: Lane) -> u64 {
+    let terms = left.len() as f64 * right.lines.len.next_multiple_of(8) as f64 * (lane.size() / 4) as f64;
+    let bytes: f64 = [left, right].iter().map(|operand| operand.len() as f64 * operand.dtype.size() as f64).sum();
+    (50.0 + 20.0 * left.batch.len as f64 + terms / 40.0 + bytes / 20.0) as u64
+}

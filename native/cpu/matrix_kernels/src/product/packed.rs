@@ -1,0 +1,65 @@
+//! A whole right operand as panels, made once for all the blocks that read it, and kept if it is used again.
+
+use std::sync::Arc;
+
+use excubecl_host::{Context, Input, Memory, OutOfMemory};
+use excubecl_ir::DType;
+
+use crate::axes::Parts;
+use crate::operand::{Operand, Reader, Region};
+use crate::tasks::{share, threads_for};
+use crate::tile::{MAX_TERMS, Panels};
+use crate::vector::{Real, Widths};
+
+/// Columns that one task copies: enough for long reads of a row-major operand.
+const TASK_COLUMNS: usize = 256;
+
+/// For each matrix and each panel of it, every row of that panel.
+pub struct Packed {
+    memory: Memory,
+    depth: usize,
+    panels_per_matrix: usize,
+    widths: Widths,
+}
+
+/// Everything that decides a pack's contents. The left operand is no part of it.
+#[derive(Clone, PartialEq)]
+struct Key(Operand, DType, Widths);
+
+impl Packed {
+    /// The pack that `input` keeps, from the second request on.
+    pub fn cached<T: Real>(context: &Context, operand: &Operand, input: &Input) -> Option<Arc<Packed>> {
+        let key = Key(operand.clone(), T::DTYPE, Widths::of::<T>(context.level));
+        input.derived?.get(&key, || Packed::new::<T>(context, operand, input).ok())
+    }
+
+    /// `operand` stays inside `input`.
+    pub fn new<T: Real>(context: &Context, operand: &Operand, input: &Input) -> Result<Packed, OutOfMemory> {
+        let widths = Widths::of::<T>(context.level);
+        let (depth, panels_per_matrix) = (operand.depth.len, widths.panels(operand.lines.len));
+        let size = (operand.batch.len * panels_per_matrix * depth).saturating_mul(widths.panel * size_of::<T>());
+        let packed = Packed { memory: Memory::new(size)?, depth, panels_per_matrix, widths };
+        let columns = Parts::within(operand.lines.len, widths.panel, TASK_COLUMNS);
+        let depths = Parts::within(depth, widths.vector, MAX_TERMS);
+        let per_matrix = columns.count * depths.count;
+        share(context, threads_for(context, size as u64 / 8), operand.batch.len * per_matrix, &|space, tasks| {
+            // SAFETY: the kernel was verified, and the regions below divide up the operand.
+            let mut reader = unsafe { Reader::new(context.level, operand, input, &mut space.readers[0]) };
+            for task in tasks {
+                let (lines, depth) = (columns.get(task % per_matrix / depths.count), depths.get(task % depths.count));
+                let region = Region { batch: task / per_matrix, lines, depth };
+                // SAFETY: each region has a place of its own in the memory.
+                unsafe { reader.pack(&region, packed.panels::<T>(&region)) };
+            }
+            Ok(())
+        })?;
+        Ok(packed)
+    }
+
+    /// The region starts at the start of a panel.
+    #[inline]
+    pub fn panels<T>(&self, region: &Region) -> Panels<T> {
+        let panel = region.batch * self.panels_per_matrix + self.widths.panels(region.lines.start);
+        Panels::packed(self.memory.start().cast(), self.depth, self.widths).skip(region.depth.start, panel)
+    }
+}

@@ -1,0 +1,194 @@
+//! Runs a planned product: shares out its blocks, and takes each finished one to the outputs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use excubecl_fused_kernels::{Block, Epilogue};
+use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
+
+use super::packed::Packed;
+use super::summer::{Piece, Summer};
+use super::{Blocks, Method, ProductPlan, SMALL_BYTES};
+use crate::operand::Reader;
+use crate::tasks::{Shared, share, threads_for};
+use crate::vector::{Real, Widths};
+use crate::workspace::Workspace;
+
+/// The most elements of a right operand that are packed for one run. A larger one is packed block by block.
+const MAX_TEMPORARY_PACK: usize = 8 << 20;
+
+/// Rows shorter than this reach the epilogue as one run.
+const SHORT_ROW: usize = 64;
+
+struct Run<'a, T> {
+    plan: &'a ProductPlan,
+    context: &'a Context,
+    inputs: &'a [Input<'a>],
+    outputs: &'a [Output<'a>],
+    widths: Widths,
+    blocks: Blocks,
+    packed: Option<Arc<Packed>>,
+    /// Where the inner loops can write the whole result themselves, with its rows padded to whole vectors.
+    /// The result of each segment follows that of the one before.
+    direct: Option<Shared<T>>,
+}
+
+pub fn run<T: Real>(
+    plan: &ProductPlan,
+    context: &Context,
+    inputs: &[Input],
+    outputs: &[Output],
+) -> Result<(), OutOfMemory> {
+    let (widths, threads) = (Widths::of::<T>(context.level), threads_for(context, plan.cost));
+    let blocks = plan.blocks(widths, threads);
+    let packed = pack::<T>(plan, context, &inputs[usize::from(!plan.is_swapped)], &blocks)?;
+    let mut run = Run::<T> { plan, context, inputs, outputs, widths, blocks, packed, direct: None };
+    let (rows, columns) = (plan.left.batch.len * plan.left.lines.len, plan.right.lines.len);
+    let segment_len = rows * widths.padded(columns);
+    let mut partial_sums = None;
+    if plan.segments.count > 1 {
+        let room = partial_sums.insert(Scratch::new(plan.segments.count * segment_len * size_of::<T>())?);
+        run.direct = Some(Shared(room.start().cast()));
+    } else if let Some((output, offset)) = plan.plain_store.filter(|_| widths.padded(columns) == columns) {
+        run.direct = Some(Shared(outputs[output].as_ptr().cast::<T>().wrapping_add(offset)));
+    }
+    share(context, threads, run.blocks.count() * plan.segments.count, &|space, tasks| run.work(space, tasks))?;
+    if let Some(room) = partial_sums {
+        // SAFETY: the scratch is this long and initialised, and the tasks that wrote to it are over.
+        let sums = unsafe { std::slice::from_raw_parts_mut(room.start().cast(), plan.segments.count * segment_len) };
+        add_segments::<T>(sums, segment_len);
+        // SAFETY: the first segment now holds the whole result.
+        unsafe { run.finish(&mut None, sums.as_mut_ptr(), 0..rows, 0..columns) };
+    }
+    Ok(())
+}
+
+/// The whole right operand as panels, if it is cached or several blocks would otherwise each copy it.
+#[inline]
+fn pack<T: Real>(
+    plan: &ProductPlan,
+    context: &Context,
+    input: &Input,
+    blocks: &Blocks,
+) -> Result<Option<Arc<Packed>>, OutOfMemory> {
+    let right = &plan.right;
+    let is_ready = right.dtype == T::DTYPE && right.lines.stride == 1 && right.lines.run == right.lines.len;
+    let is_small = right.depth.len * right.depth.stride.unsigned_abs() <= SMALL_BYTES / size_of::<T>();
+    if plan.method != Method::Tiles || (is_ready && is_small) || right.len() <= SHORT_ROW {
+        return Ok(None);
+    }
+    // Windows and padding can make a pack much larger than its source, and then it is not worth keeping.
+    let padded_len =
+        right.len() / right.lines.len * right.lines.len.next_multiple_of(Widths::of::<T>(context.level).panel);
+    let is_compact = padded_len <= (2 * input.bytes.len() / right.dtype.size()).max(SMALL_BYTES);
+    if is_compact && let Some(packed) = Packed::cached::<T>(context, right, input) {
+        return Ok(Some(packed));
+    }
+    let is_shared = blocks.rows.count > 1 && padded_len <= MAX_TEMPORARY_PACK;
+    is_shared.then(|| Packed::new::<T>(context, right, input).map(Arc::new)).transpose()
+}
+
+/// Adds a power of two of segments, pairwise, into the first.
+fn add_segments<T: Real>(mut sums: &mut [T], segment_len: usize) {
+    while sums.len() > segment_len {
+        let (low, high) = sums.split_at_mut(sums.len() / 2);
+        low.iter_mut().zip(high).for_each(|(sum, other)| *sum += *other);
+        sums = low;
+    }
+}
+
+impl<'a, T: Real> Run<'a, T> {
+    fn work(&self, space: &mut Workspace, tasks: &mut dyn Iterator<Item = usize>) -> Result<(), OutOfMemory> {
+        let (plan, level) = (self.plan, self.context.level);
+        let Workspace { readers: [left, right, ..], buffers: [block, totals, ..], .. } = space;
+        // SAFETY: the kernel was verified, and the pieces below divide up the product.
+        let (left, right) = unsafe {
+            let left = Reader::new(level, &plan.left, &self.inputs[usize::from(plan.is_swapped)], left);
+            (left, Reader::new(level, &plan.right, &self.inputs[usize::from(!plan.is_swapped)], right))
+        };
+        let mut summer =
+            Summer { plan, level, widths: self.widths, left, right, packed: self.packed.as_deref(), totals };
+        let mut epilogue = None;
+        for task in tasks {
+            let (segment, batches, mut piece) = self.locate(task);
+            let first_row = batches.start * plan.left.lines.len + piece.rows.start;
+            let rows = first_row..first_row + batches.len() * piece.rows.len();
+            let (start, stride) = match &self.direct {
+                Some(result) => {
+                    let stride = self.widths.padded(plan.right.lines.len);
+                    let row = segment * plan.left.batch.len * plan.left.lines.len + first_row;
+                    (result.at(row * stride + piece.columns.start), stride)
+                }
+                None => {
+                    let stride = self.widths.padded(piece.columns.len());
+                    (block.reserve::<T>(rows.len() * stride)?, stride)
+                }
+            };
+            for (index, batch) in batches.enumerate() {
+                piece.batch = batch;
+                // SAFETY: there is room for the block's padded rows, which belong to this task alone.
+                unsafe { summer.sum(&piece, start.add(index * piece.rows.len() * stride), stride)? };
+            }
+            if self.direct.is_none() {
+                // SAFETY: the block has just been written.
+                unsafe { self.finish(&mut epilogue, start, rows, piece.columns) };
+            }
+        }
+        Ok(())
+    }
+
+    /// A task's segment, its matrices, and its piece of each. Neighbouring tasks share their rows.
+    #[inline]
+    fn locate(&self, mut task: usize) -> (usize, Range<usize>, Piece) {
+        let mut digit = |count: usize| match task < count {
+            true => std::mem::take(&mut task),
+            false => (task % count, task /= count).0,
+        };
+        let Blocks { batches, rows, columns } = &self.blocks;
+        let [columns, rows, batches] = [columns, rows, batches].map(|parts| parts.get(digit(parts.count)));
+        (task, batches, Piece { batch: 0, rows, columns, depth: self.plan.segments.get(task) })
+    }
+
+    /// Takes finished sums to the outputs. Rows are counted through all the matrices.
+    ///
+    /// # Safety
+    /// `start` holds these rows, padded to whole vectors, and no other thread finishes the same elements.
+    unsafe fn finish(
+        &self,
+        epilogue: &mut Option<Epilogue<'a>>,
+        start: *mut T,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) {
+        let pitch = self.plan.right.lines.len;
+        let (first, mut row_stride) = (rows.start * pitch + columns.start, self.widths.padded(columns.len()));
+        let (rows, columns) = (rows.len(), columns.len());
+        // SAFETY: the caller's promise; the outputs were verified to hold every result.
+        unsafe {
+            if columns == pitch && columns < row_stride && columns < SHORT_ROW {
+                close_gaps(start, rows, columns, row_stride);
+                row_stride = columns;
+            }
+            let epilogue =
+                epilogue.get_or_insert_with(|| self.plan.epilogue.epilogue(self.context, self.inputs, self.outputs));
+            epilogue.apply(Block { product: start.cast(), row_stride, first, rows, columns, pitch });
+        }
+    }
+}
+
+/// Moves rows that are `stride` apart next to each other.
+unsafe fn close_gaps<T: Real>(start: *mut T, rows: usize, columns: usize, stride: usize) {
+    for row in 1..rows {
+        // SAFETY: both runs lie in the padded rows. A copy of a fixed size is one instruction, and what it takes
+        // along from past the row's end lands before the next row's start.
+        unsafe {
+            let (from, to) = (start.add(row * stride), start.add(row * columns));
+            match (columns, stride) {
+                (..=4, 4..) => from.copy_to(to, 4),
+                (..=8, 8..) => from.copy_to(to, 8),
+                (..=16, 16..) => from.copy_to(to, 16),
+                _ => from.copy_to(to, columns),
+            }
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! The micro-kernel: a tile of sums stays in registers while it runs down the depth.
+//!
+//! The left operand is read one element at a time through offset tables, so it needs no particular layout.
+//! Each sum takes its terms in depth order, whatever tile it falls in, so results depend only on where the
+//! caller cuts the depth.
+
+use std::ops::Range;
+
+use fearless_simd::Level;
+use fearless_simd::prelude::*;
+
+use excubecl_host::dispatch;
+
+use crate::vector::{CACHE_LINE, Real, Vector, Widths, load, panel_vectors, prefetch, store};
+
+pub const TILE_ROWS: usize = 6;
+
+/// The most terms that one call should add. With more, equal f32 terms drift towards an error of 1e-5.
+pub const MAX_TERMS: usize = 256;
+
+/// Depth steps per turn of the inner loop, and so per prefetch.
+const UNROLL: usize = 4;
+
+/// A matrix whose element `(i, k)` is at `start + lines[i] + depth[k]`.
+#[derive(Clone, Copy)]
+pub struct Lines<'a, T> {
+    pub start: *const T,
+    pub lines: &'a [isize],
+    pub depth: &'a [isize],
+}
+
+impl<T> Lines<'_, T> {
+    pub fn select(self, lines: Range<usize>) -> Self {
+        Lines { lines: &self.lines[lines], ..self }
+    }
+}
+
+/// A matrix whose element `(k, j)` is at `start + k * step + j / panel * panel_step + j % panel`, for the
+/// panel width of the instruction set. Its rows extend to a whole number of vectors.
+#[derive(Clone, Copy)]
+pub struct Panels<T> {
+    pub start: *mut T,
+    pub step: isize,
+    pub panel_step: isize,
+}
+
+impl<T> Panels<T> {
+    /// Each panel is one run of memory.
+    pub fn packed(start: *mut T, depth: usize, widths: Widths) -> Self {
+        Panels { start, step: widths.panel as isize, panel_step: (depth * widths.panel) as isize }
+    }
+
+    /// Each row is one run of memory.
+    pub fn row_major(start: *mut T, step: isize, widths: Widths) -> Self {
+        Panels { start, step, panel_step: widths.panel as isize }
+    }
+
+    /// The part from this row and panel on.
+    #[inline(always)]
+    pub fn skip(self, rows: usize, panels: usize) -> Self {
+        let start = self.start.wrapping_offset(rows as isize * self.step + panels as isize * self.panel_step);
+        Panels { start, ..self }
+    }
+}
+
+/// Where results go: rows `stride` apart, each with room for a whole number of vectors.
+#[derive(Clone, Copy)]
+pub struct Sums<T> {
+    pub start: *mut T,
+    pub stride: usize,
+    pub columns: usize,
+    /// Whether to add to what is there.
+    pub add: bool,
+}
+
+/// Computes `left · right`. Meanwhile it fetches the packed panels that lie `ahead` elements past `right`.
+///
+/// # Safety
+/// Every element that the three describe is valid, and `sums` overlaps neither operand.
+pub unsafe fn multiply<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
+    // SAFETY: the caller's promise.
+    dispatch!(level, simd => unsafe { multiply_strips(simd, left, right, ahead, sums) })
+}
+
+/// One row of tiles, and its share of the prefetching.
+struct Strip<'a, T> {
+    left: Lines<'a, T>,
+    right: Panels<T>,
+    sums: Sums<T>,
+    /// In bytes: how far past each panel its prefetches start, and how far apart they are.
+    ahead: isize,
+    ahead_step: usize,
+}
+
+#[inline(always)]
+unsafe fn multiply_strips<S: Simd, T: Real>(simd: S, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
+    let mut strip = Strip { left, right, sums, ahead: ahead * size_of::<T>() as isize, ahead_step: 0 };
+    if ahead != 0 {
+        // The strips share out the next panel, so that its lines arrive at an even pace.
+        let bytes_per_turn = UNROLL * panel_vectors::<S>() * size_of::<Vector<S, T>>();
+        strip.ahead_step = bytes_per_turn.div_ceil(left.lines.len().div_ceil(TILE_ROWS)).min(CACHE_LINE);
+    }
+    let mut lines = left.lines;
+    while !lines.is_empty() {
+        // Fewer than four rows cannot hide the latency of a multiply-add, so the last two strips even out.
+        let rows = match lines.len() {
+            rows @ ..=TILE_ROWS => rows,
+            rows @ ..10 => rows.div_ceil(2),
+            _ => TILE_ROWS,
+        };
+        (strip.left.lines, lines) = lines.split_at(rows);
+        // SAFETY: the strip is part of what the caller vouches for.
+        unsafe {
+            match rows {
+                1 => multiply_strip::<S, T, 1>(simd, &strip),
+                2 => multiply_strip::<S, T, 2>(simd, &strip),
+                3 => multiply_strip::<S, T, 3>(simd, &strip),
+                4 => multiply_strip::<S, T, 4>(simd, &strip),
+                5 => multiply_strip::<S, T, 5>(simd, &strip),
+                _ => multiply_strip::<S, T, TILE_ROWS>(simd, &strip),
+            }
+        }
+        strip.sums.start = strip.sums.start.wrapping_add(rows * sums.stride);
+        strip.ahead += (strip.ahead_step * (left.depth.len() / UNROLL)) as isize;
+    }
+}
+
+/// Kept apart from its caller, so that the inner loop has all the registers.
+#[inline(never)]
+unsafe fn multiply_strip<S: Simd, T: Real, const ROWS: usize>(simd: S, strip: &Strip<T>) {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let rows: [_; ROWS] = std::array::from_fn(|row| strip.left.start.wrapping_offset(strip.left.lines[row]));
+            let vectors = strip.sums.columns.div_ceil(Vector::<S, T>::LEN);
+            let is_wide = panel_vectors::<S>() == 4;
+            let mut done = 0;
+            while done < vectors {
+                // SAFETY: the tile lies inside the strip. Only the last can be narrower than a panel.
+                done += unsafe {
+                    match vectors - done {
+                        8.. if ROWS == 1 => multiply_tile::<S, T, ROWS, 8>(simd, strip, rows, done),
+                        4.. if ROWS <= 2 || is_wide => multiply_tile::<S, T, ROWS, 4>(simd, strip, rows, done),
+                        3 if is_wide => multiply_tile::<S, T, ROWS, 3>(simd, strip, rows, done),
+                        2.. => multiply_tile::<S, T, ROWS, 2>(simd, strip, rows, done),
+                        _ => multiply_tile::<S, T, ROWS, 1>(simd, strip, rows, done),
+                    }
+                };
+            }
+        },
+    )
+}
+
+/// Computes `VECTORS` vectors of each row, from the `first`th on, and returns their number.
+#[inline(always)]
+unsafe fn multiply_tile<S: Simd, T: Real, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    strip: &Strip<T>,
+    rows: [*const T; ROWS],
+    first: usize,
+) -> usize {
+    let mut tile = [[Vector::<S, T>::splat(simd, T::default()); VECTORS]; ROWS];
+    let mut right = strip.right.skip(0, first / panel_vectors::<S>());
+    let mut ahead = right.start.wrapping_byte_offset(strip.ahead);
+    let (turns, rest) = strip.left.depth.as_chunks::<UNROLL>();
+    // SAFETY: the tile lies inside the operands and the sums.
+    unsafe {
+        for turn in turns {
+            prefetch(ahead);
+            ahead = ahead.wrapping_byte_add(strip.ahead_step);
+            for &at in turn {
+                add_terms(simd, &mut tile, rows, at, &mut right);
+            }
+        }
+        for &at in rest {
+            add_terms(simd, &mut tile, rows, at, &mut right);
+        }
+        let Sums { start, stride, add, .. } = strip.sums;
+        let place = |row: usize, vector: usize| start.add(row * stride + (first + vector) * Vector::<S, T>::LEN);
+        if add {
+            for (row, sums) in tile.iter_mut().enumerate() {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum += load::<S, Vector<S, T>>(simd, place(row, vector));
+                }
+            }
+        }
+        for (row, sums) in tile.iter().enumerate() {
+            for (vector, &sum) in sums.iter().enumerate() {
+                store(sum, place(row, vector));
+            }
+        }
+    }
+    VECTORS
+}
+
+/// Takes one step down the depth.
+#[inline(always)]
+unsafe fn add_terms<S: Simd, T: Real, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    tile: &mut [[Vector<S, T>; VECTORS]; ROWS],
+    rows: [*const T; ROWS],
+    at: isize,
+    right: &mut Panels<T>,
+) {
+    let mut factors = tile[0];
+    for (vector, factor) in factors.iter_mut().enumerate() {
+        let panel = right.skip(0, vector / panel_vectors::<S>()).start;
+        // SAFETY: the vector is in this row of the right operand.
+        *factor = unsafe { load(simd, panel.add(vector % panel_vectors::<S>() * Vector::<S, T>::LEN)) };
+    }
+    for (sums, row) in tile.iter_mut().zip(rows) {
+        // SAFETY: a line's offset plus a depth offset is an element of the left operand.
+        let element = Vector::<S, T>::splat(simd, unsafe { *row.wrapping_offset(at) });
+        for (sum, factor) in sums.iter_mut().zip(factors) {
+            *sum = factor.mul_add(element, *sum);
+        }
+    }
+    *right = right.skip(1, 0);
+}

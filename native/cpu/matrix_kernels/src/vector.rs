@@ -1,0 +1,103 @@
+//! The vectors that the inner loops are written in, and the shape of a tile on each instruction set.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, SimdFloatElement};
+
+use excubecl_host::dispatch;
+use excubecl_ir::DType;
+
+/// The most lanes that a vector has: f32 on AVX-512.
+pub const MAX_LANES: usize = 16;
+pub const CACHE_LINE: usize = 64;
+
+/// A type that sums are computed in.
+pub trait Real: SimdFloatElement + Into<f64> + Send + Sync + 'static {
+    const DTYPE: DType;
+
+    fn from_f64(value: f64) -> Self;
+}
+
+impl Real for f32 {
+    const DTYPE: DType = DType::F32;
+
+    #[inline(always)]
+    fn from_f64(value: f64) -> f32 {
+        value as f32
+    }
+}
+
+impl Real for f64 {
+    const DTYPE: DType = DType::F64;
+
+    #[inline(always)]
+    fn from_f64(value: f64) -> f64 {
+        value
+    }
+}
+
+pub type Vector<S, T> = <T as SimdFloatElement>::Native<S>;
+
+/// How many vectors wide a panel is. Six rows of them take 12 of 16 registers, or 24 of 32.
+pub const fn panel_vectors<S: Simd>() -> usize {
+    if cfg!(target_arch = "aarch64") || size_of::<S::f32s>() == 64 { 4 } else { 2 }
+}
+
+/// Sizes in elements, for one type on one instruction set. Both are powers of two.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Widths {
+    pub vector: usize,
+    pub panel: usize,
+}
+
+impl Widths {
+    #[inline]
+    pub fn of<T: Real>(level: Level) -> Widths {
+        fn of<S: Simd, T: Real>(_: S) -> Widths {
+            Widths { vector: Vector::<S, T>::LEN, panel: Vector::<S, T>::LEN * panel_vectors::<S>() }
+        }
+        dispatch!(level, simd => of::<_, T>(simd))
+    }
+
+    /// `len`, rounded up to whole vectors.
+    pub fn padded(self, len: usize) -> usize {
+        (len + self.vector - 1) & !(self.vector - 1)
+    }
+
+    /// How many panels hold `len` columns.
+    pub fn panels(self, len: usize) -> usize {
+        (len + self.panel - 1) >> self.panel.trailing_zeros()
+    }
+}
+
+/// # Safety
+/// A whole vector can be read at `from`.
+#[inline(always)]
+pub unsafe fn load<S: Simd, V: SimdBase<S>>(simd: S, from: *const V::Element) -> V {
+    // SAFETY: the caller's promise.
+    V::from_slice(simd, unsafe { std::slice::from_raw_parts(from, V::LEN) })
+}
+
+/// # Safety
+/// A whole vector can be written at `to`.
+#[inline(always)]
+pub unsafe fn store<S: Simd, V: SimdBase<S>>(vector: V, to: *mut V::Element) {
+    // SAFETY: the caller's promise; a vector is its lanes, in order.
+    unsafe { to.cast::<V::Array>().write_unaligned(vector.to_array()) }
+}
+
+/// Asks for the cache line at any address, valid or not, to be brought near.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
+    };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    };
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}

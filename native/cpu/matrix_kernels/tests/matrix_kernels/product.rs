@@ -1,0 +1,162 @@
+use fastrand::Rng;
+
+use excubecl_ir::{Access, Body, DType, Fused, Instruction, Kernel, Lane, Layout, Product, Role, Store, Type, Unary};
+use excubecl_matrix_kernels::ProductPlan;
+
+use crate::operands::{Tensor, positions, random_layout, run_everywhere};
+
+/// Stores the product as it is, or else negated.
+fn product_of(lhs: Layout, rhs: Layout, ranks: [usize; 3], lane: Lane, negates: bool) -> Product {
+    let layout = Layout::contiguous(&lhs.shape[..ranks.iter().sum()]).coalesced();
+    let mut instructions = vec![(Instruction::Product, lane)];
+    instructions.extend(negates.then_some((Instruction::Unary(Unary::Negate, 0), lane)));
+    let (shape, reduced) = (layout.shape.clone(), vec![false; layout.rank()]);
+    let store = Store { value: instructions.len() - 1, access: Access { operand: 0, layout, lookups: vec![] } };
+    Product { lhs, rhs, ranks, lane, epilogue: Fused { shape, reduced, instructions, stores: vec![store] } }
+}
+
+/// Each result, with the sum of its terms' magnitudes.
+fn reference(product: &Product, lhs: &Tensor, rhs: &Tensor) -> Vec<(f64, f64)> {
+    let depth = product.axes(Role::Depth);
+    let sign = if product.epilogue.instructions.len() > 1 { -1.0 } else { 1.0 };
+    let [starts, steps] = [0..depth.start, depth].map(|axes| {
+        let [left, right] = [&product.lhs, &product.rhs].map(|layout| positions(&layout.select(axes.clone())));
+        left.into_iter().zip(right).collect::<Vec<_>>()
+    });
+    let term = |start: (usize, usize), step: &(usize, usize)| {
+        lhs.values[start.0 + step.0 - product.lhs.offset] * rhs.values[start.1 + step.1 - product.rhs.offset]
+    };
+    let add = |(sum, size), term: f64| (sum + sign * term, size + term.abs());
+    starts.into_iter().map(|start| steps.iter().map(|step| term(start, step)).fold((0.0, 0.0), add)).collect()
+}
+
+fn check(product: Product, lhs: &Tensor, rhs: &Tensor) {
+    let (inputs, result) = ([lhs.ty, rhs.ty], Type::new(product.lane.dtype(), product.epilogue.element_count()));
+    let body = Body::Product(Box::new(product.clone()));
+    Kernel { inputs: inputs.into(), outputs: vec![result], body }.verify().unwrap();
+    let plan = ProductPlan::new(&product, &inputs, &[result]);
+    let expected = reference(&product, lhs, rhs);
+    let tolerance = if product.lane == Lane::F32 { 1e-5 } else { 1e-13 };
+    let compare = |level: &str, results: &[f64]| {
+        for (at, (&actual, &(sum, size))) in results.iter().zip(&expected).enumerate() {
+            let is_close = actual == sum || (sum.is_finite() && (actual - sum).abs() <= tolerance * size);
+            assert!(is_close, "{level}: {actual} at {at} should be {sum}, for {inputs:?} {product:?}");
+        }
+    };
+    run_everywhere(
+        &[lhs, rhs],
+        result,
+        |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(),
+        compare,
+    );
+}
+
+fn check_random(rng: &mut Rng, lhs: Layout, rhs: Layout, ranks: [usize; 3]) {
+    let lane = if rng.usize(..4) == 0 { Lane::F64 } else { Lane::F32 };
+    let [left, right] = [&lhs, &rhs].map(|layout| {
+        let dtype = if rng.usize(..4) == 0 { DType::ALL[rng.usize(..DType::ALL.len())] } else { lane.dtype() };
+        Tensor::random(rng, dtype, layout)
+    });
+    check(product_of(lhs, rhs, ranks, lane, rng.bool()), &left, &right);
+}
+
+/// The sizes of the batch, row, column and depth axes.
+fn check_random_layouts(rng: &mut Rng, roles: [&[usize]; 4]) {
+    let (shape, ranks) = (roles.concat(), [0, 1, 2].map(|role| roles[role].len()));
+    let (rows, columns) = (ranks[0]..ranks[0] + ranks[1], ranks[0] + ranks[1]..ranks.iter().sum());
+    let lhs = random_layout(rng, &shape, |axis| !columns.contains(&axis));
+    let rhs = random_layout(rng, &shape, |axis| !rows.contains(&axis));
+    check_random(rng, lhs, rhs, ranks);
+}
+
+/// A dense `[rows, depth]` times a dense `[depth, columns]`, or times a dense `[columns, depth]`.
+fn dense([rows, columns, depth]: [usize; 3], is_transposed: bool) -> Product {
+    let strides = if is_transposed { [0, depth as isize, 1] } else { [0, 1, columns as isize] };
+    let layout = |strides: [isize; 3]| Layout::from_axes([rows, columns, depth].into_iter().zip(strides), 0);
+    product_of(layout([depth as isize, 0, 1]), layout(strides), [0, 1, 1], Lane::F32, false)
+}
+
+#[test]
+fn any_axes_strides_and_types_agree_with_the_reference() {
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..1500 {
+        let roles = [3, 14, 35, 35].map(|limit| {
+            let rank = rng.usize(..3);
+            (0..rank).map(|axis| rng.usize(1..=if axis + 1 == rank { limit } else { 3 })).collect::<Vec<_>>()
+        });
+        check_random_layouts(&mut rng, [&roles[0], &roles[1], &roles[2], &roles[3]]);
+    }
+}
+
+#[test]
+fn sizes_across_block_and_thread_boundaries_agree_with_the_reference() {
+    let shapes = [
+        [1, 199, 130, 257],
+        [2, 50, 300, 70],
+        [1, 128, 64, 128],
+        [1, 800, 3, 65],
+        [1, 3000, 1, 37],
+        [1, 1, 2100, 100],
+        [1, 1, 300, 900],
+        [2, 3, 520, 131],
+        [1, 6, 256, 64],
+        [1, 9, 10, 5000],
+        [2, 2, 3, 40_001],
+        [1, 1, 1, 300_000],
+        [1000, 3, 3, 3],
+        [300, 1, 1, 50],
+        [100, 8, 16, 8],
+    ];
+    let mut rng = Rng::with_seed(2);
+    for [batch, rows, columns, depth] in shapes {
+        for _ in 0..10 {
+            check_random_layouts(&mut rng, [&[batch], &[rows], &[columns], &[depth]]);
+        }
+    }
+}
+
+#[test]
+fn convolutions_agree_with_the_reference_with_the_windows_on_either_side() {
+    let mut rng = Rng::with_seed(3);
+    for _ in 0..60 {
+        let [images, height, width, filters, window, channels, step] =
+            [2, 9, 20, 40, 3, 33, 2].map(|limit| rng.usize(1..=limit));
+        let image = [images, height * step + window, width * step + window, channels];
+        let strides = random_layout(&mut rng, &image, |_| true).strides.iter().map(|s| s.abs()).collect::<Vec<_>>();
+        let moves = [strides[0], strides[1] * step as isize, strides[2] * step as isize, 0];
+        let shape = [images, height, width, filters, window, window, channels];
+        let windows = Layout::from_axes(shape.into_iter().zip([&moves, &strides[1..]].concat()), 0);
+        let weights = random_layout(&mut rng, &shape, |axis| axis >= 3);
+        let filters_first = |layout: &Layout| layout.select([3, 0, 1, 2, 4, 5, 6]);
+        check_random(&mut rng, filters_first(&weights), filters_first(&windows), [0, 1, 3]);
+        check_random(&mut rng, windows, weights, [0, 3, 1]);
+    }
+}
+
+#[test]
+fn long_sums_of_equal_terms_keep_their_accuracy() {
+    for shape @ [rows, columns, depth] in [[1, 1, 2_000_000], [5, 5, 400_000], [1, 128, 30_000], [130, 130, 13_000]] {
+        let lhs = Tensor::new(DType::F32, vec![0.1; rows * depth]);
+        let rhs = Tensor::new(DType::F32, vec![1.0; columns * depth]);
+        check(dense(shape, false), &lhs, &rhs);
+    }
+}
+
+#[test]
+fn an_infinity_reaches_only_its_own_results() {
+    for shape @ [rows, columns, depth] in [[2, 9, 21], [13, 21, 37]] {
+        let with_infinity = |len| (0..len).map(|at| if at == depth - 6 { f64::INFINITY } else { 1.0 });
+        let [lhs, rhs] = [rows, columns].map(|lines| Tensor::new(DType::F32, with_infinity(lines * depth)));
+        check(dense(shape, false), &lhs, &rhs);
+        check(dense(shape, true), &lhs, &rhs);
+    }
+}
+
+#[test]
+fn every_16_bit_float_is_widened_exactly() {
+    for dtype in [DType::F16, DType::BF16] {
+        let values = (0..1 << 16).map(|bits| f64::from(dtype.decode(bits))).filter(|value| !value.is_nan());
+        let rhs = Tensor::new(dtype, values);
+        check(dense([1, rhs.ty.len, 1], false), &Tensor::new(DType::F32, [1.0]), &rhs);
+    }
+}
