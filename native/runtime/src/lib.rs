@@ -1,1 +1,24 @@
-//! Buffers, and running programs on them.
+//! Buffers, and running a [`Program`](excubecl_ir::Program) on them.
+//!
+//! An [`Executable`] is a program whose kernels are prepared and placed on a [`Device`]. A [`Run`] takes it
+//! through its steps, and can stop between any two. The feature `jit` adds the compiler and its cache, and
+//! `gpu` adds CubeCL.
+
+mod buffer;
+mod device;
+mod error;
+mod executable;
+#[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
+mod gpu;
+#[cfg(feature = "jit")]
+pub mod jit;
+#[cfg(feature = "jit")]
+pub mod recording;
+mod run;
+
+pub use buffer::{Buffer, External};
+pub use device::{Device, DeviceInfo, MemoryStats};
+pub use error::{Error, Result};
+pub use excubecl_cpu::{Context, set_thread_count};
+pub use executable::{Executable, Placement};
+pub use run::{Event, Profile, Run, Status, Total};

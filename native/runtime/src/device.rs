@@ -1,0 +1,97 @@
+//! Where buffers live and kernels run. Nothing here touches a GPU driver unless it is asked about a GPU.
+
+use std::fmt::{self, Display, Formatter};
+
+use excubecl_ir::Target;
+
+use crate::{Result, gpu};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Device {
+    #[default]
+    Cpu,
+    Gpu(usize),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceInfo {
+    /// A CPU's instruction set, or a GPU's API.
+    pub backend: String,
+    pub name: String,
+    /// Whether it is a GPU that the CPU emulates.
+    pub software: bool,
+    /// How many threads a CPU uses.
+    pub threads: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MemoryStats {
+    pub device: Device,
+    pub live_bytes: usize,
+    /// Kept for reuse.
+    pub pooled_bytes: usize,
+}
+
+impl Device {
+    pub fn gpu_count() -> usize {
+        gpu::count()
+    }
+
+    /// A software adapter is the best only if there is no other.
+    pub fn best_gpu() -> Result<Device> {
+        gpu::best().map(Device::Gpu)
+    }
+
+    pub fn info(self) -> Result<DeviceInfo> {
+        match self {
+            Device::Cpu => Ok(DeviceInfo {
+                backend: excubecl_cpu::level_name(excubecl_cpu::level()).into(),
+                name: format!("{} CPU", std::env::consts::ARCH),
+                software: false,
+                threads: Some(excubecl_cpu::thread_count()),
+            }),
+            Device::Gpu(index) => gpu::info(index),
+        }
+    }
+
+    /// What to compile for.
+    pub fn target(self) -> Result<Target> {
+        match self {
+            Device::Cpu => Ok(Target::CPU),
+            Device::Gpu(index) => gpu::target(index),
+        }
+    }
+
+    /// Starts the work that has been launched, without waiting for it.
+    pub(crate) fn flush(self) -> Result<()> {
+        match self {
+            Device::Cpu => Ok(()),
+            Device::Gpu(index) => gpu::flush(index),
+        }
+    }
+
+    /// Waits for the work that has been launched, and reports its failure.
+    pub fn sync(self) -> Result<()> {
+        match self {
+            Device::Cpu => Ok(()),
+            Device::Gpu(index) => gpu::sync(index),
+        }
+    }
+}
+
+impl MemoryStats {
+    /// Of the CPU, then of each GPU that is in use.
+    pub fn all() -> Vec<MemoryStats> {
+        let excubecl_cpu::MemoryStats { live_bytes, pooled_bytes } = excubecl_cpu::memory_stats();
+        [MemoryStats { device: Device::Cpu, live_bytes, pooled_bytes }].into_iter().chain(gpu::memory_stats()).collect()
+    }
+}
+
+impl Display for Device {
+    fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
+        match self {
+            Device::Cpu => write!(formatter, "the CPU"),
+            Device::Gpu(index) => write!(formatter, "GPU {index}"),
+        }
+    }
+}

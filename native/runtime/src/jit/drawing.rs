@@ -1,0 +1,130 @@
+//! The flow of data through a program, op by op, with each op assigned to its launch.
+
+use std::collections::BTreeSet;
+
+use excubecl_ir::{Access, Body, Function, Fused, Instruction, Kernel, Op, Program, Slot, Step};
+
+#[derive(Clone, Debug, Default)]
+pub struct Drawing {
+    /// Each label, with the index among the launches of the one that it belongs to.
+    pub nodes: Vec<(String, Option<usize>)>,
+    /// From a node to one that reads it.
+    pub edges: BTreeSet<(usize, usize)>,
+}
+
+/// The nodes that a value may have come from: several, after a branch or a partial write.
+type Sources = Vec<usize>;
+
+impl Drawing {
+    pub(super) fn new(function: &Function, program: &Program) -> Drawing {
+        let mut drawing = Drawing::default();
+        let mut slots = vec![Sources::new(); program.slots.len()];
+        for (index, (&slot, ty)) in program.parameters.iter().zip(&function.inputs).enumerate() {
+            slots[slot] = drawing.add(format!("input {index}: {ty}"), None, &[]);
+        }
+        let mut launches = 0..;
+        for step in &program.steps {
+            let read = |from: &[Slot]| from.iter().map(|&slot| slots[slot].clone()).collect::<Vec<_>>();
+            let written: Vec<(Slot, Sources)> = match step {
+                Step::Launch { kernel, inputs, outputs } => {
+                    let results = drawing.add_kernel(&program.kernels[*kernel], launches.next(), &read(inputs));
+                    outputs.iter().copied().zip(results).collect()
+                }
+                Step::Callback { callback, inputs, outputs } => {
+                    let node = drawing.add(format!("callback {}", callback.name), None, &read(inputs).concat());
+                    outputs.iter().map(|&slot| (slot, node.clone())).collect()
+                }
+                Step::Literal { to, .. } => {
+                    vec![(*to, drawing.add(format!("literal {}", program.slots[*to]), None, &[]))]
+                }
+                Step::Assign(moves) => moves.iter().map(|moved| (moved.to, slots[moved.from].clone())).collect(),
+                Step::JumpIfZero { predicate, .. } => {
+                    drawing.add("branch".into(), None, &slots[*predicate]);
+                    continue;
+                }
+                Step::Release(_) | Step::Jump(_) => continue,
+            };
+            for (slot, sources) in written {
+                slots[slot].extend(sources);
+                slots[slot].sort_unstable();
+                slots[slot].dedup();
+            }
+        }
+        for (index, (&slot, ty)) in program.results.iter().zip(&function.outputs).enumerate() {
+            drawing.add(format!("output {index}: {ty}"), None, &slots[slot]);
+        }
+        drawing
+    }
+
+    fn add(&mut self, label: String, launch: Option<usize>, sources: &[usize]) -> Sources {
+        let node = self.nodes.len();
+        self.nodes.push((label, launch));
+        self.edges.extend(sources.iter().map(|&source| (source, node)));
+        vec![node]
+    }
+
+    /// Gives the sources of each output.
+    fn add_kernel(&mut self, kernel: &Kernel, launch: Option<usize>, inputs: &[Sources]) -> Vec<Sources> {
+        let (fused, product) = match &kernel.body {
+            Body::Fused(fused) => (fused, vec![]),
+            Body::Product(product) => (&product.epilogue, self.add(kernel.kind(), launch, &inputs[..2].concat())),
+            Body::Attention(_) | Body::Routine(_) => {
+                return vec![self.add(kernel.kind(), launch, &inputs.concat()); kernel.outputs.len()];
+            }
+        };
+        let first = self.nodes.len() - product.len();
+        let registers = self.add_instructions(fused, launch, inputs, &product);
+        let mut outputs = vec![Sources::new(); kernel.outputs.len()];
+        for store in &fused.stores {
+            let sources = [registers[store.value].clone(), indices(&store.access, inputs)].concat();
+            let is_computed_here = !sources.is_empty() && sources.iter().all(|&node| node >= first);
+            let label = if sources.is_empty() { "fill" } else { "copy" };
+            outputs[store.access.operand].extend(if is_computed_here {
+                sources
+            } else {
+                self.add(label.into(), launch, &sources)
+            });
+        }
+        outputs
+    }
+
+    /// Gives the sources of each register. Constants and plain loads get no node.
+    fn add_instructions(
+        &mut self,
+        fused: &Fused,
+        launch: Option<usize>,
+        inputs: &[Sources],
+        product: &Sources,
+    ) -> Vec<Sources> {
+        let mut registers: Vec<Sources> = Vec::with_capacity(fused.instructions.len());
+        for (instruction, lane) in &fused.instructions {
+            let mut sources: Sources = instruction.operands().flat_map(|operand| registers[operand].clone()).collect();
+            let label = match instruction {
+                Instruction::Constant(_) | Instruction::Decode(..) => None,
+                Instruction::Product => {
+                    sources.extend(product);
+                    None
+                }
+                Instruction::Load(access) => {
+                    sources = [inputs[access.operand].clone(), indices(access, inputs)].concat();
+                    (!access.lookups.is_empty()).then(|| "gather".into())
+                }
+                Instruction::Position(_) => Some(Op::Iota.name()),
+                Instruction::Unary(op, _) => Some(Op::Unary(*op).name()),
+                Instruction::Binary(op, ..) => Some(Op::Binary(*op).name()),
+                Instruction::Compare(op, ..) => Some(Op::Compare(*op).name()),
+                Instruction::Select(..) => Some(Op::Select.name()),
+                Instruction::Reduce(op, _) => Some(format!("reduce {}", Op::Binary(op.binary()).name())),
+                Instruction::Bitcast(_) => Some(Op::Bitcast.name()),
+                Instruction::Convert(_) => Some(format!("to {}", lane.dtype())),
+                Instruction::Encode(dtype, _) => Some(format!("to {dtype}")),
+            };
+            registers.push(label.map_or(sources.clone(), |label| self.add(label, launch, &sources)));
+        }
+        registers
+    }
+}
+
+fn indices(access: &Access, inputs: &[Sources]) -> Sources {
+    access.lookups.iter().flat_map(|lookup| inputs[lookup.input].clone()).collect()
+}

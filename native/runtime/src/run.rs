@@ -1,0 +1,202 @@
+//! One execution of a program, which can stop between any two steps and go on later, on any thread.
+//!
+//! It holds no lock and no thread while it is stopped, and dropping it frees everything that it holds.
+
+mod profile;
+mod slots;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use excubecl_cpu::Context;
+use excubecl_ir::{Callback, Slot, Step};
+
+use crate::executable::{Code, Placed, STEP_COST};
+use crate::{Buffer, Device, Error, Executable, Result};
+pub use profile::{Event, Profile, Total};
+use slots::Slots;
+
+/// Short enough that a killed caller stops soon, and long enough that pausing costs under 1%.
+const SLICE: Duration = Duration::from_millis(10);
+
+/// The estimated nanoseconds of work between two looks at the clock.
+const CLOCK_INTERVAL: u64 = 200_000;
+
+pub struct Run {
+    executable: Arc<Executable>,
+    state: State,
+}
+
+struct State {
+    slots: Slots,
+    next: usize,
+    context: Context,
+    profile: Option<Box<Profile>>,
+}
+
+#[derive(Debug)]
+pub enum Status {
+    /// The results, on the executable's device. The run is over.
+    Done(Vec<Buffer>),
+    Paused,
+    /// The run goes on after [`Run::answer`].
+    Callback {
+        callback: Arc<Callback>,
+        inputs: Vec<Buffer>,
+    },
+}
+
+impl Run {
+    /// Arguments may be on any device. One that nothing else holds may be overwritten.
+    pub fn new(executable: Arc<Executable>, arguments: impl IntoIterator<Item = Buffer>) -> Result<Run> {
+        let mut slots = Slots::new(&executable);
+        slots.receive(&executable, &executable.program().parameters, arguments, "argument")?;
+        Ok(Run { executable, state: State { slots, next: 0, context: Context::parallel(), profile: None } })
+    }
+
+    /// Chooses the threads and instruction set of its CPU kernels.
+    pub fn set_context(&mut self, context: Context) {
+        self.state.context = context;
+    }
+
+    /// Times each launch from now on.
+    pub fn start_profile(&mut self) {
+        self.state.profile = Some(Box::new(Profile::new(self.executable.program().steps.len())));
+    }
+
+    pub fn take_profile(&mut self) -> Option<Profile> {
+        self.state.profile.take().map(|profile| *profile)
+    }
+
+    pub fn executable(&self) -> &Executable {
+        &self.executable
+    }
+
+    /// Runs to the end, to a callback, or to the first step after about 10 ms.
+    pub fn resume(&mut self) -> Result<Status> {
+        let started = Instant::now();
+        loop {
+            match self.state.advance(&self.executable, &mut self.next_cost().saturating_add(CLOCK_INTERVAL))? {
+                Status::Paused if started.elapsed() < SLICE => {}
+                status => return Ok(status),
+            }
+        }
+    }
+
+    /// As [`Run::resume`], but spends from a budget of estimated time, and pauses before a step that it cannot afford.
+    pub fn resume_within(&mut self, nanoseconds: &mut u64) -> Result<Status> {
+        self.state.advance(&self.executable, nanoseconds)
+    }
+
+    /// Gives the results of the callback at which it stopped.
+    pub fn answer(&mut self, results: impl IntoIterator<Item = Buffer>) -> Result<()> {
+        let Some(Step::Callback { outputs, .. }) = self.executable.program().steps.get(self.state.next) else {
+            return Err(Error::invalid("the run is not waiting for a callback"));
+        };
+        self.state.slots.receive(&self.executable, outputs, results, "callback result")?;
+        self.state.next += 1;
+        Ok(())
+    }
+
+    /// The callback at which it stopped.
+    pub fn pending_callback(&self) -> Option<&Callback> {
+        match self.executable.program().steps.get(self.state.next)? {
+            Step::Callback { callback, .. } => Some(callback),
+            _ => None,
+        }
+    }
+
+    /// Runs to the end without pausing. A callback is an error.
+    pub fn finish(&mut self) -> Result<Vec<Buffer>> {
+        loop {
+            match self.resume_within(&mut { u64::MAX })? {
+                Status::Done(results) => return Ok(results),
+                Status::Paused => {}
+                Status::Callback { callback, .. } => {
+                    return Err(Error::invalid(format!("nothing answers the program's callback {:?}", callback.name)));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn fill(&mut self, slot: Slot, buffer: Buffer) {
+        self.state.slots.put(&self.executable, slot, buffer);
+    }
+
+    fn next_cost(&self) -> u64 {
+        match self.executable.program().steps.get(self.state.next) {
+            Some(Step::Launch { kernel, .. }) => self.executable.kernels[*kernel].cost,
+            _ => STEP_COST,
+        }
+    }
+}
+
+impl State {
+    /// Every loop has a jump, so charging for launches and jumps bounds the time.
+    fn advance(&mut self, executable: &Executable, budget: &mut u64) -> Result<Status> {
+        let program = executable.program();
+        let mut affords = |cost| budget.checked_sub(cost).map(|left| *budget = left).is_some();
+        while let Some(step) = program.steps.get(self.next) {
+            let mut following = self.next + 1;
+            match step {
+                Step::Launch { kernel, inputs, outputs } => {
+                    let kernel = &executable.kernels[*kernel];
+                    if !affords(kernel.cost) {
+                        return Ok(Status::Paused);
+                    }
+                    match (&kernel.code, &self.profile) {
+                        (Code::Cpu { prepared, fallback: None }, None) => {
+                            self.slots.launch_on_cpu(executable, prepared, &self.context, inputs, outputs)?
+                        }
+                        _ => self.launch_observed(executable, kernel, inputs, outputs)?,
+                    }
+                }
+                Step::Release(slots) => slots.iter().for_each(|&slot| self.slots.release(executable, slot)),
+                Step::Assign(moves) => self.slots.assign(executable, moves)?,
+                Step::Literal { literal, to } => self.slots.put(executable, *to, executable.literals[*literal].clone()),
+                Step::Jump(_) | Step::JumpIfZero { .. } if !affords(STEP_COST) => return Ok(Status::Paused),
+                Step::Jump(to) => following = *to,
+                Step::JumpIfZero { predicate, to } => {
+                    if self.slots.is_zero(*predicate)? {
+                        following = *to;
+                    }
+                }
+                Step::Callback { callback, inputs, .. } => {
+                    return Ok(Status::Callback {
+                        callback: callback.clone(),
+                        inputs: self.slots.hand_out(executable, inputs)?,
+                    });
+                }
+            }
+            self.next = following;
+        }
+        let results = self.slots.hand_out(executable, &program.results)?;
+        self.slots.clear();
+        Ok(Status::Done(results))
+    }
+
+    /// Any launch, with its timing if that is wanted.
+    #[inline(never)]
+    fn launch_observed(
+        &mut self,
+        executable: &Executable,
+        kernel: &Placed,
+        inputs: &[Slot],
+        outputs: &[Slot],
+    ) -> Result<()> {
+        let started = Instant::now();
+        let device = match &kernel.code {
+            Code::Cpu { prepared, .. } => {
+                self.slots.launch_on_cpu(executable, prepared, &self.context, inputs, outputs).map(|()| Device::Cpu)?
+            }
+            Code::Gpu(kernel) => {
+                self.slots.launch_on_gpu(executable, kernel, inputs, outputs).map(|()| executable.device())?
+            }
+        };
+        if let Some(profile) = &mut self.profile {
+            device.sync()?;
+            profile.record(self.next, started);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,211 @@
+//! The buffers of a run, and launching kernels on them.
+//!
+//! A filled slot always holds a buffer of the slot's type, which with the verifier makes launches safe. The
+//! buffer may be on any device, and moves when a kernel elsewhere needs it.
+
+use excubecl_cpu::{Context, Input, Output, Prepared};
+use excubecl_ir::{Move, Slot};
+use smallvec::SmallVec;
+
+use crate::{Buffer, Device, Error, Executable, Result, gpu};
+
+/// Above this size the pool's lock is nothing beside the kernel, and the pool serves other types too.
+const MAX_SPARE_BYTES: usize = 64 << 10;
+
+/// Callbacks can bring a new buffer each time round a loop, so the spares need a bound.
+const MAX_SPARES_OF_A_TYPE: usize = 256;
+
+pub(super) struct Slots {
+    held: Vec<Option<Buffer>>,
+    /// Released host buffers by slot class, so that a loop's body allocates nothing.
+    spares: Vec<Vec<Buffer>>,
+    /// The sources of an assignment, between reading and writing.
+    moving: Vec<Buffer>,
+}
+
+#[cold]
+fn empty(slot: Slot) -> Error {
+    Error::invalid(format!("the program reads ${slot}, which is empty"))
+}
+
+impl Slots {
+    pub fn new(executable: &Executable) -> Slots {
+        let classes = executable.slot_classes.iter().max().map_or(0, |last| last + 1);
+        Slots { held: vec![None; executable.program().slots.len()], spares: vec![vec![]; classes], moving: vec![] }
+    }
+
+    /// Fills slots with buffers from outside, each of which errors call a `noun`.
+    pub fn receive(
+        &mut self,
+        executable: &Executable,
+        slots: &[Slot],
+        buffers: impl IntoIterator<Item = Buffer>,
+        noun: &str,
+    ) -> Result<()> {
+        let mut count = 0;
+        for buffer in buffers {
+            if let Some(&slot) = slots.get(count) {
+                let (expected, found) = (executable.program().slots[slot], buffer.ty());
+                if found != expected {
+                    return Err(Error::invalid(format!("expected {noun} {count} to be a {expected}, got a {found}")));
+                }
+                self.put(executable, slot, buffer);
+            }
+            count += 1;
+        }
+        if count == slots.len() {
+            Ok(())
+        } else {
+            Err(Error::invalid(format!("expected {} {noun}s, got {count}", slots.len())))
+        }
+    }
+
+    /// The slots' buffers, on the executable's device.
+    pub fn hand_out(&self, executable: &Executable, slots: &[Slot]) -> Result<Vec<Buffer>> {
+        let mut buffers = Vec::with_capacity(slots.len());
+        for &slot in slots {
+            buffers.push(self.get(slot)?.to_device(executable.device())?);
+        }
+        executable.device().flush()?;
+        Ok(buffers)
+    }
+
+    pub fn clear(&mut self) {
+        self.held.fill(None);
+        self.spares.iter_mut().for_each(Vec::clear);
+    }
+
+    #[inline]
+    pub fn put(&mut self, executable: &Executable, slot: Slot, buffer: Buffer) {
+        self.release(executable, slot);
+        self.held[slot] = Some(buffer);
+    }
+
+    #[inline]
+    pub fn release(&mut self, executable: &Executable, slot: Slot) {
+        if let Some(buffer) = self.held[slot].take()
+            && let Some(&class) = executable.slot_classes.get(slot)
+            && buffer.is_reusable()
+            && buffer.host_bytes().is_some_and(|bytes| bytes.len() <= MAX_SPARE_BYTES)
+            && self.spares[class].len() < MAX_SPARES_OF_A_TYPE
+        {
+            self.spares[class].push(buffer);
+        }
+    }
+
+    #[inline]
+    pub fn assign(&mut self, executable: &Executable, moves: &[Move]) -> Result<()> {
+        self.moving.clear();
+        for &Move { from, keep, .. } in moves {
+            let source = &mut self.held[from];
+            self.moving.push(if keep { source.clone() } else { source.take() }.ok_or_else(|| empty(from))?);
+        }
+        for &Move { to, .. } in moves.iter().rev() {
+            let buffer = self.moving.pop().expect("each move has read its source");
+            self.put(executable, to, buffer);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn is_zero(&self, predicate: Slot) -> Result<bool> {
+        let buffer = self.get(predicate)?;
+        let mut byte = [0];
+        match buffer.host_bytes() {
+            Some(bytes) => byte[0] = bytes[0],
+            None => buffer.read(&mut byte)?,
+        }
+        Ok(byte == [0])
+    }
+
+    #[inline]
+    pub fn launch_on_cpu(
+        &mut self,
+        executable: &Executable,
+        kernel: &Prepared,
+        context: &Context,
+        inputs: &[Slot],
+        outputs: &[Slot],
+    ) -> Result<()> {
+        let mut writing = SmallVec::<[Output; 8]>::new();
+        for &slot in outputs {
+            if self.held[slot].is_none() {
+                self.held[slot] = executable.slot_classes.get(slot).and_then(|&class| self.spares[class].pop());
+            }
+            if !self.held[slot].as_ref().is_some_and(Buffer::is_reusable) {
+                self.make_writable(executable, slot, Device::Cpu)?;
+            }
+            let output = self.held[slot].as_mut().and_then(Buffer::as_output).expect("the slot was made writable");
+            // SAFETY: only the borrow of `self` ends. The buffer stays in its slot through the launch, nothing else
+            // holds it, and the verifier has checked that the slot is no other operand.
+            writing.push(unsafe { std::mem::transmute::<Output, Output>(output) });
+        }
+        let mut reading = SmallVec::<[Input; 16]>::new();
+        for &slot in inputs {
+            match self.held[slot].as_ref().and_then(Buffer::as_input) {
+                Some(input) => reading.push(input),
+                None => {
+                    drop(reading);
+                    return self.launch_on_downloads(executable, kernel, context, inputs, &writing);
+                }
+            }
+        }
+        Ok(kernel.run(context, &reading, &writing)?)
+    }
+
+    pub fn launch_on_gpu(
+        &mut self,
+        executable: &Executable,
+        kernel: &gpu::Kernel,
+        inputs: &[Slot],
+        outputs: &[Slot],
+    ) -> Result<()> {
+        let device = executable.device();
+        outputs.iter().try_for_each(|&slot| self.make_writable(executable, slot, device))?;
+        for &slot in inputs {
+            if self.get(slot)?.device() != device {
+                self.held[slot] = Some(self.get(slot)?.cached_on(device)?);
+            }
+        }
+        let memories = |slots: &[Slot]| -> Vec<_> {
+            slots.iter().filter_map(|&slot| self.held[slot].as_ref()?.gpu_memory()).collect()
+        };
+        kernel.launch(&memories(inputs), &memories(outputs))
+    }
+
+    /// A program for a GPU keeps the originals, which its other kernels will want.
+    #[cold]
+    fn launch_on_downloads(
+        &mut self,
+        executable: &Executable,
+        kernel: &Prepared,
+        context: &Context,
+        inputs: &[Slot],
+        outputs: &[Output],
+    ) -> Result<()> {
+        let mut downloads = Vec::with_capacity(inputs.len());
+        for &slot in inputs {
+            let download = self.get(slot)?.to_device(Device::Cpu)?;
+            if executable.device() == Device::Cpu {
+                self.held[slot] = Some(download.clone());
+            }
+            downloads.push(download);
+        }
+        let inputs: Vec<_> = downloads.iter().filter_map(Buffer::as_input).collect();
+        Ok(kernel.run(context, &inputs, outputs)?)
+    }
+
+    #[inline(never)]
+    fn make_writable(&mut self, executable: &Executable, slot: Slot, device: Device) -> Result<()> {
+        match &mut self.held[slot] {
+            Some(buffer) => buffer.make_writable(device)?,
+            vacant => *vacant = Some(Buffer::allocate(device, executable.program().slots[slot])?),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn get(&self, slot: Slot) -> Result<&Buffer> {
+        self.held[slot].as_ref().ok_or_else(|| empty(slot))
+    }
+}
