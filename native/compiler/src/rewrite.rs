@@ -8,6 +8,7 @@ mod algebra;
 mod attention;
 mod contraction;
 mod control;
+mod counting;
 mod extract;
 mod fold;
 mod term;

@@ -105,6 +105,8 @@ pub struct While {
     /// Gives one u8. The loop goes on while it is not 0.
     pub condition: Graph,
     pub body: Graph,
+    /// The condition runs only once, and gives the number of trips as a u32 or u64.
+    pub is_counted: bool,
 }
 
 /// The first operand is one u8, and both graphs take the others.

@@ -116,6 +116,7 @@ fn write_graph(f: &mut Formatter, graph: &Graph, indent: usize) -> fmt::Result {
             Op::Assemble(layouts) => list("", layouts),
             Op::Contract(op) => format!("{} x {} -> {}", op.lhs, op.rhs, op.out),
             Op::Attention(attention) => list("", attention.layouts()),
+            Op::While(op) if op.is_counted => "counted".into(),
             Op::Callback(callback) => format!("{:?}", callback.name),
             _ => String::new(),
         };
@@ -188,6 +189,8 @@ impl Display for Step {
                 write!(f, "{} = {}", list("$", moves.iter().map(|at| at.to)), list("", from))
             }
             Step::Release(slots) => write!(f, "release {}", list("$", slots)),
+            Step::StartCount(trips) => write!(f, "count ${trips}"),
+            Step::CountDown(to) => write!(f, "count down, or go to {to}"),
             Step::Jump(to) => write!(f, "go to {to}"),
             Step::JumpIfZero { predicate, to } => write!(f, "unless ${predicate}, go to {to}"),
             Step::Callback { callback, inputs, outputs } => {

@@ -63,6 +63,10 @@ pub enum Step {
     JumpIfZero { predicate: Slot, to: usize },
     /// Pauses, and hands the inputs to the caller, who gives the outputs.
     Callback { callback: Arc<Callback>, inputs: Vec<Slot>, outputs: Vec<Slot> },
+    /// Pushes the slot's one u32 or u64 on a stack of counts.
+    StartCount(Slot),
+    /// Takes 1 from the top count. If that is 0 already, pops it and jumps to this step.
+    CountDown(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -37,6 +37,10 @@ fn in_bounds(layout: &Layout, dynamic: impl IntoIterator<Item = DynamicAxis>, le
     require(extent.is_some_and(|extent| extent.end <= len), "a layout leaves its operand")
 }
 
+fn is_count(ty: Type) -> bool {
+    ty.len == 1 && matches!(ty.dtype, DType::U32 | DType::U64)
+}
+
 fn verify_attention(attention: &Attention, operands: &[Type], result: Type) -> Checked {
     let is_f32_lane = |dtype: DType| dtype.lane() == Lane::F32;
     require(attention.layouts().count() == operands.len(), "attention has one layout per operand")?;

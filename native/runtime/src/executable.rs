@@ -152,6 +152,7 @@ impl Executable {
             Step::Release(slots) => slots.contains(&slot),
             Step::Callback { inputs, outputs, .. } => inputs.contains(&slot) || outputs.contains(&slot),
             Step::Launch { .. } | Step::Jump(_) | Step::JumpIfZero { .. } => false,
+            Step::StartCount(_) | Step::CountDown(_) => false,
         };
         let Program { parameters, results, steps, .. } = &self.program;
         let is_one_result = results.iter().filter(|&&result| result == slot).count() == 1;
@@ -174,8 +175,7 @@ fn place(kernel: &Kernel, device: Device) -> Result<Placed> {
 }
 
 fn has_loops(program: &Program) -> bool {
-    let goes_back =
-        |(at, step): (usize, &Step)| matches!(*step, Step::Jump(to) | Step::JumpIfZero { to, .. } if to <= at);
+    let goes_back = |(at, step): (usize, &Step)| matches!(*step, Step::Jump(to) | Step::JumpIfZero { to, .. } | Step::CountDown(to) if to <= at);
     program.steps.iter().enumerate().any(goes_back)
 }
 

@@ -30,6 +30,8 @@ pub struct Run {
 struct State {
     slots: Slots,
     next: usize,
+    /// The trips left in each counted loop that it is inside.
+    counts: Vec<u64>,
     context: Context,
     profile: Option<Box<Profile>>,
 }
@@ -51,7 +53,10 @@ impl Run {
     pub fn new(executable: Arc<Executable>, arguments: impl IntoIterator<Item = Buffer>) -> Result<Run> {
         let mut slots = Slots::new(&executable);
         slots.receive(&executable, &executable.program().parameters, arguments, "argument")?;
-        Ok(Run { executable, state: State { slots, next: 0, context: Context::parallel(), profile: None } })
+        Ok(Run {
+            executable,
+            state: State { slots, next: 0, counts: Vec::new(), context: Context::parallel(), profile: None },
+        })
     }
 
     /// Chooses the threads and instruction set of its CPU kernels.
@@ -154,13 +159,26 @@ impl State {
                 Step::Release(slots) => slots.iter().for_each(|&slot| self.slots.release(executable, slot)),
                 Step::Assign(moves) => self.slots.assign(executable, moves)?,
                 Step::Literal { literal, to } => self.slots.put(executable, *to, executable.literals[*literal].clone()),
-                Step::Jump(_) | Step::JumpIfZero { .. } if !affords(STEP_COST) => return Ok(Status::Paused),
+                Step::Jump(_) | Step::JumpIfZero { .. } | Step::CountDown(_) if !affords(STEP_COST) => {
+                    return Ok(Status::Paused);
+                }
                 Step::Jump(to) => following = *to,
                 Step::JumpIfZero { predicate, to } => {
-                    if self.slots.is_zero(*predicate)? {
+                    if self.slots.unsigned(*predicate)? == 0 {
                         following = *to;
                     }
                 }
+                Step::StartCount(_) if self.counts.len() == program.steps.len() => {
+                    return Err(Error::invalid("the program starts loops that it never ends"));
+                }
+                Step::StartCount(trips) => self.counts.push(self.slots.unsigned(*trips)?),
+                Step::CountDown(to) => match self.counts.last_mut() {
+                    Some(count @ 1..) => *count -= 1,
+                    _ => {
+                        self.counts.pop();
+                        following = *to;
+                    }
+                },
                 Step::Callback { callback, inputs, .. } => {
                     return Ok(Status::Callback {
                         callback: callback.clone(),

@@ -28,15 +28,22 @@ impl Planner {
         let parameters: Vec<_> = state.iter().map(|&slot| Binding { slot, is_owned: true }).chain(captured).collect();
         let borrowed: Vec<_> = parameters.iter().map(|binding| binding.borrowed()).collect();
 
-        let top = self.steps.len();
-        let predicate = self.plan_graph(&op.condition, &borrowed)[0];
-        let spent: Vec<_> = predicate.is_owned.then_some(predicate.slot).into_iter().collect();
+        let mut top = self.steps.len();
+        let test = self.plan_graph(&op.condition, &borrowed)[0];
+        let mut spent: Vec<_> = test.is_owned.then_some(test.slot).into_iter().collect();
+        if op.is_counted {
+            self.steps.push(Step::StartCount(test.slot));
+            self.release(std::mem::take(&mut spent));
+            top = self.steps.len();
+        }
         let exit = self.reserve_jump();
         self.release(spent.clone());
         let results = self.plan_graph(&op.body, &parameters);
         self.assign(&results, state);
         self.steps.push(Step::Jump(top));
-        self.steps[exit] = Step::JumpIfZero { predicate: predicate.slot, to: self.steps.len() };
+        let to = self.steps.len();
+        self.steps[exit] =
+            if op.is_counted { Step::CountDown(to) } else { Step::JumpIfZero { predicate: test.slot, to } };
         self.release(spent);
     }
 

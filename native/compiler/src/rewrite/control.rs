@@ -84,8 +84,12 @@ impl Rewriter {
         let parameters = self.types(&operands.classes);
         let [condition, body] = graphs.map(|graph| tidy(&Graph { parameters: parameters.clone(), ..graph }));
 
-        let op = Op::While(Arc::new(While { condition, body }));
-        let state = self.add_tuple(op, &operands.classes, &parameters[..changing.len()]);
+        let mut op = While { condition, body, is_counted: old.is_counted };
+        let counted = self.count_trips(&mut op, &operands.classes);
+        let mut state = self.add_tuple(Op::While(Arc::new(op)), &operands.classes, &parameters[..changing.len()]);
+        if let Some((counter, last)) = counted {
+            state[counter] = last;
+        }
         let mut results = initial[..state_len].to_vec();
         changing.into_iter().zip(state).for_each(|(at, class)| results[at] = class);
         results
@@ -154,7 +158,7 @@ impl Rewriter {
         let mut inner_graphs = op.body.nodes.iter().flat_map(|node| node.op.subgraphs());
         let nests_deeply =
             inner_graphs.any(|graph| graph.nodes.iter().any(|node| node.op.subgraphs().next().is_some()));
-        if nests_deeply || op.condition.has_effects() || op.body.has_effects() {
+        if nests_deeply || op.is_counted || op.condition.has_effects() || op.body.has_effects() {
             return None;
         }
         let mut known: Vec<_> = initial.iter().map(|&class| self.as_constant(class)).collect();

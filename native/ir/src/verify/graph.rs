@@ -1,6 +1,6 @@
 //! The typing rules of a graph.
 
-use super::{Checked, MAX_INDICES, get, in_bounds, require, verify_attention, within};
+use super::{Checked, MAX_INDICES, get, in_bounds, is_count, require, verify_attention, within};
 use crate::{Contraction, DType, Graph, Invalid, Layout, Node, Op, Type};
 
 const PREDICATE: Type = Type { dtype: DType::U8, len: 1 };
@@ -74,7 +74,11 @@ impl Graph {
             (Op::Routine(routine), _) => routine.results(&operands).is_some(),
             (Op::While(op), _) => {
                 node.op.subgraphs().all(|graph| graph.parameters == operands)
-                    && op.condition.types(&op.condition.results) == [PREDICATE]
+                    && match op.condition.types(&op.condition.results)[..] {
+                        [test] if op.is_counted => is_count(test),
+                        [test] => test == PREDICATE,
+                        _ => false,
+                    }
                     && operands.starts_with(&op.body.types(&op.body.results))
             }
             (Op::Cond(op), [PREDICATE, captures @ ..]) => {

@@ -1,6 +1,6 @@
 //! The typing rules of a program. Whether a slot is filled when it is read is checked as it runs.
 
-use super::{Checked, get, require, within};
+use super::{Checked, get, is_count, require, within};
 use crate::{DType, Invalid, Program, Slot, Step, TensorType, Type};
 
 impl Program {
@@ -32,7 +32,8 @@ impl Program {
                 self.slot_types(&from)? == self.slot_types(&to)?
             }
             Step::Release(slots) => self.slot_types(slots).map(|_| true)?,
-            Step::Jump(to) => *to <= self.steps.len(),
+            Step::StartCount(trips) => is_count(*get(&self.slots, *trips)?),
+            Step::Jump(to) | Step::CountDown(to) => *to <= self.steps.len(),
             Step::JumpIfZero { predicate, to } => {
                 *to <= self.steps.len() && *get(&self.slots, *predicate)? == Type::new(DType::U8, 1)
             }

@@ -38,11 +38,11 @@ impl Drawing {
                     vec![(*to, drawing.add(format!("literal {}", program.slots[*to]), None, &[]))]
                 }
                 Step::Assign(moves) => moves.iter().map(|moved| (moved.to, slots[moved.from].clone())).collect(),
-                Step::JumpIfZero { predicate, .. } => {
+                Step::JumpIfZero { predicate, .. } | Step::StartCount(predicate) => {
                     drawing.add("branch".into(), None, &slots[*predicate]);
                     continue;
                 }
-                Step::Release(_) | Step::Jump(_) => continue,
+                Step::Release(_) | Step::Jump(_) | Step::CountDown(_) => continue,
             };
             for (slot, sources) in written {
                 slots[slot].extend(sources);

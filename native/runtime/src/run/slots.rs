@@ -108,14 +108,14 @@ impl Slots {
     }
 
     #[inline]
-    pub fn is_zero(&self, predicate: Slot) -> Result<bool> {
-        let buffer = self.get(predicate)?;
-        let mut byte = [0];
+    pub fn unsigned(&self, slot: Slot) -> Result<u64> {
+        let buffer = self.get(slot)?;
+        let mut bytes = [0; 8];
         match buffer.host_bytes() {
-            Some(bytes) => byte[0] = bytes[0],
-            None => buffer.read(&mut byte)?,
+            Some(&[byte]) => bytes[0] = byte,
+            _ => buffer.read(&mut bytes[..buffer.ty().size()])?,
         }
-        Ok(byte == [0])
+        Ok(u64::from_le_bytes(bytes))
     }
 
     #[inline]

@@ -1,0 +1,95 @@
+//! Where kernel boundaries fall.
+
+use excubecl_frontend::{Builder, Conv, Tensor, Window};
+use excubecl_ir::{Binary, DType, Reduction, Target, Unary};
+
+use crate::{compiled, compiled_for, graph, input, kinds, softmax};
+
+#[track_caller]
+fn check(expected: &[&str], build: impl for<'b> Fn(&'b Builder) -> Vec<Tensor<'b>>) {
+    let compiled = compiled(build);
+    assert_eq!(kinds(&compiled.program), expected, "{}", compiled.report.graph);
+}
+
+fn gelu(x: Tensor) -> Tensor {
+    ((x / std::f64::consts::SQRT_2).unary(Unary::Erf) + 1.0) * x / 2.0
+}
+
+fn normalize(x: Tensor, axis: usize) -> Tensor {
+    fn mean(x: Tensor, axis: usize) -> Tensor {
+        x.reduce_keeping(Reduction::Sum, &[axis]) / x.shape()[axis] as f64
+    }
+    let variance = mean((x - mean(x, axis)).binary(Binary::Pow, 2.0), axis);
+    let [gain, bias] = [(); 2].map(|()| input(x.builder(), &[x.shape()[x.rank() - 1]]));
+    gain * (variance + 1e-5).unary(Unary::Rsqrt) * (x - mean(x, axis)) + bias
+}
+
+#[test]
+fn elementwise_work_is_one_kernel_with_many_outputs() {
+    check(&["elementwise"], |b| vec![gelu(input(b, &[5, 7]).transpose(&[1, 0])).slice_axis(0, 1, 3)]);
+    check(&["elementwise"], |b| {
+        let [weight, gradient, first, second] = [(); 4].map(|()| input(b, &[64, 3]));
+        let step = b.parameter(DType::S32, &[]).cast(DType::F32) + 1.0;
+        let correction = |decay| step.full_like(1.0) - step.full_like(decay).binary(Binary::Pow, step);
+        let (first, second) = (first * 0.9 + gradient * 0.1, second * 0.999 + gradient * gradient * 0.001);
+        let change = first / correction(0.9) / ((second / correction(0.999)).unary(Unary::Sqrt) + 1e-8);
+        vec![weight - change * 0.01, first, second]
+    });
+}
+
+#[test]
+fn short_trailing_rows_are_visited_again_in_one_kernel() {
+    check(&["row"], |b| vec![softmax(input(b, &[3, 5, 7]))]);
+    check(&["row"], |b| vec![softmax(input(b, &[7]))]);
+    check(&["row"], |b| vec![normalize(input(b, &[30, 8]).take(b.parameter(DType::U32, &[2, 5]), 0), 2)]);
+    check(&["reduction", "reduction", "elementwise"], |b| vec![softmax(input(b, &[2, 70_000]))]);
+    check(&["reduction", "reduction", "elementwise"], |b| vec![normalize(input(b, &[30, 8]), 0)]);
+}
+
+#[test]
+fn reductions_of_one_value_share_a_pass() {
+    check(&["reduction"], |b| {
+        let x = input(b, &[30, 8]).unary(Unary::Exp);
+        vec![x.reduce(Reduction::Sum, &[0]), (x * x).reduce(Reduction::Max, &[0]), x]
+    });
+    check(&["reduction", "reduction"], |b| {
+        let x = input(b, &[8, 8]);
+        vec![x.reduce(Reduction::Sum, &[0]), x.reduce(Reduction::Sum, &[1])]
+    });
+}
+
+#[test]
+fn a_product_takes_in_what_follows_it() {
+    check(&["matmul"], |b| vec![gelu(input(b, &[9, 32]).matmul(input(b, &[32, 5])) + input(b, &[5]))]);
+    check(&["matmul"], |b| vec![input(b, &[9, 32]).matmul(input(b, &[32, 5])).transpose(&[1, 0]) + input(b, &[9])]);
+    check(&["matmul"], |b| {
+        let convolved = input(b, &[2, 4, 9, 9]).conv(input(b, &[6, 4, 3, 3]), &Conv::plain(2), DType::F32);
+        vec![(convolved + input(b, &[6, 1, 1])).max(0.0)]
+    });
+}
+
+#[test]
+fn costly_work_is_not_repeated() {
+    check(&["elementwise", "elementwise"], |b| vec![input(b, &[8]).unary(Unary::Exp) + input(b, &[5, 8])]);
+    check(&["elementwise", "reduction"], |b| {
+        let windows = input(b, &[64]).unary(Unary::Exp).windows(&[Window { size: 3, stride: 1, dilation: 1 }]);
+        vec![windows.reduce(Reduction::Max, &[1])]
+    });
+}
+
+#[test]
+fn kernels_keep_to_the_target_limits() {
+    let target = Target { max_operands: 7, ..Target::CPU };
+    let graph = graph(|b| vec![(0..30).fold(input(b, &[8]), |sum, _| sum + input(b, &[8]))]);
+    let program = compiled_for(target, &graph).program;
+    assert!(program.kernels.iter().all(|kernel| kernel.inputs.len() + kernel.outputs.len() <= 7));
+    assert_eq!(kinds(&program).len(), 6);
+}
+
+#[test]
+fn a_deep_graph_needs_no_deep_stack() {
+    let graph = graph(|b| vec![(0..50_000).fold(input(b, &[8]), |x, _| x * x + 0.5)]);
+    let compile = move || kinds(&compiled_for(Target::CPU, &graph).program).len();
+    let count = std::thread::Builder::new().stack_size(128 << 10).spawn(compile).unwrap().join().unwrap();
+    assert_eq!(count, 100_000usize.div_ceil(Target::CPU.max_nodes));
+}

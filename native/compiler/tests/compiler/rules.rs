@@ -1,0 +1,118 @@
+//! Each rule fires where it should, and not on a near miss.
+
+use excubecl_compiler::compile_without_rules;
+use excubecl_frontend::{Builder, Conv, Tensor};
+use excubecl_ir::{Binary, DType, Reduction, Target, Unary};
+
+use crate::{attention, compiled, compiled_for, graph, input, kinds};
+
+/// `build` is called with `true` for the match, and `false` for the near miss.
+#[track_caller]
+fn check(rule: &str, build: impl for<'b> Fn(&'b Builder, bool) -> Tensor<'b>) {
+    for matches in [true, false] {
+        let fired = compiled(|builder| vec![build(builder, matches)]).report.rules;
+        assert_eq!(fired.iter().any(|(name, _)| *name == rule), matches, "{fired:?}");
+    }
+}
+
+fn pick<T>(matches: bool, hit: T, miss: T) -> T {
+    if matches { hit } else { miss }
+}
+
+#[test]
+fn views() {
+    check("compose-views", |b, hit| {
+        input(b, &[2, 3]).transpose(&[1, 0]).reshape(pick(hit, &[3, 2], &[2, 3])).transpose(&[1, 0])
+    });
+    check("view-of-literal", |b, hit| b.literal(vec![1, 2, 3], DType::U8, &[3]).slice_axis(0, 1, pick(hit, 1, 2)));
+    check("view-of-part", |b, hit| {
+        b.concatenate(&[input(b, &[4]), input(b, &[4])], 0).slice_axis(0, pick(hit, 5, 3), 2)
+    });
+    check("view-of-gather", |b, hit| {
+        let rows = input(b, &[9, 4]).take(b.parameter(DType::S32, &[3]), 0);
+        if hit { rows.transpose(&[1, 0]) } else { rows.broadcast(&[2, 3, 4]) }
+    });
+    check("gather-of-view", |b, hit| {
+        let table = input(b, &[9, 4]);
+        pick(hit, table.transpose(&[1, 0]), table.reverse(&[0])).take(b.parameter(DType::S32, &[3]), 0)
+    });
+    check("static-index", |b, hit| input(b, &[9, 4]).take(b.iota(DType::S32, &[pick(hit, 9, 10)], None), 0));
+}
+
+#[test]
+fn algebra_keeps_special_values() {
+    check("drop-identity", |b, hit| input(b, &[8]) + pick(hit, -0.0, 0.0));
+    check("drop-identity", |b, hit| input(b, &[8]) * pick(hit, 1.0, 0.0));
+    check("power-to-product", |b, hit| input(b, &[8]).binary(Binary::Pow, pick(hit, 3.0, 0.5)));
+    check("divide-by-constant", |b, hit| input(b, &[8]) / pick(hit, 3.0, 3e38));
+    check("fold-constants", |b, hit| b.full(2.0, pick(hit, DType::S32, DType::F32), &[4]) + 3.0);
+}
+
+#[test]
+fn work_moves_to_where_it_is_least() {
+    check("compute-before-broadcast", |b, hit| {
+        input(b, &[8]).broadcast(&[4, 8]) + input(b, pick(hit, &[1, 8], &[4, 1]))
+    });
+    check("compute-before-join", |b, hit| {
+        let halves = [(); 2].map(|()| input(b, &[8]).unary(Unary::Exp));
+        b.concatenate(&halves, 0) * input(b, pick(hit, &[1], &[16]))
+    });
+    check("slice-before-dot", |b, hit| {
+        let product = input(b, &[8, 32]).matmul(input(b, &[32, 50]));
+        if hit { product.slice_axis(0, 7, 1) } else { product.reverse(&[0]) }
+    });
+}
+
+#[test]
+fn contractions() {
+    check("absorb-into-dot", |b, hit| {
+        let x = input(b, &[8, 8]);
+        pick(hit, x.transpose(&[1, 0]), x.unary(Unary::Exp)).matmul(x)
+    });
+    check("sum-of-products", |b, hit| {
+        (input(b, &[8, 1, 16]) * input(b, &[pick(hit, 1, 8), 9, 16])).reduce(Reduction::Sum, &[2])
+    });
+    check("thin-dot-to-sum", |b, hit| {
+        let conv = Conv { feature_groups: pick(hit, 8, 1), ..Conv::plain(2) };
+        input(b, &[1, 8, 9, 9]).conv(input(b, &[8, pick(hit, 1, 8), 3, 3]), &conv, DType::F32)
+    });
+}
+
+#[test]
+fn loops() {
+    check("unroll-loop", |b, hit| {
+        let state = [b.full(0.0, DType::S32, &[]), input(b, &[8])];
+        b.while_loop(&state, |s| s[0].less(pick(hit, 4.0, 400.0)), |s| vec![s[0] + 1.0, s[1] * s[1]])[1]
+    });
+    check("count-trips", |b, hit| {
+        let state = [b.parameter(DType::S32, &[]), input(b, &[8])];
+        b.while_loop(&state, |s| s[0].less(400.0), |s| vec![s[0] + pick(hit, 1.0, 2.0), s[1] * s[1]])[1]
+    });
+    check("hoist-invariant", |b, hit| {
+        let state = [b.parameter(DType::S32, &[]), input(b, &[8]), input(b, &[8])];
+        b.while_loop(
+            &state,
+            |s| s[0].less(9.0),
+            |s| vec![s[0] + 1.0, s[1] + s[pick(hit, 2, 1)].unary(Unary::Exp), s[2]],
+        )[1]
+    });
+}
+
+#[test]
+fn the_rules_lower_the_kernel_count() {
+    let graph = graph(|b| {
+        let x = input(b, &[32, 32]);
+        vec![attention(b, [(); 3].map(|()| x.matmul(input(b, &[32, 32]))))[0].matmul(input(b, &[32, 32]))]
+    });
+    assert_eq!(
+        kinds(&compiled_for(Target::CPU, &graph).program),
+        ["matmul", "matmul", "matmul", "attention", "matmul"]
+    );
+    assert!(kinds(&compile_without_rules(&graph, Target::CPU)).len() >= 7);
+}
+
+#[test]
+fn attention_is_left_apart_when_its_weights_are_needed() {
+    let compiled = compiled(|b| attention(b, [(); 3].map(|()| input(b, &[2, 16, 32]))).into());
+    assert_eq!(kinds(&compiled.program), ["matmul", "row", "matmul"]);
+}
