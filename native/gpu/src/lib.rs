@@ -1,1 +1,26 @@
 //! Turns one kernel into CubeCL and launches it.
+//!
+//! [`GpuKernel::new`] plans a kernel as dispatches (`plan`), whose shaders CubeCL compiles to WGSL (`shader`).
+//! That needs no device. A [`Gpu`] then runs the dispatches through wgpu (`device`).
+//!
+//! On the device every element is held in its lane's form, as one 32-bit word or two, so that shaders need
+//! only the types that every adapter has.
+
+mod device;
+mod error;
+mod kernel;
+mod limits;
+
+pub use device::{Adapter, Gpu, GpuBuffer, Usage, adapters};
+pub use error::{Error, Unsupported};
+pub use kernel::GpuKernel;
+pub use limits::Limits;
+
+/// Runs `work` on a thread of its own, because shader compilers and drivers recurse far deeper than a BEAM
+/// scheduler's stack allows. A panic becomes its message.
+fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, String> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("excubecl-gpu".into()).stack_size(64 << 20);
+        thread.spawn_scoped(scope, work).map_err(|error| error.to_string())?.join().map_err(error::panic_message)
+    })
+}

@@ -1,0 +1,89 @@
+//! Shaders as the driver has compiled them, in a bounded cache.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use quick_cache::sync::Cache;
+use wgpu::BufferBindingType;
+
+use super::Gpu;
+use crate::kernel::{MAX_ARGUMENTS, Shader};
+use crate::{Error, on_deep_stack};
+
+/// The largest models have about a hundred distinct shaders.
+const MAX_PIPELINES: usize = 1024;
+
+pub(super) struct Pipelines {
+    cache: Cache<Arc<Shader>, (wgpu::ComputePipeline, wgpu::BindGroupLayout)>,
+    compiled: AtomicUsize,
+}
+
+impl Default for Pipelines {
+    fn default() -> Pipelines {
+        Pipelines { cache: Cache::new(MAX_PIPELINES), compiled: AtomicUsize::new(0) }
+    }
+}
+
+impl Pipelines {
+    pub fn compiled(&self) -> usize {
+        self.compiled.load(Ordering::Relaxed)
+    }
+}
+
+impl Gpu {
+    /// The shader's pipeline, and a group of these buffers and the arguments. Concurrent callers compile once.
+    pub(super) fn bind<'a>(
+        &'a self,
+        shader: &Arc<Shader>,
+        mut buffers: Vec<wgpu::BufferBinding<'a>>,
+    ) -> Result<(wgpu::ComputePipeline, wgpu::BindGroup), Error> {
+        let (pipeline, layout) = self.pipelines.cache.get_or_insert_with(shader, || {
+            self.pipelines.compiled.fetch_add(1, Ordering::Relaxed);
+            on_deep_stack(|| self.guarded(|| compile(&self.device, shader))).map_err(Error::Driver)?
+        })?;
+        let size = wgpu::BufferSize::new(MAX_ARGUMENTS as u64 * 4);
+        buffers.push(wgpu::BufferBinding { buffer: &self.arguments, offset: 0, size });
+        let entry =
+            |(buffer, binding)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(buffer) };
+        let entries: Vec<_> = buffers.into_iter().zip(0..).map(entry).collect();
+        let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &layout, entries: &entries };
+        Ok((pipeline, self.guarded(|| self.device.create_bind_group(&descriptor))?))
+    }
+}
+
+fn compile(device: &wgpu::Device, shader: &Shader) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
+    let source = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl((&shader.wgsl).into()) };
+    let module = if shader.trusted {
+        // SAFETY: it was generated from a verified kernel, so it stays in bounds and its loops end. It guards
+        // its own divisions.
+        unsafe { device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked()) }
+    } else {
+        device.create_shader_module(source)
+    };
+    let storage = shader.writes.iter().map(|&writes| BufferBindingType::Storage { read_only: !writes });
+    let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
+        binding,
+        visibility: wgpu::ShaderStages::COMPUTE,
+        ty: wgpu::BindingType::Buffer {
+            ty,
+            has_dynamic_offset: ty == BufferBindingType::Uniform,
+            min_binding_size: None,
+        },
+        count: None,
+    };
+    let entries: Vec<_> = storage.chain([BufferBindingType::Uniform]).zip(0..).map(entry).collect();
+    let group = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+    let layout = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[Some(&group)], ..Default::default() };
+    let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label: None,
+        layout: Some(&device.create_pipeline_layout(&layout)),
+        module: &module,
+        entry_point: None,
+        compilation_options: wgpu::PipelineCompilationOptions {
+            zero_initialize_workgroup_memory: !shader.trusted,
+            ..Default::default()
+        },
+        cache: None,
+    });
+    (pipeline, group)
+}

@@ -1,0 +1,88 @@
+//! A kernel as commands for a device: plain data, which can be stored and launched by another process.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use excubecl_ir::{Kernel, Type};
+use serde::{Deserialize, Serialize};
+
+use crate::{Limits, Unsupported};
+
+/// The most words of arguments that a dispatch takes: 16 KiB, the least uniform buffer that wgpu knows.
+pub(crate) const MAX_ARGUMENTS: usize = 4096;
+
+/// Operands are numbered through the inputs, the outputs and then the scratch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuKernel {
+    pub(crate) inputs: Vec<Type>,
+    pub(crate) outputs: Vec<Type>,
+    pub(crate) scratch: Vec<Type>,
+    pub(crate) commands: Vec<Command>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Command {
+    Dispatch { shader: Arc<Shader>, bindings: Vec<Span>, arguments: Vec<u32>, workgroups: [u32; 3] },
+    Copy { from: Span, to: Span },
+}
+
+/// Words of an operand, all in one of its buffers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub operand: usize,
+    pub words: Range<usize>,
+}
+
+/// Binds its storage buffers in order, and then a uniform buffer of arguments.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Shader {
+    pub wgsl: String,
+    /// For each storage buffer.
+    pub writes: Vec<bool>,
+    /// Whether this process made it, so that it stays in bounds without checks.
+    #[serde(skip)]
+    pub trusted: bool,
+    #[serde(skip)]
+    pub digest: OnceLock<u64>,
+}
+
+impl PartialEq for Shader {
+    fn eq(&self, other: &Shader) -> bool {
+        (self.trusted, &self.writes, &self.wgsl) == (other.trusted, &other.writes, &other.wgsl)
+    }
+}
+
+impl Eq for Shader {}
+
+impl Hash for Shader {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(*self.digest.get_or_init(|| rustc_hash::FxBuildHasher.hash_one(&self.wgsl)));
+    }
+}
+
+impl GpuKernel {
+    /// Plans a verified kernel for any device that allows `limits`.
+    pub fn new(kernel: &Kernel, limits: Limits) -> Result<GpuKernel, Unsupported> {
+        let _ = (kernel, limits);
+        Err(Unsupported("the GPU has no such kernel".into()))
+    }
+
+    /// The WGSL of each dispatch, in order.
+    pub fn wgsl(&self) -> impl Iterator<Item = &str> {
+        self.commands.iter().filter_map(|command| match command {
+            Command::Dispatch { shader, .. } => Some(shader.wgsl.as_str()),
+            Command::Copy { .. } => None,
+        })
+    }
+
+    /// The types of its inputs and of its outputs.
+    pub fn operands(&self) -> (&[Type], &[Type]) {
+        (&self.inputs, &self.outputs)
+    }
+}
+
+/// How many words hold a value on the device. Whole vectors of four are always there to read and write.
+pub(crate) fn padded_words(ty: Type) -> usize {
+    ty.len.saturating_mul(ty.dtype.lane().size() / 4).saturating_add(3) & !3
+}
