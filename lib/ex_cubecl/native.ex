@@ -10,6 +10,7 @@ defmodule ExCubecl.Native do
   _ = Application.compile_env(:ex_cubecl, :gpu, true)
 
   @functions [
+    pin_library: 0,
     gpu_count: 0,
     best_gpu: 0,
     device_info: 1,
@@ -28,6 +29,22 @@ defmodule ExCubecl.Native do
     program_record: 1,
     program_signature: 1,
     program_explain: 1,
+    kernel_names: 0,
+    storage_from_numbers: 3,
+    buffer_new: 3,
+    buffer_info: 1,
+    buffer_contents: 1,
+    buffer_writer: 1,
+    buffer_write: 2,
+    buffer_free: 1,
+    job_compile: 1,
+    job_start: 3,
+    command_fence: 0,
+    command_progress: 1,
+    command_watch: 2,
+    pipeline_new: 0,
+    pipeline_add: 2,
+    pipeline_free: 1,
     run_start: 3,
     run_resume: 1,
     run_answer: 2,
@@ -47,7 +64,8 @@ defmodule ExCubecl.Native do
     case :erlang.load_nif(:filename.join(:code.priv_dir(:ex_cubecl), ~c"excubecl_nif"), 0) do
       # Refusing the new code leaves the old, with its library and tensors, in use.
       {:error, {:upgrade, _}} -> :abort
-      outcome -> :persistent_term.put(__MODULE__, outcome)
+      :ok -> :persistent_term.put(__MODULE__, pin_library())
+      failure -> :persistent_term.put(__MODULE__, failure)
     end
   end
 

@@ -43,7 +43,8 @@ struct Shallow<'de> {
 }
 
 fn stack_position() -> usize {
-    std::ptr::from_ref(std::hint::black_box(&mut 0u8)).addr()
+    let marker = 0u8;
+    std::hint::black_box(&raw const marker).addr()
 }
 
 impl<'de> Flavor<'de> for Shallow<'de> {

@@ -1,0 +1,134 @@
+//! A compiled function as a resource: making one, and describing it.
+
+use std::sync::Arc;
+
+use excubecl_ir::{Function, Step, TensorType, Type};
+use excubecl_runtime::jit::{self, Compiled, Launch, Options};
+use excubecl_runtime::{Buffer, Device, Executable, recording};
+use rustler::{Binary, Encoder, Env, Resource, ResourceArc, Term};
+
+use crate::call::require;
+use crate::error::Result;
+use crate::terms::{atom, decode, decode_device, encode_device, encode_dtype, resource};
+use crate::{storage, trace};
+
+export!(program_compile / 3, program_load / 3, program_record / 1, program_signature / 1, program_explain / 1);
+
+/// Freeing more than this could hold a scheduler for a millisecond.
+const MAX_FREED_INLINE: usize = 256 << 10;
+
+pub struct Program(Arc<Compiled>);
+
+#[rustler::resource_impl]
+impl Resource for Program {
+    fn destructor(self, _: Env<'_>) {
+        if let Some(compiled) = Arc::into_inner(self.0).filter(|compiled| compiled.bytes > MAX_FREED_INLINE) {
+            // If no thread starts, the closure and the program are dropped here.
+            let _ = std::thread::Builder::new().spawn(move || drop(compiled));
+        }
+    }
+}
+
+impl Program {
+    pub fn decode<'a>(term: Term<'a>) -> Result<&'a Program> {
+        resource(term, "a program's reference")
+    }
+
+    pub fn executable(&self) -> &Arc<Executable> {
+        &self.0.executable
+    }
+}
+
+fn program_compile<'a>(env: Env<'a>, [trace, device, optimize]: [Term<'a>; 3]) -> Result<Term<'a>> {
+    require(Device::Cpu)?;
+    let trace = trace::decode(trace)?;
+    compile(env, device, optimize, move || Ok(excubecl_frontend::lower(&trace)?))
+}
+
+fn program_load<'a>(env: Env<'a>, [recorded, device, optimize]: [Term<'a>; 3]) -> Result<Term<'a>> {
+    require(Device::Cpu)?;
+    let bytes = decode::<Binary>(recorded, "a recorded graph")?.as_slice();
+    compile(env, device, optimize, || recording::decode(bytes))
+}
+
+fn compile<'a>(
+    env: Env<'a>,
+    device: Term<'a>,
+    optimize: Term<'a>,
+    function: impl FnOnce() -> excubecl_runtime::Result<Function> + Send,
+) -> Result<Term<'a>> {
+    let options = Options { device: decode_device(device)?, optimize: decode(optimize, "a boolean for :optimize")? };
+    let (compiled, cached) = jit::on_large_stack(|| jit::find_or_compile(function()?, options))?;
+    Ok(describe(env, &compiled, cached))
+}
+
+/// What `ExCubecl.Program.build/2` takes.
+pub fn describe<'a>(env: Env<'a>, compiled: &Arc<Compiled>, cached: bool) -> Term<'a> {
+    let (executable, program) = (&compiled.executable, compiled.executable.program());
+    let fallbacks = program.kernels.iter().enumerate();
+    let fallbacks =
+        fallbacks.filter_map(|(index, kernel)| executable.placement(index).fallback.map(|why| (kernel.kind(), why)));
+    map!(env, {
+        ref: ResourceArc::new(Program(compiled.clone())),
+        cached: cached,
+        bytes: compiled.bytes,
+        result_bytes: total_size(executable.result_types()),
+        kernels: program.steps.iter().filter(|step| matches!(step, Step::Launch { .. })).count(),
+        fallbacks: fallbacks.collect::<Vec<_>>(),
+    })
+}
+
+pub fn total_size(types: impl Iterator<Item = Type>) -> usize {
+    types.map(Type::size).fold(0, usize::saturating_add)
+}
+
+fn program_record<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    require(Device::Cpu)?;
+    let bytes = recording::encode(&Program::decode(program)?.0.function)?;
+    let buffer = Buffer::from_bytes(Device::Cpu, Type::new(excubecl_ir::DType::U8, bytes.len()), &bytes)?;
+    storage::encode_bytes(env, &buffer, 0..bytes.len())
+}
+
+fn program_signature<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    require(Device::Cpu)?;
+    let Function { inputs, outputs, .. } = &*Program::decode(program)?.0.function;
+    let encode =
+        |ty: &TensorType| map!(env, { dtype: encode_dtype(env, ty.dtype), complex: ty.complex, shape: ty.shape[..] });
+    let [inputs, outputs] = [inputs, outputs].map(|types| types.iter().map(encode).collect::<Vec<_>>());
+    Ok(map!(env, { inputs: inputs, outputs: outputs }))
+}
+
+fn program_explain<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    require(Device::Cpu)?;
+    let explanation = Program::decode(program)?.0.explain()?;
+    let drawing = explanation.drawing;
+    Ok(map!(env, {
+        __struct__: atom(env, "Elixir.ExCubecl.Explanation"),
+        device: encode_device(env, explanation.device),
+        graph: explanation.graph,
+        rewritten: explanation.rewritten,
+        op_count: explanation.op_count,
+        rules: explanation.rules,
+        kernels: explanation.launches.iter().map(|launch| encode_launch(env, launch)).collect::<Vec<_>>(),
+        steps: explanation.steps,
+        peak_bytes: explanation.peak_bytes,
+        drawing: map!(env, { nodes: drawing.nodes, edges: Vec::from_iter(drawing.edges) }),
+    }))
+}
+
+fn encode_launch<'a>(env: Env<'a>, launch: &Launch) -> Term<'a> {
+    let names = |types: &[Type]| types.iter().map(Type::to_string).collect::<Vec<_>>().encode(env);
+    map!(env, {
+        step: launch.step,
+        kind: launch.kind,
+        device: encode_device(env, launch.device),
+        fallback: launch.fallback,
+        ops: launch.ops,
+        boundary: launch.boundary,
+        inputs: names(&launch.inputs),
+        outputs: names(&launch.outputs),
+        bytes: total_size(launch.inputs.iter().chain(&launch.outputs).copied()),
+        code: launch.code,
+        wgsl: launch.wgsl,
+    })
+}

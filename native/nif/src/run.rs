@@ -1,0 +1,182 @@
+//! Running a program for the calling process.
+//!
+//! Each function gives the list of results, `{:profile, timings}`, `{:paused, run}` or
+//! `{:callback, run, id, inputs, bytes}`. Only a run that stops early becomes a resource, and it goes when its
+//! process does.
+
+use excubecl_ir::{TensorType, Type};
+use excubecl_runtime::{Buffer, Device, Profile, Run, Status};
+use parking_lot::Mutex;
+use rustler::types::atom;
+use rustler::{Atom, Binary, Encoder, Env, Resource, ResourceArc, Term};
+use smallvec::SmallVec;
+
+use crate::call::{INLINE_BUDGET, charge, is_on_normal_scheduler, require, require_for_copy};
+use crate::error::{Error, Result};
+use crate::program::{Program, total_size};
+use crate::storage::{Storage, host_buffer, needs_copy};
+use crate::terms::{decode, resource, unexpected};
+
+export!(run_start / 3, run_resume / 1, run_answer / 2, run_abandon / 1);
+
+rustler::atoms! { donate, paused, callback, profile, remote }
+
+/// Empty while a call is working on it, and once it is over.
+struct Stopped(Mutex<Option<Run>>);
+
+#[rustler::resource_impl]
+impl Resource for Stopped {}
+
+impl Stopped {
+    fn decode<'a>(term: Term<'a>) -> Result<&'a Stopped> {
+        resource(term, "a run's reference")
+    }
+
+    fn inspect<T>(&self, read: impl FnOnce(&Run) -> T) -> Result<T> {
+        self.0.lock().as_ref().map(read).ok_or_else(is_over)
+    }
+
+    fn take(&self) -> Result<Run> {
+        self.0.lock().take().ok_or_else(is_over)
+    }
+}
+
+fn is_over() -> Error {
+    Error::invalid("the run is over")
+}
+
+/// What a list of references, binaries and `{:donate, reference}` stands for.
+#[derive(Default)]
+struct Arguments<'a> {
+    buffers: SmallVec<[Buffer; 8]>,
+    donated: Vec<&'a Storage>,
+}
+
+impl<'a> Arguments<'a> {
+    /// Leaves a normal scheduler if getting them to the CPU is long work.
+    fn decode(list: Term<'a>, types: impl ExactSizeIterator<Item = Type>) -> Result<Arguments<'a>> {
+        let (env, count) = (list.get_env(), types.len());
+        let miscounted = || Error::invalid(format!("expected a list of {count} tensors"));
+        let (mut arguments, mut copied, mut rest) = (Arguments::default(), 0, list);
+        for ty in types {
+            let term;
+            (term, rest) = rest.list_get_cell().map_err(|_| miscounted())?;
+            let mut copies = |size, from| {
+                copied += size;
+                require_for_copy(env, copied, [from, Device::Cpu])
+            };
+            if let Ok(binary) = Binary::from_term(term) {
+                if needs_copy(binary, ty) {
+                    copies(binary.len(), Device::Cpu)?;
+                }
+                arguments.buffers.push(host_buffer(binary, ty)?);
+                continue;
+            }
+            let buffer = arguments.storage(term)?.buffer()?;
+            if buffer.device() != Device::Cpu || buffer.is_volatile() {
+                copies(ty.size(), buffer.device())?;
+            }
+            arguments.buffers.push(buffer);
+        }
+        if rest.is_empty_list() { Ok(arguments) } else { Err(miscounted()) }
+    }
+
+    fn storage(&mut self, term: Term<'a>) -> Result<&'a Storage> {
+        if !term.is_tuple() {
+            return Storage::decode(term);
+        }
+        match term.decode::<(Atom, Term)>() {
+            Ok((tag, storage)) if tag == donate() => {
+                Storage::decode(storage).inspect(|&storage| self.donated.push(storage))
+            }
+            _ => Err(unexpected(term, "a tensor's reference, a binary or {:donate, reference}")),
+        }
+    }
+
+    /// Donation takes effect only once `accept` has, so that a refused call consumes nothing.
+    fn hand_to<T>(self, accept: impl FnOnce(SmallVec<[Buffer; 8]>) -> excubecl_runtime::Result<T>) -> Result<T> {
+        let accepted = accept(self.buffers)?;
+        self.donated.into_iter().for_each(|storage| drop(storage.take()));
+        Ok(accepted)
+    }
+}
+
+/// Gives `:remote` if an argument may be another node's, which is for Elixir to fetch.
+fn run_start<'a>(env: Env<'a>, [program, arguments, mode]: [Term<'a>; 3]) -> Result<Term<'a>> {
+    let executable = Program::decode(program)?.executable();
+    let is_profiled: bool = decode(mode, "a boolean")?;
+    if executable.device() != Device::Cpu || executable.cost() > INLINE_BUDGET || is_profiled {
+        require(executable.device())?;
+    }
+    let arguments = match Arguments::decode(arguments, executable.parameter_types()) {
+        Err(Error::Unknown) => return Ok(remote().encode(env)),
+        decoded => decoded?,
+    };
+    let mut run = arguments.hand_to(|buffers| Run::new(executable.clone(), buffers))?;
+    if is_profiled {
+        run.start_profile();
+    }
+    advance(env, run, None)
+}
+
+fn run_resume<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    let stopped = Stopped::decode(handle)?;
+    require(stopped.inspect(|run| run.executable().device())?)?;
+    advance(env, stopped.take()?, Some(handle))
+}
+
+fn run_answer<'a>(env: Env<'a>, [handle, results]: [Term<'a>; 2]) -> Result<Term<'a>> {
+    let stopped = Stopped::decode(handle)?;
+    let (device, types) = stopped.inspect(|run| {
+        let results = run.pending_callback().map_or(&[][..], |callback| &callback.results);
+        (run.executable().device(), results.iter().map(TensorType::flat).collect::<Vec<_>>())
+    })?;
+    if device != Device::Cpu {
+        require(device)?;
+    }
+    let results = Arguments::decode(results, types.into_iter())?;
+    let mut run = stopped.take()?;
+    results.hand_to(|buffers| run.answer(buffers))?;
+    advance(env, run, Some(handle))
+}
+
+fn run_abandon<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    drop(Stopped::decode(handle)?.take());
+    Ok(atom::ok().encode(env))
+}
+
+fn advance<'a>(env: Env<'a>, mut run: Run, handle: Option<Term<'a>>) -> Result<Term<'a>> {
+    let status = if is_on_normal_scheduler() {
+        let mut budget = INLINE_BUDGET;
+        run.resume_within(&mut budget).inspect(|_| charge(env, INLINE_BUDGET - budget))?
+    } else {
+        run.resume()?
+    };
+    let stop = |run| -> Result<Term> {
+        let Some(handle) = handle else { return Ok(ResourceArc::new(Stopped(Mutex::new(Some(run)))).encode(env)) };
+        *Stopped::decode(handle)?.0.lock() = Some(run);
+        Ok(handle)
+    };
+    Ok(match status {
+        Status::Done(results) => match run.take_profile() {
+            Some(timings) => (profile(), encode_profile(env, timings)).encode(env),
+            None => encode_storages(env, results),
+        },
+        Status::Paused => (paused(), stop(run)?).encode(env),
+        Status::Callback { callback: called, inputs } => {
+            let bytes = total_size(inputs.iter().map(Buffer::ty));
+            (callback(), stop(run)?, called.id, encode_storages(env, inputs), bytes).encode(env)
+        }
+    })
+}
+
+fn encode_storages(env: Env, buffers: Vec<Buffer>) -> Term {
+    buffers.into_iter().rfold(Term::list_new_empty(env), |list, buffer| list.list_prepend(Storage::encode(env, buffer)))
+}
+
+fn encode_profile(env: Env, Profile { totals, events, .. }: Profile) -> Term {
+    let nanoseconds = |time: std::time::Duration| time.as_nanos() as u64;
+    let totals = totals.iter().map(|total| (total.calls, nanoseconds(total.time)));
+    let events = events.iter().map(|event| (event.step, nanoseconds(event.start), nanoseconds(event.time)));
+    map!(env, { totals: totals.collect::<Vec<_>>(), events: events.collect::<Vec<_>>() })
+}

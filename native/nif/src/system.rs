@@ -1,0 +1,77 @@
+//! What belongs to the node as a whole: the library, the devices, the threads and the statistics.
+
+use excubecl_runtime::{Device, MemoryStats, jit};
+use rustler::types::atom;
+use rustler::{Encoder, Env, Resource, ResourceArc, Term};
+
+use crate::call::require;
+use crate::error::{Error, Result};
+use crate::terms::{decode, decode_device, encode_device};
+
+export!(pin_library / 0, gpu_count / 0, best_gpu / 0, device_info / 1, set_threads / 1, stats / 0, live_bytes / 0);
+
+struct Pin;
+
+#[rustler::resource_impl]
+impl Resource for Pin {
+    fn destructor(self, _: Env<'_>) {}
+}
+
+/// Purging the module would unmap the code under our threads, unless a resource with a destructor still lives.
+fn pin_library<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
+    std::mem::forget(ResourceArc::new(Pin));
+    Ok(atom::ok().encode(env))
+}
+
+fn gpu_count<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
+    require(Device::Gpu(0))?;
+    Ok(Device::gpu_count().encode(env))
+}
+
+fn best_gpu<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
+    require(Device::Gpu(0))?;
+    Ok(encode_device(env, Device::best_gpu()?))
+}
+
+fn device_info<'a>(env: Env<'a>, [device]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    let device = decode_device(device)?;
+    require(device)?;
+    let info = device.info()?;
+    Ok(map!(env, {
+        device: encode_device(env, device),
+        backend: info.backend,
+        name: info.name,
+        version: env!("CARGO_PKG_VERSION"),
+        gpu: device != Device::Cpu,
+        software: info.software,
+        threads: info.threads,
+        mobile_ffi: true,
+    }))
+}
+
+fn set_threads<'a>(env: Env<'a>, [count]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    if excubecl_runtime::set_thread_count(decode::<u16>(count, "a number of threads")?.into()) {
+        Ok(atom::ok().encode(env))
+    } else {
+        Err(Error::invalid("the number of threads cannot change once ExCubecl has run: restart the VM"))
+    }
+}
+
+fn stats<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
+    let memory = MemoryStats::all().into_iter().map(|stats| {
+        (
+            encode_device(env, stats.device),
+            map!(env, { live_bytes: stats.live_bytes, pooled_bytes: stats.pooled_bytes }),
+        )
+    });
+    let cache = jit::cache_stats();
+    Ok(map!(env, {
+        memory: Term::map_from_pairs(env, &memory.collect::<Vec<_>>()).expect("the devices are distinct"),
+        cache: map!(env, { entries: cache.entries, bytes: cache.bytes, hits: cache.hits, misses: cache.misses }),
+    }))
+}
+
+/// Of all devices together.
+fn live_bytes<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
+    Ok(MemoryStats::all().iter().map(|stats| stats.live_bytes).sum::<usize>().encode(env))
+}

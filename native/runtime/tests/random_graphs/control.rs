@@ -1,0 +1,91 @@
+//! The random loops, branches and callbacks.
+
+use excubecl_frontend::Tensor;
+use excubecl_ir::{Callback, DType, Scalar, TensorType};
+
+use crate::generator::Generator;
+use crate::value::{SMALL, Value};
+
+const MAX_DEPTH: usize = 3;
+
+impl<'b> Generator<'b> {
+    pub fn control(&self, x: Value<'b>) -> Option<Value<'b>> {
+        let mut results = match self.below(5) {
+            _ if !x.is_exact() || self.depth.get() == MAX_DEPTH => return None,
+            0..2 => self.repeat(x),
+            2..4 => self.branch(x),
+            _ => vec![self.echo(x)],
+        };
+        let last = results.pop();
+        self.values.borrow_mut().extend(results);
+        last
+    }
+
+    fn repeat(&self, x: Value<'b>) -> Vec<Value<'b>> {
+        let initial = self.carried(x);
+        let trips = Scalar::from_integer(self.below(6) as i128, DType::S32);
+        let limit = if self.one_in(2) {
+            self.data(DType::S32, &[], || trips)
+        } else {
+            self.builder.constant(trips, DType::S32, &[])
+        };
+        let counter = self.builder.full(0.0, DType::S32, &[]);
+        let state: Vec<_> = [counter].into_iter().chain(initial.iter().map(|value| value.tensor)).collect();
+        let results = self.builder.while_loop(
+            &state,
+            |state| state[0].less(limit),
+            |state| {
+                let next = self
+                    .scope(&[&[Value::exact(state[0], 5.0)], &small(&state[1..])[..]].concat(), &small(&state[1..]));
+                [state[0] + 1.0].into_iter().chain(next).collect()
+            },
+        );
+        [vec![Value::exact(results[0], 5.0)], small(&results[1..])].concat()
+    }
+
+    fn branch(&self, x: Value<'b>) -> Vec<Value<'b>> {
+        let (predicate, carried) = (x.resized(&[]).tensor.greater(0.0), self.carried(x));
+        small(&self.builder.cond(predicate, || self.scope(&[], &carried), || self.scope(&[], &carried)))
+    }
+
+    /// The test answers each callback with its input.
+    fn echo(&self, x: Value<'b>) -> Value<'b> {
+        let id = self.callbacks.replace(self.callbacks.get() + 1);
+        let results = vec![TensorType::real(x.dtype(), &[x.tensor.len()])];
+        let echoed = self.builder.callback(Callback { id, name: format!("echo {id}"), results }, &[x.tensor]);
+        x.moved(echoed[0].reshape(&x.tensor.shape()))
+    }
+
+    /// Small exact values for a loop or branch to carry. One may come twice.
+    fn carried(&self, x: Value<'b>) -> Vec<Value<'b>> {
+        let others = (0..self.below(3)).map(|_| self.pick(&[self.recent(), self.like(x.dtype(), &x.tensor.shape())]));
+        others.chain([x]).filter(|value| value.is_exact()).map(Value::tamed).collect()
+    }
+
+    /// Builds a body, and gives a small exact successor for each of `carried`: new, updated, swapped or the same.
+    fn scope(&self, locals: &[Value<'b>], carried: &[Value<'b>]) -> Vec<Tensor<'b>> {
+        let outer = self.values.borrow().len();
+        self.depth.set(self.depth.get() + 1);
+        self.values.borrow_mut().extend(locals);
+        self.grow(self.below(5));
+        let successor = |&old: &Value<'b>| {
+            let (dtype, shape) = (old.dtype(), old.tensor.shape());
+            let new = match self.below(6) {
+                0 => None,
+                1 => self.update(old),
+                2 => Some(self.like(dtype, &shape)),
+                3 => self.recent().resized(&shape).cast(dtype),
+                _ => self.binary(old),
+            };
+            new.filter(|new| new.is_exact()).unwrap_or(old).tamed().tensor
+        };
+        let results = carried.iter().map(successor).collect();
+        self.values.borrow_mut().truncate(outer);
+        self.depth.set(self.depth.get() - 1);
+        results
+    }
+}
+
+fn small<'b>(tensors: &[Tensor<'b>]) -> Vec<Value<'b>> {
+    tensors.iter().map(|&tensor| Value::exact(tensor, SMALL)).collect()
+}
