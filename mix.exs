@@ -21,7 +21,7 @@ defmodule ExCubecl.MixProject do
 
   def application do
     installed = if nx_source() == :installed, do: [:nx, :telemetry], else: []
-    [mod: {ExCubecl.Application, []}, extra_applications: [:logger | installed]]
+    [mod: {ExCubecl.Application, []}, extra_applications: [:logger, :crypto | installed]]
   end
 
   defp deps do

@@ -20,10 +20,14 @@ defmodule ExCubecl do
   | `:gpu` | `true` | `false` builds without GPU support, read when compiling |
   """
 
-  alias ExCubecl.{Device, Native}
+  alias ExCubecl.{Buffer, Command, Device, Native, Pipeline}
 
   @typedoc "An element type, as Nx writes it."
   @type type :: {:s | :u | :f | :bf | :c | :f8_e4m3fn, pos_integer()}
+
+  @typedoc "What the buffer functions give. They never raise on bad input, but say what they expected."
+  @type outcome(value) :: {:ok, value} | {:error, String.t()}
+  @type outcome :: :ok | {:error, String.t()}
 
   @typedoc "See `stats/0`."
   @type stats :: %{
@@ -65,6 +69,161 @@ defmodule ExCubecl do
   @spec stats() :: stats()
   def stats, do: Native.stats()
 
+  @doc """
+  Makes a buffer from a list of numbers, which may be nested, or from native-endian bytes.
+
+  Takes the option `:device`. See [Buffers](buffers.md) for this and the functions that follow.
+
+      iex> {:ok, buffer} = ExCubecl.buffer([1, 2, 3, 4], [4], :f32)
+      iex> {ExCubecl.shape(buffer), ExCubecl.dtype(buffer), ExCubecl.size(buffer)}
+      {{:ok, [4]}, {:ok, "f32"}, {:ok, 16}}
+  """
+  @spec buffer(Buffer.data(), Buffer.shape(), Buffer.type(), keyword()) :: outcome(Buffer.t())
+  defdelegate buffer(data, shape, type, opts \\ []), to: Buffer, as: :new
+
+  @doc "A buffer's shape."
+  @spec shape(Buffer.t()) :: outcome([non_neg_integer()])
+  defdelegate shape(buffer), to: Buffer
+
+  @doc "The name of a buffer's element type."
+  @spec dtype(Buffer.t()) :: outcome(String.t())
+  defdelegate dtype(buffer), to: Buffer
+
+  @doc "A buffer's size in bytes."
+  @spec size(Buffer.t()) :: outcome(non_neg_integer())
+  defdelegate size(buffer), to: Buffer
+
+  @doc "A buffer's bytes, once the commands submitted so far have written it."
+  @spec read(Buffer.t()) :: outcome(binary())
+  defdelegate read(buffer), to: Buffer
+
+  @doc "Replaces a buffer's contents, after the commands submitted so far have used it."
+  @spec write(Buffer.t(), Buffer.data()) :: outcome()
+  defdelegate write(buffer, data), to: Buffer
+
+  @doc "Frees a buffer ahead of the garbage collector. Commands and pipelines that have it keep it."
+  @spec free(Buffer.t()) :: outcome()
+  defdelegate free(buffer), to: Buffer
+
+  @doc "The names of the kernels."
+  @spec kernels() :: outcome([String.t()])
+  defdelegate kernels(), to: Command
+
+  @doc """
+  Runs a named kernel, and returns once `output` holds its result.
+
+      iex> {:ok, buffer} = ExCubecl.buffer([1, 2, 3], [3], :u8)
+      iex> {:ok, _id} = ExCubecl.run_kernel("elementwise_mul", [buffer, buffer], buffer)
+      iex> ExCubecl.read(buffer)
+      {:ok, <<1, 4, 9>>}
+  """
+  @spec run_kernel(Command.name(), [Buffer.t()], Buffer.t(), Command.params()) ::
+          outcome(Command.t())
+  defdelegate run_kernel(name, inputs, output, params \\ %{}), to: Command, as: :run
+
+  @doc "As `run_kernel/4`, but returns at once. Commands that share a buffer keep their order."
+  @spec submit(Command.name(), [Buffer.t()], Buffer.t(), Command.params()) :: outcome(Command.t())
+  defdelegate submit(name, inputs, output, params \\ %{}), to: Command
+
+  @doc "Submits a fence: a command that completes when all earlier ones have finished."
+  @spec submit(Command.name()) :: outcome(Command.t())
+  defdelegate submit(label), to: Command, as: :fence
+
+  @doc "How far a command has got."
+  @spec poll(Command.t()) :: outcome(:pending | :running | :completed | :failed)
+  defdelegate poll(id), to: Command
+
+  @doc "Waits for a command without holding a scheduler, and gives its error if it failed."
+  @spec wait(Command.t()) :: outcome()
+  defdelegate wait(id), to: Command
+
+  @doc "Makes an empty pipeline: a list of kernels that compile as one fused graph."
+  @spec pipeline() :: outcome(Pipeline.t())
+  defdelegate pipeline(), to: Pipeline, as: :new
+
+  @doc "Checks a stage as `run_kernel/4` would, and appends it."
+  @spec pipeline_add(Pipeline.t(), Command.name(), [Buffer.t()], Buffer.t(), Command.params()) ::
+          outcome()
+  defdelegate pipeline_add(pipeline, name, inputs, output, params \\ %{}), to: Pipeline, as: :add
+
+  @doc "Runs a pipeline on its buffers' present contents, and gives an id for each stage."
+  @spec pipeline_run(Pipeline.t()) :: outcome([Command.t()])
+  defdelegate pipeline_run(pipeline), to: Pipeline, as: :run
+
+  @doc "As `pipeline_run/1`, but returns at once."
+  @spec pipeline_submit(Pipeline.t()) :: outcome([Command.t()])
+  defdelegate pipeline_submit(pipeline), to: Pipeline, as: :submit
+
+  @doc "What the compiler makes of a pipeline."
+  @spec pipeline_explain(Pipeline.t()) :: outcome(ExCubecl.Explanation.t())
+  defdelegate pipeline_explain(pipeline), to: Pipeline, as: :explain
+
+  @doc "Frees a pipeline ahead of the garbage collector. A run that was submitted still finishes."
+  @spec pipeline_free(Pipeline.t()) :: outcome()
+  defdelegate pipeline_free(pipeline), to: Pipeline, as: :free
+
   if Code.ensure_loaded?(Nx) do
+    @doc "A tensor that shares a buffer's present contents, and keeps them when the buffer changes."
+    @spec to_tensor(Buffer.t()) :: outcome(Nx.Tensor.t())
+    defdelegate to_tensor(buffer), to: ExCubecl.Bridge
+
+    @doc "A buffer that starts with a tensor's contents, shared if it is on `ExCubecl.Backend`."
+    @spec from_tensor(Nx.Tensor.t()) :: outcome(Buffer.t())
+    defdelegate from_tensor(tensor), to: ExCubecl.Bridge
+
+    @behaviour Nx.Defn.Compiler
+
+    @doc """
+    `Nx.Defn.jit/2` with this compiler.
+
+        iex> ExCubecl.jit(&Nx.add(&1, 1)).(Nx.tensor([1, 2])) |> Nx.to_list()
+        [2, 3]
+    """
+    @spec jit(function(), keyword()) :: function()
+    def jit(fun, opts \\ []), do: Nx.Defn.jit(fun, with_compiler(opts))
+
+    @doc "`Nx.Defn.jit_apply/3` with this compiler."
+    @spec jit_apply(function(), list(), keyword()) :: Nx.Container.t()
+    def jit_apply(fun, args, opts \\ []), do: Nx.Defn.jit_apply(fun, args, with_compiler(opts))
+
+    @doc "`Nx.Defn.compile/3` with this compiler. The result also runs on other nodes."
+    @spec compile(function(), list(), keyword()) :: function()
+    def compile(fun, templates, opts \\ []),
+      do: Nx.Defn.compile(fun, templates, with_compiler(opts))
+
+    @doc """
+    Shows how a function compiles for the given tensors or templates, without running it.
+
+        iex> explanation = ExCubecl.explain(&Nx.tanh(Nx.add(&1, 1)), [Nx.template({8}, :f32)])
+        iex> length(explanation.kernels)
+        1
+    """
+    @spec explain(function(), list(), keyword()) :: ExCubecl.Explanation.t()
+    def explain(fun, args, opts \\ []),
+      do: ExCubecl.Program.explain(ExCubecl.Defn.program(fun, args, opts))
+
+    @doc "Runs a function once, and gives the time and bytes of each kernel."
+    @spec profile(function(), list(), keyword()) :: ExCubecl.Profile.t()
+    defdelegate profile(fun, args, opts \\ []), to: ExCubecl.Defn
+
+    defp with_compiler(opts), do: Keyword.put(opts, :compiler, __MODULE__)
+
+    @impl true
+    defdelegate __jit__(key, vars, fun, args_list, opts), to: ExCubecl.Defn, as: :jit
+
+    @impl true
+    defdelegate __compile__(key, vars, fun, opts), to: ExCubecl.Defn, as: :compile
+
+    @impl true
+    def __to_backend__(opts), do: {ExCubecl.Backend, device: Device.resolve(opts)}
+
+    @impl true
+    def __partitions_options__(opts),
+      do: List.duplicate(opts, Keyword.get(opts, :max_concurrency, 1))
+
+    @impl true
+    @spec __shard_jit__(term(), term(), term(), term(), term(), keyword()) :: no_return()
+    def __shard_jit__(_key, _mesh, _vars, _fun, _args_list, _opts),
+      do: raise(ArgumentError, "sharding is not supported by ExCubecl")
   end
 end

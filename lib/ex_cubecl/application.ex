@@ -9,7 +9,11 @@ defmodule ExCubecl.Application do
     Supervisor.start_link(children(), strategy: :one_for_one, name: ExCubecl.Supervisor)
   end
 
-  defp children, do: []
+  if Code.ensure_loaded?(Nx) do
+    defp children, do: ExCubecl.Cache.children()
+  else
+    defp children, do: []
+  end
 
   defp configure_threads(nil), do: :ok
   defp configure_threads(count) when count in 1..1024, do: ExCubecl.Native.set_threads(count)

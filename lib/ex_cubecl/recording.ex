@@ -21,6 +21,12 @@ defmodule ExCubecl.Recording do
   @spec write(Program.t(), Path.t()) :: :ok
   def write(program, path), do: File.write!(path, encode(program))
 
+  if Code.ensure_loaded?(Nx) do
+    @doc "Traces `fun` and writes it. Each tensor or template of `args` is an input, in order."
+    @spec record(function(), list(), Path.t()) :: :ok
+    def record(fun, args, path), do: write(ExCubecl.Defn.program(fun, args, device: :cpu), path)
+  end
+
   @doc "Compiles a recording. Takes the options `:device` and `:optimize`."
   @spec decode(binary(), keyword()) :: Program.t()
   def decode(recording, opts \\ []) do

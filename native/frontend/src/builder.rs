@@ -184,7 +184,9 @@ impl Builder {
         }
         // A `Scalar` would not keep the payload of a narrow NaN.
         match (ty.len == 1).then(|| Scalar::read(&bytes, dtype)) {
-            Some(scalar) if !scalar.to_float(dtype.lane()).is_nan() => self.constant(scalar, dtype, shape),
+            Some(scalar) if !(dtype.is_narrow() && scalar.to_float(dtype.lane()).is_nan()) => {
+                self.constant(scalar, dtype, shape)
+            }
             _ => self.push(Op::Literal(bytes), &[], dtype, shape),
         }
     }

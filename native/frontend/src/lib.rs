@@ -1,8 +1,13 @@
 //! Builds graphs: by hand with a [`Builder`], or from a trace of an Nx function.
 
 mod builder;
+mod lower;
+pub mod trace;
+pub mod named;
 
 pub use builder::{Builder, Conv, DotAxes, MAX_NESTING, Operand, Padding, Tensor, Window};
+pub use lower::{MAX_TENSOR_BYTES, lower};
+pub use trace::Trace;
 
 /// Why a graph cannot be built.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -221,7 +221,7 @@ impl Builder {
     }
 
     /// The parts must cover `shape` without overlapping. Empty ones are left out.
-    fn assemble<'b>(
+    pub(crate) fn assemble<'b>(
         &'b self,
         parts: impl Iterator<Item = (Tensor<'b>, Layout)>,
         dtype: DType,

@@ -1,0 +1,282 @@
+defmodule ExCubecl.Backend do
+  @moduledoc """
+  An `Nx.Backend` whose tensors live in native memory, on a CPU or a GPU.
+
+      iex> tensor = Nx.tensor([1, 2, 3], backend: ExCubecl.Backend)
+      iex> tensor |> Nx.multiply(2) |> Nx.to_list()
+      [2, 4, 6]
+
+  Each operation is a graph of one node, compiled and cached like any other, so it gives the same
+  values as under `compiler: ExCubecl`. It runs on a GPU if any operand is there, and else on the CPU.
+
+  The one option is `:device`, as in `{ExCubecl.Backend, device: :gpu}`. See `ExCubecl.Device`.
+
+  With `config :ex_cubecl, inspect_device: true`, inspecting a tensor also shows where it is.
+  """
+
+  @behaviour Nx.Backend
+
+  alias ExCubecl.{Cache, Device, Elements, Format, Ops, Program, Storage, Versions}
+  alias ExCubecl.Defn.Tracer
+  alias Nx.Defn.{Composite, Expr}
+  alias Nx.Tensor, as: T
+
+  @enforce_keys [:ref, :device]
+  defstruct @enforce_keys
+
+  @type t :: %__MODULE__{ref: reference(), device: Device.t()}
+
+  @impl true
+  def init(opts) do
+    if opts[:device], do: Device.resolve(opts)
+    opts
+  end
+
+  @impl true
+  def from_binary(%T{type: type} = out, data, opts) do
+    device = Device.resolve(opts)
+    storage = Storage.from_binary(Elements.to_stored(data, type), Elements.dtype(type), device)
+    holding(out, storage, device)
+  end
+
+  @impl true
+  def constant(%T{shape: {}, type: {kind, bits} = type} = out, number, opts)
+      when (kind == :f and bits >= 32) or (kind in [:s, :u] and bits >= 8 and is_integer(number)),
+      do: from_binary(out, Elements.encode(number, type), opts)
+
+  # The number is an argument, so that one program serves every value.
+  def constant(out, number, opts) do
+    type = Elements.number_type(number, out.type)
+    arguments = [Elements.encode(number, type)]
+    hd(launch(:as_type, [{type, {}}], arguments, [out], Device.resolve(opts)))
+  end
+
+  @impl true
+  def eye(out, opts), do: hd(launch(:eye, [], [], [out], Device.resolve(opts)))
+
+  @impl true
+  def iota(out, axis, opts), do: hd(launch({:iota, axis}, [], [], [out], Device.resolve(opts)))
+
+  @impl true
+  def to_binary(%T{data: %{ref: ref}, type: type}, limit),
+    do: ref |> Storage.to_binary(0, limit * Elements.size(type)) |> Elements.from_stored(type)
+
+  @impl true
+  def to_batched(out, tensor, opts) do
+    {size, total} = {elem(out.shape, 0), elem(tensor.shape, 0)}
+    last = if opts[:leftover] == :repeat, do: total - 1, else: total - size
+
+    Stream.map(0..last//size, fn
+      start when start + size <= total ->
+        %{out | data: Nx.slice_along_axis(tensor, start, size).data}
+
+      start ->
+        tail = Nx.slice_along_axis(tensor, start, total - start)
+        concatenate(out, [tail, Nx.slice_along_axis(tensor, 0, start + size - total)], 0)
+    end)
+  end
+
+  @impl true
+  def inspect(%T{data: data} = tensor, %{limit: limit} = opts) do
+    binary = Nx.to_binary(tensor, if(limit == :infinity, do: [], else: [limit: limit + 1]))
+    elements = Nx.Backend.inspect(tensor, binary, opts)
+
+    if Application.get_env(:ex_cubecl, :inspect_device, false) do
+      Inspect.Algebra.line("ExCubecl.Backend<#{Format.device(data.device)}>", elements)
+    else
+      elements
+    end
+  end
+
+  @impl true
+  def backend_copy(%T{data: %{ref: ref}} = tensor, __MODULE__, opts) do
+    device = Device.resolve(opts)
+    holding(tensor, Storage.copy(ref, device), device)
+  end
+
+  def backend_copy(tensor, Nx.Tensor, opts), do: backend_copy(tensor, Nx.BinaryBackend, opts)
+
+  def backend_copy(tensor, backend, opts),
+    do: backend.from_binary(tensor, Nx.to_binary(tensor), opts)
+
+  @impl true
+  def backend_transfer(%T{data: %{ref: ref, device: device}} = tensor, backend, opts) do
+    if backend == __MODULE__ and node(ref) == node() and Device.resolve(opts) == device do
+      tensor
+    else
+      tap(backend_copy(tensor, backend, opts), fn _copy -> Storage.deallocate(ref) end)
+    end
+  end
+
+  @impl true
+  def backend_deallocate(%T{data: %{ref: ref}}), do: Storage.deallocate(ref)
+
+  @impl true
+  def to_pointer(%T{data: %{ref: ref}, type: type}, opts) do
+    check_pointer!(opts[:kind] || opts[:mode] || :local, type)
+    {address, size} = Storage.to_pointer(ref)
+    %Nx.Pointer{kind: :local, address: address, data_size: size}
+  end
+
+  @impl true
+  def from_pointer(%Nx.Pointer{} = pointer, type, shape, backend_opts, opts) do
+    check_pointer!(pointer.kind, type)
+    size = Nx.size(shape) * Elements.size(type)
+
+    if pointer.data_size != size do
+      raise ArgumentError,
+            "invalid pointer data_size for shape #{Kernel.inspect(shape)}, " <>
+              "expected: #{size}, got: #{Kernel.inspect(pointer.data_size)}"
+    end
+
+    if Device.resolve(Keyword.put_new(backend_opts, :device, :cpu)) != :cpu do
+      raise ArgumentError, "ExCubecl supports pointers only to host memory, with device: :cpu"
+    end
+
+    storage = Storage.from_pointer(pointer.address, size, Elements.dtype(type))
+    holding(Nx.template(shape, type, names: opts[:names]), storage, :cpu)
+  end
+
+  defp check_pointer!(:local, {_kind, bits}) when bits >= 8, do: :ok
+
+  defp check_pointer!(kind, type) do
+    raise ArgumentError,
+          "ExCubecl supports only :local pointers to types of whole bytes, " <>
+            "got: #{Kernel.inspect(kind)} and #{Nx.Type.to_string(type)}"
+  end
+
+  @impl true
+  def reshape(out, %T{data: %{ref: ref, device: device}}),
+    do: holding(out, Storage.share(ref), if(node(ref) == node(), do: device, else: :cpu))
+
+  @impl true
+  def squeeze(out, tensor, _axes), do: reshape(out, tensor)
+
+  @impl true
+  def reduce(out, tensor, initial, opts, fun) do
+    out = Versions.template(out)
+    jit(&Expr.reduce(out, &1, &2, opts, fun), [tensor, initial])
+  end
+
+  @impl true
+  def window_reduce(out, tensor, initial, sizes, opts, fun) do
+    out = Versions.template(out)
+    jit(&Expr.window_reduce(out, &1, &2, sizes, opts, fun), [tensor, initial])
+  end
+
+  @impl true
+  def triangular_solve(out, a, b, opts) do
+    check_diagonal!(a)
+    compute(:triangular_solve, out, [a, b, opts])
+  end
+
+  @impl true
+  def block(struct, out, args, fun) do
+    case Ops.block(struct, args) do
+      nil -> jit_default(struct, args, fun)
+      :solve -> solve(out, args)
+      op when is_tuple(out) -> op |> run(args, Tuple.to_list(out)) |> List.to_tuple()
+      op -> hd(run(op, args, [out]))
+    end
+  end
+
+  defp jit_default(struct, args, fun) do
+    {tensors, opts} = Enum.split_while(args, &(not is_list(&1)))
+    traced = fn tensors -> apply(fun, [struct | Tuple.to_list(tensors)] ++ opts) end
+    jit(traced, [List.to_tuple(tensors)], device(tensors))
+  end
+
+  # A singular matrix gives no finite solution, so only then is it worth factoring again.
+  defp solve(out, [a, _b] = args) do
+    [solution] = run(:solve, args, [out])
+    unbounded? = any?(&Nx.logical_or(Nx.is_nan(&1), Nx.is_infinity(&1)), solution)
+    if unbounded?, do: a |> Nx.LinAlg.lu() |> elem(2) |> check_diagonal!()
+    solution
+  end
+
+  defp check_diagonal!(matrix) do
+    if any?(&Nx.logical_and(Nx.eye(&1.shape), Nx.equal(&1, 0)), matrix) do
+      raise ArgumentError, "can't solve for singular matrix"
+    end
+  end
+
+  defp any?(test, tensor), do: Nx.to_number(jit(&Nx.any(test.(&1)), [tensor])) == 1
+
+  # Every other callback is one op of the table.
+  for {name, arity} <- Nx.Backend.behaviour_info(:callbacks) -- Module.definitions_in(__MODULE__) do
+    [out | args] = Macro.generate_arguments(arity, __MODULE__)
+
+    @impl true
+    def unquote(name)(unquote(out), unquote_splicing(args)),
+      do: compute(unquote(name), unquote(out), unquote(args))
+  end
+
+  @doc false
+  # What a program takes for a tensor of any backend.
+  @spec argument(T.t()) :: Program.argument()
+  def argument(%T{data: %__MODULE__{ref: ref}}), do: ref
+
+  def argument(%T{data: %Expr{}} = tensor) do
+    raise ArgumentError,
+          "cannot pass a tensor expression as argument to defn, got: #{Kernel.inspect(tensor)}"
+  end
+
+  def argument(%T{type: type} = tensor), do: Elements.to_stored(Nx.to_binary(tensor), type)
+
+  @doc false
+  # Gives each template of a container the next storage.
+  @spec fill(Nx.Container.t(), [Storage.t()], Device.t()) :: Nx.Container.t()
+  def fill(templates, storages, device) do
+    {filled, []} = Composite.traverse(templates, storages, &{holding(&1, hd(&2), device), tl(&2)})
+    filled
+  end
+
+  defp holding(out, storage, device), do: %{out | data: %__MODULE__{ref: storage, device: device}}
+
+  defp compute(name, out, args) do
+    {op, operands} = Ops.callback(name, args)
+    hd(run(op, operands, [out]))
+  end
+
+  # Indices are arguments too, so that one program serves every slice of a shape.
+  defp run(op, operands, outs) do
+    arguments =
+      Enum.map(operands, fn
+        index when is_integer(index) -> Elements.encode(index, {:s, 64})
+        tensor -> argument(tensor)
+      end)
+
+    launch(op, Enum.map(operands, &signature/1), arguments, outs, device(operands))
+  end
+
+  defp launch(op, inputs, arguments, outs, device) do
+    outputs = Enum.map(outs, &signature/1)
+
+    program =
+      Cache.fetch(Cache.Ops, {op, inputs, outputs, device}, fn ->
+        trace = Tracer.single(op, inputs, outputs)
+        {Program.compile(trace, device, true), Cache.weigh(:erlang.term_to_binary(trace))}
+      end)
+
+    :lists.zipwith(&holding(&1, &2, device), outs, Program.run(program, arguments))
+  end
+
+  defp signature(%T{type: type} = tensor), do: {type, Elements.shape(tensor)}
+  defp signature(index) when is_integer(index), do: {{:s, 64}, {}}
+
+  defp device([%T{data: %__MODULE__{device: {:gpu, _index} = gpu, ref: ref}} | _rest])
+       when node(ref) == node(),
+       do: gpu
+
+  defp device([_other | rest]), do: device(rest)
+  defp device([]), do: :cpu
+
+  defp jit(fun, tensors), do: jit(fun, tensors, device(tensors))
+
+  # An eager op only borrows its operands, whatever they are marked as.
+  defp jit(fun, args, device) do
+    args = for arg <- args, do: Composite.traverse(arg, &Versions.keep(Nx.to_tensor(&1)))
+    opts = [compiler: ExCubecl, device: device, optimize: true, on_conflict: :force]
+    Nx.Defn.jit_apply(fun, args, opts)
+  end
+end

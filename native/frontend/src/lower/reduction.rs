@@ -1,0 +1,122 @@
+//! Ops that look along axes: reductions, windows, scans and sorts.
+
+use excubecl_ir::{Axis, Binary, DType, Dims, Reduction, Routine, SortOutput};
+
+use super::elementwise::{binary, is_nan};
+use super::value::Value;
+use crate::trace::WindowAxis;
+use crate::{Padding, Tensor, Window};
+
+pub fn reduce<'b>(reduction: Reduction, a: Value<'b>, axes: &[usize]) -> Option<Value<'b>> {
+    match (a.is_complex(), reduction) {
+        (false, _) | (true, Reduction::Sum) => Some(a.map(|part| part.reduce(reduction, axes))),
+        (true, Reduction::Product) if a.re.is_empty() => Some(a.re.reduce(reduction, axes).into()),
+        (true, Reduction::Product) => {
+            let (mut rows, [mut len, _]) = as_rows(a, axes)?;
+            while len > 1 {
+                let slice = |start, len| rows.map(|part| part.slice_axis(0, start, len));
+                let pairs = binary(Binary::Multiply, slice(0, len / 2), slice(len / 2, len / 2))?;
+                rows = Value::map_all(&[pairs, slice(len - len % 2, len % 2)], |parts| {
+                    a.re.builder().concatenate(parts, 0)
+                });
+                len = len.div_ceil(2);
+            }
+            Some(rows)
+        }
+        (true, Reduction::Min | Reduction::Max) => None,
+    }
+}
+
+/// A matrix with a row for each index of `axes` and a column for each index of the others, and its shape.
+pub fn as_rows<'b>(a: Value<'b>, axes: &[usize]) -> Option<(Value<'b>, [usize; 2])> {
+    let shape = a.shape();
+    let (along, kept): (Dims, Dims) = (0..shape.len()).partition(|axis| axes.contains(axis));
+    let matrix = [&along, &kept].map(|axes| axes.iter().map(|&axis| shape[axis]).product());
+    (along.len() == axes.len()).then(|| (a.transpose(&[along, kept].concat()).reshape(&matrix), matrix))
+}
+
+/// The narrowest usual type that counts to `len`.
+pub fn index_type(len: usize) -> DType {
+    if i32::try_from(len).is_ok() { DType::S32 } else { DType::S64 }
+}
+
+/// A narrow float, rounded and widened. Otherwise one kernel might see it unrounded and another rounded,
+/// and no element would equal the extreme.
+fn settled(a: Tensor) -> Tensor {
+    let (dtype, wide) = (a.dtype(), a.dtype().lane().dtype());
+    if dtype.is_float() { a.cast(wide).cast(dtype).cast(wide) } else { a }
+}
+
+/// The first NaN wins over any number.
+pub fn arg_extreme(extreme: Reduction, a: Tensor, axis: Option<usize>, last: bool) -> Option<Tensor> {
+    let (a, axis) = axis.map_or_else(|| (a.reshape(&[a.len()]), 0), |axis| (a, axis));
+    let (a, shape) = (settled(a), a.shape());
+    let len = shape.get(axis).copied().filter(|&len| len > 0)?;
+    let positions = a.builder().iota(index_type(2 * len), &shape, Some(axis));
+    let is_extreme = a.equal(a.reduce_keeping(extreme, &[axis]));
+    if !last {
+        let is_chosen = if a.dtype().is_float() { is_extreme | is_nan(a) } else { is_extreme };
+        return Some(is_chosen.select(positions, (len - 1) as f64).reduce(Reduction::Min, &[axis]));
+    }
+    // Numbers rank after every NaN, and backwards.
+    let worst = (2 * len - 1) as f64;
+    let rank = is_nan(a).select(positions, is_extreme.select(worst - positions, worst)).reduce(Reduction::Min, &[axis]);
+    Some(rank.min(worst - rank))
+}
+
+/// Every window of the padded value, and the axes that run inside a window.
+pub fn windows<'b>(a: Value<'b>, fill: Value<'b>, axes: &[WindowAxis]) -> (Value<'b>, Dims) {
+    let split = |&(size, stride, dilation, low, high): &WindowAxis| {
+        (Window { size, stride, dilation }, Padding { low, high, interior: 0 })
+    };
+    let (windows, padding): (Vec<_>, Vec<_>) = axes.iter().map(split).unzip();
+    let windows = Value::map_all(&[a, fill], |parts| parts[0].pad(parts[1], &padding).windows(&windows));
+    (windows, (axes.len()..2 * axes.len()).collect())
+}
+
+/// Adds each element of `source` to `target` where its window of `a` is extreme. The last tie wins, and
+/// padding never does.
+pub fn window_scatter<'b>(
+    extreme: Reduction,
+    a: Tensor<'b>,
+    source: Tensor<'b>,
+    target: Tensor<'b>,
+    axes: &[WindowAxis],
+) -> Tensor<'b> {
+    let (builder, a) = (a.builder(), settled(a));
+    let fill = builder.constant(extreme.identity(a.dtype()), a.dtype(), &[]);
+    let (elements, inside) = windows(a.into(), fill.into(), axes);
+    let index = index_type(a.len());
+    let (positions, _) =
+        windows(builder.iota(index, &a.shape(), None).into(), builder.full(-1.0, index, &[]).into(), axes);
+    let is_chosen = elements.re.equal(elements.re.reduce_keeping(extreme, &inside)) | is_nan(elements.re);
+    let chosen = is_chosen.select(positions.re, -1.0).reduce(Reduction::Max, &inside);
+    target.reshape(&[target.len()]).scatter(chosen, source, &[0], true)
+}
+
+/// A scalar has one axis of one element.
+fn axis_of(shape: &[usize], axis: usize) -> Option<Axis> {
+    let shape = if shape.is_empty() { &[1] } else { shape };
+    let len = *shape.get(axis)?;
+    Some(Axis { outer: shape[..axis].iter().product(), len, inner: shape[axis + 1..].iter().product() })
+}
+
+pub fn scan(reduction: Reduction, a: Value, axis: usize, reverse: bool) -> Option<Value> {
+    let shape = a.shape();
+    let routine = Routine::Scan { reduction, axis: axis_of(&shape, axis)?, reverse };
+    let wide = a.cast(a.re.dtype().lane().dtype());
+    (!a.is_complex() || reduction == Reduction::Sum)
+        .then(|| wide.map(|part| part.builder().routine(routine.clone(), &[part], [&shape])[0]))
+}
+
+pub fn sort(a: Tensor, axis: usize, descending: bool, gives_indices: bool) -> Option<Tensor> {
+    let axis = axis_of(&a.shape(), axis)?;
+    let output = if gives_indices { SortOutput::Indices } else { SortOutput::Values };
+    Some(a.builder().routine(Routine::Sort { axis, descending, keep: axis.len, output }, &[a], [&a.shape()])[0])
+}
+
+pub fn top_k<'b>(a: Tensor<'b>, shape: &[usize]) -> Option<Vec<Value<'b>>> {
+    let axis = axis_of(&a.shape(), shape.len().checked_sub(1)?)?;
+    let routine = Routine::Sort { axis, descending: true, keep: *shape.last()?, output: SortOutput::Both };
+    Some(a.builder().routine(routine, &[a], [shape; 2]).map(Value::from).into())
+}

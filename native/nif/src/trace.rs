@@ -1,0 +1,26 @@
+//! Reads the term that the Elixir tracer makes: `{input_types, nodes, results}`.
+//!
+//! The term is flat, so decoding needs little stack however deep the graph is.
+
+use excubecl_frontend::trace::{Trace, TraceNode, tensor_types};
+use rustler::serde::from_term;
+use rustler::{ListIterator, Term};
+
+use crate::error::{Error, Result};
+
+pub fn decode(term: Term) -> Result<Trace> {
+    let (inputs, nodes, results): (Term, ListIterator, Term) =
+        term.decode().map_err(|_| Error::invalid("expected a trace to be {input_types, nodes, results}"))?;
+    let node = |(index, node)| part::<TraceNode>(node, format_args!("node {index}"));
+    Ok(Trace {
+        inputs: tensor_types(part(inputs, "an input type")?),
+        nodes: nodes.enumerate().map(node).collect::<Result<_>>()?,
+        results: part(results, "a result")?,
+    })
+}
+
+fn part<'a, T: serde::Deserialize<'a>>(term: Term<'a>, what: impl std::fmt::Display) -> Result<T> {
+    from_term(term).map_err(|cause| {
+        Error::invalid(format!("{what} of the trace is malformed, or has a negative or overflowing size: {cause}"))
+    })
+}
