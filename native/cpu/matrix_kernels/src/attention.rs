@@ -13,12 +13,14 @@ use excubecl_host::{Context, Input, OutOfMemory, Output, narrow};
 use excubecl_ir::{Attention, DType, Lane, Layout, Type};
 
 use crate::axes::{Parts, Steps};
+use crate::dots::{self, Dots};
+use crate::gather::Source;
 use crate::operand::{Operand, Reader, Region};
+use crate::stored::RunLoop;
 use crate::tasks::{Shared, is_balanced, share, threads_for};
-use crate::tile::{Lines, MAX_TERMS, Panels, Sums, TILE_ROWS};
+use crate::tile::{self, Lines, MAX_TERMS, Panels, Sums, TILE_ROWS};
 use crate::vector::{MAX_LANES, Widths};
 use crate::workspace::{Buffer, Workspace};
-use crate::{dots, tile};
 use softmax::{Running, Scores};
 
 /// Queries that share one copy of the keys and values.
@@ -91,7 +93,7 @@ impl AttentionPlan {
 /// One block of keys, in the form that the first product reads.
 #[derive(Clone, Copy)]
 enum Keys<'a> {
-    Lines(Lines<'a, f32>),
+    Lines(Source<'a>),
     Panels(Panels<f32>),
 }
 
@@ -142,7 +144,7 @@ impl<'a> Worker<'a> {
         for keys in Parts::within(plan.key.lines.len, 4 * MAX_LANES, MAX_TERMS).from(0) {
             let region = Region { batch, lines: keys.clone(), depth: 0..depth };
             let key_block = match plan.uses_dots {
-                true => Keys::Lines(self.key.lines(&region, true)?),
+                true => Keys::Lines(self.key.stored_lines(&region)?),
                 false => Keys::Panels(self.key.panels(&region, is_few)?),
             };
             let values = self.value.panels(&Region { batch, lines: 0..width, depth: keys.clone() }, is_few)?;
@@ -184,7 +186,15 @@ unsafe fn score(level: Level, queries: Lines<f32>, keys: Keys, mut scores: Sums<
         // SAFETY: the caller's promise. A part is at least a vector long if the whole depth is.
         unsafe {
             match keys {
-                Keys::Lines(keys) => dots::multiply(level, queries, Lines { depth: &keys.depth[part], ..keys }, scores),
+                Keys::Lines(keys) => {
+                    let (many, Sums { start, stride, add, .. }) =
+                        (Source { columns: &keys.columns[part], ..keys }, scores);
+                    f32::run_loop(
+                        level,
+                        keys.dtype,
+                        &Dots { few: queries, many, results: start, steps: [stride, 1], add },
+                    )
+                }
                 Keys::Panels(keys) => tile::multiply(level, queries, keys.skip(part.start, 0), 0, scores),
             }
         }

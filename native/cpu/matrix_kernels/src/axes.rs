@@ -25,6 +25,10 @@ impl Axes {
         Axes { outer, run, stride, len: layout.len() }
     }
 
+    pub fn last_two(&self) -> Option<[(usize, isize); 2]> {
+        Some([*self.outer.last()?, (self.run, self.stride)])
+    }
+
     #[inline]
     pub fn offset(&self, index: usize) -> isize {
         if index < self.run {
@@ -42,6 +46,17 @@ impl Axes {
     #[inline]
     fn rest_of_run(&self, index: usize) -> usize {
         self.run - if index < self.run { index } else { index % self.run }
+    }
+
+    /// Cuts the range wherever the innermost axis starts again.
+    #[inline]
+    pub fn runs(&self, mut range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let mut len = self.rest_of_run(range.start);
+        std::iter::from_fn(move || {
+            let run = range.start..range.end.min(range.start + len);
+            (range.start, len) = (run.end, self.run);
+            (!run.is_empty()).then_some(run)
+        })
     }
 
     #[inline]
@@ -78,11 +93,9 @@ impl Table {
     fn fill(&mut self, axes: &Axes, range: &Range<usize>) {
         self.range = range.clone();
         self.offsets.clear();
-        let mut index = range.start;
-        while index < range.end {
-            let (first, count) = (axes.offset(index), axes.rest_of_run(index).min(range.end - index));
-            self.offsets.extend((0..count as isize).map(|at| first + at * axes.stride));
-            index += count;
+        for run in axes.runs(range.clone()) {
+            let first = axes.offset(run.start);
+            self.offsets.extend((0..run.len() as isize).map(|at| first + at * axes.stride));
         }
     }
 }

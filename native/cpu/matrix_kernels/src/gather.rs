@@ -2,13 +2,12 @@
 
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
-use half::{bf16, f16};
 
-use excubecl_host::dispatch;
 use excubecl_ir::DType;
 
-use crate::tile::Panels;
-use crate::vector::{MAX_LANES, Real, Vector, Widths, load, panel_vectors, store};
+use crate::stored::{Loop, Stored, is_readable};
+use crate::tile::{Lines, Panels};
+use crate::vector::{MAX_LANES, Real, Vector, Widths, panel_vectors, store};
 
 /// A matrix whose element `(i, j)` is `rows[i] + columns[j]` elements past `start`.
 #[derive(Clone, Copy)]
@@ -19,33 +18,34 @@ pub struct Source<'a> {
     pub columns: &'a [isize],
 }
 
+impl<'a, T: Real> From<Lines<'a, T>> for Source<'a> {
+    fn from(Lines { start, lines, depth }: Lines<'a, T>) -> Self {
+        Source { start: start.cast(), dtype: T::DTYPE, rows: lines, columns: depth }
+    }
+}
+
 /// Fills `to` with `source`. The lanes past the last column get zeros.
 ///
 /// # Safety
 /// Every element of `source` can be read, and `to` has room for them in whole vectors.
 pub unsafe fn gather<T: Real>(level: Level, widths: Widths, source: Source, to: Panels<T>) {
     use DType::*;
-    let singles = Panels { start: to.start.cast::<f32>(), step: to.step, panel_step: to.panel_step };
     // SAFETY: the caller's promise, with each element read as the type that it is stored as.
     unsafe {
-        match (source.dtype, T::DTYPE) {
-            (from, to_type) if from == to_type => dispatch!(level, simd => by_vectors::<_, T, T>(simd, source, to)),
-            (BF16, F32) => dispatch!(level, simd => by_vectors::<_, f32, bf16>(simd, source, singles)),
-            (F16, F32) => dispatch!(level, simd => by_vectors::<_, f32, f16>(simd, source, singles)),
-            (S8 | S4 | S2, F32) => dispatch!(level, simd => by_vectors::<_, f32, i8>(simd, source, singles)),
-            (U8 | U4 | U2, F32) => dispatch!(level, simd => by_vectors::<_, f32, u8>(simd, source, singles)),
-            (S8 | S4 | S2, _) => by_elements(source, to, widths, |x: i8| x.into()),
-            (U8 | U4 | U2, _) => by_elements(source, to, widths, |x: u8| x.into()),
-            (S16, _) => by_elements(source, to, widths, |x: i16| x.into()),
-            (U16, _) => by_elements(source, to, widths, |x: u16| x.into()),
-            (S32, _) => by_elements(source, to, widths, |x: i32| x.into()),
-            (U32, _) => by_elements(source, to, widths, |x: u32| x.into()),
-            (S64, _) => by_elements(source, to, widths, |x: i64| x as f64),
-            (U64, _) => by_elements(source, to, widths, |x: u64| x as f64),
-            (F32, _) => by_elements(source, to, widths, |x: f32| x.into()),
-            (F64, _) => by_elements(source, to, widths, |x: f64| x),
-            (F16 | BF16, _) => by_elements(source, to, widths, |x: u16| source.dtype.decode(x.into()).into()),
-            (F8E5M2 | F8E4M3, _) => by_elements(source, to, widths, |x: u8| source.dtype.decode(x.into()).into()),
+        match source.dtype {
+            dtype if is_readable(dtype, T::DTYPE) => T::run_loop(level, dtype, &ByVectors(source, to)),
+            S8 | S4 | S2 => by_elements(source, to, widths, |x: i8| x.into()),
+            U8 | U4 | U2 => by_elements(source, to, widths, |x: u8| x.into()),
+            S16 => by_elements(source, to, widths, |x: i16| x.into()),
+            U16 => by_elements(source, to, widths, |x: u16| x.into()),
+            S32 => by_elements(source, to, widths, |x: i32| x.into()),
+            U32 => by_elements(source, to, widths, |x: u32| x.into()),
+            S64 => by_elements(source, to, widths, |x: i64| x as f64),
+            U64 => by_elements(source, to, widths, |x: u64| x as f64),
+            F32 => by_elements(source, to, widths, |x: f32| x.into()),
+            F64 => by_elements(source, to, widths, |x: f64| x),
+            F16 | BF16 => by_elements(source, to, widths, |x: u16| source.dtype.decode(x.into()).into()),
+            F8E5M2 | F8E4M3 => by_elements(source, to, widths, |x: u8| source.dtype.decode(x.into()).into()),
         }
     }
 }
@@ -65,74 +65,6 @@ unsafe fn by_elements<T: Real, E: Copy>(source: Source, to: Panels<T>, widths: W
     }
 }
 
-/// A type that can be widened to `T` a vector at a time.
-trait Stored<T: Real>: Copy {
-    fn widen(self) -> T;
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(simd: S, from: *const Self) -> Vector<S, T> {
-        Vector::<S, T>::from_fn(
-            simd,
-            // SAFETY: the caller has a whole vector at `from`.
-            #[inline(always)]
-            |lane| unsafe { (*from.add(lane)).widen() },
-        )
-    }
-}
-
-impl<T: Real> Stored<T> for T {
-    #[inline(always)]
-    fn widen(self) -> T {
-        self
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(simd: S, from: *const T) -> Vector<S, T> {
-        // SAFETY: the caller has a whole vector at `from`.
-        unsafe { load(simd, from) }
-    }
-}
-
-impl Stored<f32> for i8 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self.into()
-    }
-}
-
-impl Stored<f32> for u8 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self.into()
-    }
-}
-
-impl Stored<f32> for bf16 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-}
-
-impl Stored<f32> for f16 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self.to_f32()
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(simd: S, from: *const f16) -> S::f32s {
-        // SAFETY: the caller has a whole vector at `from`.
-        let bits = S::u32s::from_fn(simd, |lane| unsafe { (*from.add(lane)).to_bits().into() });
-        let magnitude = bits & 0x7fff;
-        let rebiased = (magnitude << 13) + (112 << 23);
-        let normal = magnitude.simd_ge(0x7c00).select(rebiased + (112 << 23), rebiased);
-        // With the least normal exponent, a subnormal is too large by exactly the least normal number.
-        let subnormal = (rebiased + (1 << 23)).bitcast::<S::f32s>() - f16::MIN_POSITIVE.to_f32_const();
-        (magnitude.simd_lt(0x400).select(subnormal.bitcast(), normal) | (bits ^ magnitude) << 16).bitcast()
-    }
-}
-
 /// Whether the offsets are `len` neighbours.
 #[inline(always)]
 fn is_run(offsets: &[isize], len: usize) -> bool {
@@ -140,22 +72,27 @@ fn is_run(offsets: &[isize], len: usize) -> bool {
 }
 
 /// Goes through square blocks, along whichever axis is closer together in memory.
-#[inline(always)]
-unsafe fn by_vectors<S: Simd, T: Real, E: Stored<T>>(simd: S, source: Source, to: Panels<T>) {
-    let lanes = Vector::<S, T>::LEN;
-    let Source { rows, columns, .. } = source;
-    let gap = |offsets: &[isize]| offsets.get(1).map_or(usize::MAX, |second| second.abs_diff(offsets[0]));
-    let along_rows = gap(columns) <= gap(rows);
-    let (outer, inner) = if along_rows { (rows.len(), columns.len()) } else { (columns.len(), rows.len()) };
-    for outer in 0..outer.div_ceil(lanes) {
-        for inner in 0..inner.div_ceil(lanes) {
-            let (down, across) = if along_rows { (outer, inner) } else { (inner, outer) };
-            let rows = &rows[down * lanes..rows.len().min((down + 1) * lanes)];
-            let columns = &columns[across * lanes..columns.len().min((across + 1) * lanes)];
-            let panel = to.skip(down * lanes, across / panel_vectors::<S>()).start;
-            let first = panel.wrapping_add(across % panel_vectors::<S>() * lanes);
-            // SAFETY: the block is part of what the caller vouches for.
-            unsafe { copy_block::<S, T, E>(simd, source.start.cast(), rows, columns, first, to.step) };
+struct ByVectors<'a, T>(Source<'a>, Panels<T>);
+
+impl<T: Real> Loop<T> for ByVectors<'_, T> {
+    #[inline(always)]
+    unsafe fn run<S: Simd, E: Stored<T>>(&self, simd: S) {
+        let ByVectors(source, to) = *self;
+        let lanes = Vector::<S, T>::LEN;
+        let Source { rows, columns, .. } = source;
+        let gap = |offsets: &[isize]| offsets.get(1).map_or(usize::MAX, |second| second.abs_diff(offsets[0]));
+        let along_rows = gap(columns) <= gap(rows);
+        let (outer, inner) = if along_rows { (rows.len(), columns.len()) } else { (columns.len(), rows.len()) };
+        for outer in 0..outer.div_ceil(lanes) {
+            for inner in 0..inner.div_ceil(lanes) {
+                let (down, across) = if along_rows { (outer, inner) } else { (inner, outer) };
+                let rows = &rows[down * lanes..rows.len().min((down + 1) * lanes)];
+                let columns = &columns[across * lanes..columns.len().min((across + 1) * lanes)];
+                let panel = to.skip(down * lanes, across / panel_vectors::<S>()).start;
+                let first = panel.wrapping_add(across % panel_vectors::<S>() * lanes);
+                // SAFETY: the block is part of what the caller vouches for.
+                unsafe { copy_block::<S, T, E>(simd, source.start.cast(), rows, columns, first, to.step) };
+            }
         }
     }
 }

@@ -10,10 +10,14 @@ mod axes;
 mod dots;
 mod gather;
 mod operand;
+mod packed;
 mod product;
+mod stored;
+mod stream;
 mod tasks;
 mod tile;
 mod vector;
+mod winograd;
 mod workspace;
 
 pub use attention::AttentionPlan;

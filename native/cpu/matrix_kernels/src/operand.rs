@@ -10,6 +10,7 @@ use excubecl_ir::{DType, Layout};
 
 use crate::axes::{Axes, Steps, Table};
 use crate::gather::{Source, gather};
+use crate::stored::is_readable;
 use crate::tile::{Lines, Panels};
 use crate::vector::{Real, Widths};
 use crate::workspace::Buffer;
@@ -83,16 +84,11 @@ impl<'a, T: Real> Reader<'a, T> {
         self.bytes.as_ptr().wrapping_offset(self.position(batch) * self.operand.dtype.size() as isize)
     }
 
-    /// Whether [`Reader::lines`] can give contiguous lines without a copy.
-    #[inline]
-    pub fn has_contiguous_lines(&self, region: &Region) -> bool {
-        self.operand.dtype == T::DTYPE && self.operand.depth.is_contiguous(&region.depth)
-    }
-
     /// The region as lines, which are contiguous if that is asked for.
     #[inline]
     pub fn lines(&mut self, region: &Region, contiguous: bool) -> Result<Lines<'_, T>, OutOfMemory> {
-        let in_place = if contiguous { self.has_contiguous_lines(region) } else { self.operand.dtype == T::DTYPE };
+        let in_place =
+            self.operand.dtype == T::DTYPE && (!contiguous || self.operand.depth.is_contiguous(&region.depth));
         let (start, operand, space) = (self.start(region.batch), self.operand, &mut *self.space);
         let lines = space.lines.of(&operand.lines, &region.lines);
         let depth = space.depth.of(&operand.depth, &region.depth);
@@ -107,6 +103,25 @@ impl<'a, T: Real> Reader<'a, T> {
         unsafe { gather(self.level, self.widths, source, Panels::row_major(copy, step as isize, widths)) };
         let (lines, depth) = (space.copied_lines.of(step, lines.len()), space.copied_depth.of(1, depth.len()));
         Ok(Lines { start: copy, lines, depth })
+    }
+
+    /// The region with a row for each line, contiguous and of a type that inner loops read.
+    #[inline]
+    pub fn stored_lines(&mut self, region: &Region) -> Result<Source<'_>, OutOfMemory> {
+        if !is_readable(self.operand.dtype, T::DTYPE) || !self.operand.depth.is_contiguous(&region.depth) {
+            return self.lines(region, true).map(Source::from);
+        }
+        let (start, operand) = (self.start(region.batch), self.operand);
+        let rows = self.space.lines.of(&operand.lines, &region.lines);
+        Ok(Source { start, dtype: operand.dtype, rows, columns: self.space.depth.of(&operand.depth, &region.depth) })
+    }
+
+    /// The region where it lies, with a row for each step of the depth.
+    #[inline]
+    pub fn stored_rows(&mut self, region: &Region) -> Source<'_> {
+        let (start, operand) = (self.start(region.batch), self.operand);
+        let rows = self.space.depth.of(&operand.depth, &region.depth);
+        Source { start, dtype: operand.dtype, rows, columns: self.space.lines.of(&operand.lines, &region.lines) }
     }
 
     /// The region as panels, which are left where they lie if `in_place` allows it and they have that form.
@@ -141,10 +156,7 @@ impl<'a, T: Real> Reader<'a, T> {
     /// # Safety
     /// `to` has room for the region.
     pub unsafe fn pack(&mut self, region: &Region, to: Panels<T>) {
-        let (start, operand) = (self.start(region.batch), self.operand);
-        let rows = self.space.depth.of(&operand.depth, &region.depth);
-        let columns = self.space.lines.of(&operand.lines, &region.lines);
         // SAFETY: the region is inside the input, and the caller has made room.
-        unsafe { gather(self.level, self.widths, Source { start, dtype: operand.dtype, rows, columns }, to) }
+        unsafe { gather(self.level, self.widths, self.stored_rows(region), to) }
     }
 }

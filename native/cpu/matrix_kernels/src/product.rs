@@ -1,6 +1,5 @@
 //! Plans a batch of matrix products: which inner loop computes it, and how it is cut into tasks.
 
-mod packed;
 mod run;
 mod summer;
 
@@ -9,11 +8,13 @@ use excubecl_host::{Context, Input, OutOfMemory, Output};
 use excubecl_ir::{Lane, Product, Role, Type};
 
 use crate::axes::Parts;
-use crate::dots;
 use crate::operand::Operand;
+use crate::stored::is_readable;
 use crate::tasks::is_balanced;
 use crate::tile::{MAX_TERMS, TILE_ROWS};
 use crate::vector::{MAX_LANES, Widths};
+use crate::winograd::Winograd;
+use crate::{dots, stream};
 
 /// Columns of a block. Its panels, and the next ones being prefetched, take half of a 512 KB cache.
 const BLOCK_COLUMNS: usize = 128;
@@ -21,12 +22,12 @@ const BLOCK_COLUMNS: usize = 128;
 const BLOCK_LEN: usize = 192 * BLOCK_COLUMNS;
 /// Keeps the offset table of a narrow block small.
 const MAX_BLOCK_ROWS: usize = 128 * TILE_ROWS;
-/// Rows of the right operand that [`Method::Stream`] reads side by side.
-const STREAMS: usize = 16;
 /// A right operand of up to this many bytes is near enough for any order of reading.
 const SMALL_BYTES: usize = 32 << 10;
 /// A result of up to this many elements may be too few tasks, so its depth is shared out as well.
 const SMALL_RESULT: usize = 128 * 128;
+/// The shortest run of columns that is worth streaming.
+const MIN_STREAM: usize = 64;
 const MAX_SEGMENTS: usize = 16;
 const MIN_SEGMENT_DEPTH: usize = 4 * MAX_TERMS;
 
@@ -34,7 +35,7 @@ const MIN_SEGMENT_DEPTH: usize = 4 * MAX_TERMS;
 enum Method {
     /// The micro-kernel on cache-sized blocks.
     Tiles,
-    /// For a few rows: the micro-kernel on thin, wide blocks, which reads the right operand in memory order.
+    /// For a few rows, when the right operand is contiguous along its columns.
     Stream,
     /// For a few rows or columns, when the larger operand is contiguous along the depth.
     Dots,
@@ -49,6 +50,8 @@ pub struct ProductPlan {
     method: Method,
     /// Parts of the depth whose sums are made apart, and added at the end.
     segments: Parts,
+    /// A quicker way, which is tried first.
+    winograd: Option<Box<Winograd>>,
     epilogue: FusedPlan,
     /// The output and offset at which the results are stored densely and unchanged, if that is the whole epilogue.
     plain_store: Option<(usize, usize)>,
@@ -86,9 +89,10 @@ impl ProductPlan {
             (is_dense && keeps_type).then_some((access.operand, access.layout.offset))
         });
         ProductPlan {
-            method: choose_method(&left, &right),
+            method: choose_method(&left, &right, product.lane),
             segments: choose_segments(&left, &right),
             cost: estimate(&left, &right, product.lane).saturating_add(epilogue.cost()),
+            winograd: Winograd::new(product, inputs).map(Box::new),
             lane: product.lane,
             left,
             right,
@@ -105,19 +109,21 @@ impl ProductPlan {
 
     /// The operands have the types that it was planned for.
     pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
+        if let Some(winograd) = &self.winograd
+            && winograd.run(context, &self.epilogue, inputs, outputs)?
+        {
+            return Ok(());
+        }
         match self.lane {
             Lane::F64 => run::run::<f64>(self, context, inputs, outputs),
             _ => run::run::<f32>(self, context, inputs, outputs),
         }
     }
 
-    /// How much of the depth one call of the inner loop covers, at most.
-    fn depth_per_call(&self, widths: Widths) -> usize {
-        match self.method {
-            Method::Tiles => MAX_TERMS,
-            Method::Stream => STREAMS,
-            Method::Dots => MAX_TERMS * widths.vector,
-        }
+    /// The room that the inner loop needs for a row of this many results.
+    #[inline]
+    fn padded(&self, widths: Widths, columns: usize) -> usize {
+        if self.method == Method::Tiles { widths.padded(columns) } else { columns }
     }
 
     fn blocks(&self, widths: Widths, threads: usize) -> Blocks {
@@ -142,6 +148,10 @@ impl ProductPlan {
             blocks.batches = Parts::within(batch, 1, per_block);
         }
         while !is_balanced(blocks.count() * self.segments.count, threads) && blocks.batches.count == batch {
+            // Memory delivers long runs best, so a stream is cut no finer than one task for each thread.
+            if self.method == Method::Stream && (blocks.count() * self.segments.count).is_multiple_of(threads) {
+                break;
+            }
             if blocks.columns.can_split(BLOCK_COLUMNS / 2) {
                 blocks.columns.count += 1;
             } else if blocks.rows.can_split(2 * TILE_ROWS) {
@@ -156,14 +166,19 @@ impl ProductPlan {
     }
 }
 
-fn choose_method(left: &Operand, right: &Operand) -> Method {
+fn choose_method(left: &Operand, right: &Operand, lane: Lane) -> Method {
     let (rows, columns) = (left.lines.len, right.lines.len);
     let larger = if rows > columns { left } else { right };
     let runs_along_depth = larger.depth.stride == 1 && larger.depth.run >= dots::MIN_DEPTH;
-    let is_small = (columns * right.depth.len).saturating_mul(right.dtype.size()) <= SMALL_BYTES;
+    let is_small = right.dtype == lane.dtype() && columns * right.depth.len <= SMALL_BYTES / lane.size();
     if rows.min(columns) <= dots::MAX_FEW && runs_along_depth {
         Method::Dots
-    } else if rows <= TILE_ROWS && right.lines.stride == 1 && right.lines.run >= BLOCK_COLUMNS && !is_small {
+    } else if rows <= stream::MAX_ROWS
+        && right.lines.stride == 1
+        && right.lines.run >= MIN_STREAM
+        && is_readable(right.dtype, lane.dtype())
+        && !is_small
+    {
         Method::Stream
     } else {
         Method::Tiles

@@ -11,7 +11,7 @@ use fearless_simd::prelude::*;
 
 use excubecl_host::dispatch;
 
-use crate::vector::{CACHE_LINE, Real, Vector, Widths, load, panel_vectors, prefetch, store};
+use crate::vector::{CACHE_LINE, Real, Vector, Widths, load, opaque, panel_vectors, prefetch, store};
 
 pub const TILE_ROWS: usize = 6;
 
@@ -167,7 +167,7 @@ unsafe fn multiply_tile<S: Simd, T: Real, const ROWS: usize, const VECTORS: usiz
     unsafe {
         for turn in turns {
             prefetch(ahead);
-            ahead = ahead.wrapping_byte_add(strip.ahead_step);
+            ahead = opaque(ahead.wrapping_byte_add(strip.ahead_step));
             for &at in turn {
                 add_terms(simd, &mut tile, rows, at, &mut right);
             }
@@ -215,5 +215,5 @@ unsafe fn add_terms<S: Simd, T: Real, const ROWS: usize, const VECTORS: usize>(
             *sum = factor.mul_add(element, *sum);
         }
     }
-    *right = right.skip(1, 0);
+    right.start = opaque(right.skip(1, 0).start);
 }

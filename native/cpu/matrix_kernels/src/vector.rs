@@ -6,12 +6,16 @@ use fearless_simd::{Level, SimdFloatElement};
 use excubecl_host::dispatch;
 use excubecl_ir::DType;
 
+use crate::stored::RunLoop;
+
 /// The most lanes that a vector has: f32 on AVX-512.
 pub const MAX_LANES: usize = 16;
+/// The most elements that a row of a panel has.
+pub const MAX_PANEL: usize = 4 * MAX_LANES;
 pub const CACHE_LINE: usize = 64;
 
 /// A type that sums are computed in.
-pub trait Real: SimdFloatElement + Into<f64> + Send + Sync + 'static {
+pub trait Real: SimdFloatElement + RunLoop + Into<f64> + Send + Sync + 'static {
     const DTYPE: DType;
 
     fn from_f64(value: f64) -> Self;
@@ -74,7 +78,7 @@ impl Widths {
 #[inline(always)]
 pub unsafe fn load<S: Simd, V: SimdBase<S>>(simd: S, from: *const V::Element) -> V {
     // SAFETY: the caller's promise.
-    V::from_slice(simd, unsafe { std::slice::from_raw_parts(from, V::LEN) })
+    V::load_array(simd, unsafe { from.cast::<V::Array>().read_unaligned() })
 }
 
 /// # Safety
@@ -83,6 +87,19 @@ pub unsafe fn load<S: Simd, V: SimdBase<S>>(simd: S, from: *const V::Element) ->
 pub unsafe fn store<S: Simd, V: SimdBase<S>>(vector: V, to: *mut V::Element) {
     // SAFETY: the caller's promise; a vector is its lanes, in order.
     unsafe { to.cast::<V::Array>().write_unaligned(vector.to_array()) }
+}
+
+/// Hides where a pointer came from. The optimiser would otherwise keep a register for each multiple of a stride
+/// in an unrolled loop, and run out of them.
+#[inline(always)]
+pub fn opaque<T>(pointer: *mut T) -> *mut T {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    let pointer = pointer.map_addr(|mut address| {
+        // SAFETY: the assembly is empty.
+        unsafe { std::arch::asm!("/* {0} */", inout(reg) address, options(nomem, nostack, preserves_flags)) };
+        address
+    });
+    pointer
 }
 
 /// Asks for the cache line at any address, valid or not, to be brought near.

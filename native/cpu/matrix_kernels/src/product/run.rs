@@ -6,10 +6,10 @@ use std::sync::Arc;
 use excubecl_fused_kernels::{Block, Epilogue};
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 
-use super::packed::Packed;
 use super::summer::{Piece, Summer};
 use super::{Blocks, Method, ProductPlan, SMALL_BYTES};
 use crate::operand::Reader;
+use crate::packed::Packed;
 use crate::tasks::{Shared, share, threads_for};
 use crate::vector::{Real, Widths};
 use crate::workspace::Workspace;
@@ -28,7 +28,7 @@ struct Run<'a, T> {
     widths: Widths,
     blocks: Blocks,
     packed: Option<Arc<Packed>>,
-    /// Where the inner loops can write the whole result themselves, with its rows padded to whole vectors.
+    /// Where the inner loops can write the whole result themselves, with its rows padded.
     /// The result of each segment follows that of the one before.
     direct: Option<Shared<T>>,
 }
@@ -44,12 +44,12 @@ pub fn run<T: Real>(
     let packed = pack::<T>(plan, context, &inputs[usize::from(!plan.is_swapped)], &blocks)?;
     let mut run = Run::<T> { plan, context, inputs, outputs, widths, blocks, packed, direct: None };
     let (rows, columns) = (plan.left.batch.len * plan.left.lines.len, plan.right.lines.len);
-    let segment_len = rows * widths.padded(columns);
+    let segment_len = rows * plan.padded(widths, columns);
     let mut partial_sums = None;
     if plan.segments.count > 1 {
         let room = partial_sums.insert(Scratch::new(plan.segments.count * segment_len * size_of::<T>())?);
         run.direct = Some(Shared(room.start().cast()));
-    } else if let Some((output, offset)) = plan.plain_store.filter(|_| widths.padded(columns) == columns) {
+    } else if let Some((output, offset)) = plan.plain_store.filter(|_| plan.padded(widths, columns) == columns) {
         run.direct = Some(Shared(outputs[output].as_ptr().cast::<T>().wrapping_add(offset)));
     }
     share(context, threads, run.blocks.count() * plan.segments.count, &|space, tasks| run.work(space, tasks))?;
@@ -115,12 +115,12 @@ impl<'a, T: Real> Run<'a, T> {
             let rows = first_row..first_row + batches.len() * piece.rows.len();
             let (start, stride) = match &self.direct {
                 Some(result) => {
-                    let stride = self.widths.padded(plan.right.lines.len);
+                    let stride = self.plan.padded(self.widths, plan.right.lines.len);
                     let row = segment * plan.left.batch.len * plan.left.lines.len + first_row;
                     (result.at(row * stride + piece.columns.start), stride)
                 }
                 None => {
-                    let stride = self.widths.padded(piece.columns.len());
+                    let stride = self.plan.padded(self.widths, piece.columns.len());
                     (block.reserve::<T>(rows.len() * stride)?, stride)
                 }
             };
@@ -152,7 +152,7 @@ impl<'a, T: Real> Run<'a, T> {
     /// Takes finished sums to the outputs. Rows are counted through all the matrices.
     ///
     /// # Safety
-    /// `start` holds these rows, padded to whole vectors, and no other thread finishes the same elements.
+    /// `start` holds these rows, padded, and no other thread finishes the same elements.
     unsafe fn finish(
         &self,
         epilogue: &mut Option<Epilogue<'a>>,
@@ -161,7 +161,8 @@ impl<'a, T: Real> Run<'a, T> {
         columns: Range<usize>,
     ) {
         let pitch = self.plan.right.lines.len;
-        let (first, mut row_stride) = (rows.start * pitch + columns.start, self.widths.padded(columns.len()));
+        let (first, mut row_stride) =
+            (rows.start * pitch + columns.start, self.plan.padded(self.widths, columns.len()));
         let (rows, columns) = (rows.len(), columns.len());
         // SAFETY: the caller's promise; the outputs were verified to hold every result.
         unsafe {

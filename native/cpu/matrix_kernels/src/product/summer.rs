@@ -6,23 +6,21 @@ use fearless_simd::Level;
 
 use excubecl_host::OutOfMemory;
 
-use super::packed::Packed;
 use super::{Method, ProductPlan, SMALL_BYTES};
 use crate::axes::Parts;
+use crate::dots::Dots;
 use crate::operand::{Reader, Region};
-use crate::tile::{Sums, TILE_ROWS};
+use crate::packed::Packed;
+use crate::stream::{self, Stream};
+use crate::tile::{self, MAX_TERMS, Sums, TILE_ROWS};
 use crate::vector::{MAX_LANES, Real, Widths};
 use crate::workspace::Buffer;
-use crate::{dots, tile};
 
 /// Calls of the inner loop that add into the same sums. Longer depths carry on in f64, to bound the error.
 const MAX_CALLS: usize = 48;
 
 /// From this many panels on, a copy of a left operand that is strided along the depth pays for itself.
 const MIN_PANELS_TO_COPY: usize = 3;
-
-/// Lines that [`Method::Dots`] takes at a time when it has to copy them, so that the copy stays in cache.
-const COPIED_LINES: usize = 8;
 
 /// Part of one matrix of the result, and the part of the depth to sum.
 pub struct Piece {
@@ -47,26 +45,37 @@ impl<T: Real> Summer<'_, T> {
     /// Writes the piece's rows `stride` apart.
     ///
     /// # Safety
-    /// The piece is inside the product, and `to` has room for its rows in whole vectors.
+    /// The piece is inside the product, and `to` has room for its rows as [`ProductPlan::padded`] has them.
     #[inline]
     pub unsafe fn sum(&mut self, piece: &Piece, to: *mut T, stride: usize) -> Result<(), OutOfMemory> {
-        let per_call = self.plan.depth_per_call(self.widths);
+        let (per_call, max_depth) = self.limits();
         let sums = Sums { start: to, stride, columns: piece.columns.len(), add: false };
         // SAFETY: the caller's promise.
         unsafe {
-            match piece.depth.len() <= per_call * MAX_CALLS {
+            match piece.depth.len() <= max_depth {
                 true => self.sum_short(piece, &piece.depth, per_call, sums),
-                false => self.sum_long(piece, per_call, sums),
+                false => self.sum_long(piece, sums),
             }
         }
     }
 
-    unsafe fn sum_long(&mut self, piece: &Piece, per_call: usize, sums: Sums<T>) -> Result<(), OutOfMemory> {
+    /// The most depth that one call of the inner loop takes, and the most that is summed in `T`.
+    #[inline]
+    fn limits(&self) -> (usize, usize) {
+        match self.plan.method {
+            Method::Tiles => (MAX_TERMS, MAX_TERMS * MAX_CALLS),
+            Method::Stream => (stream::MAX_DEPTH, stream::MAX_DEPTH),
+            Method::Dots => (MAX_TERMS * self.widths.vector, MAX_TERMS * self.widths.vector * MAX_CALLS),
+        }
+    }
+
+    unsafe fn sum_long(&mut self, piece: &Piece, sums: Sums<T>) -> Result<(), OutOfMemory> {
+        let (per_call, max_depth) = self.limits();
         let len = piece.rows.len() * sums.columns;
         // SAFETY: the buffer is initialised, and nothing else uses it until this returns.
         let totals = unsafe { std::slice::from_raw_parts_mut(self.totals.reserve::<f64>(len)?, len) };
         totals.fill(0.0);
-        for depth in Parts::within(piece.depth.len(), MAX_LANES, per_call * MAX_CALLS).from(piece.depth.start) {
+        for depth in Parts::within(piece.depth.len(), MAX_LANES, max_depth).from(piece.depth.start) {
             // SAFETY: this is part of the piece.
             unsafe { self.sum_short(piece, &depth, per_call, sums)? };
             for (row, totals) in totals.chunks_exact_mut(sums.columns).enumerate() {
@@ -95,7 +104,8 @@ impl<T: Real> Summer<'_, T> {
             unsafe {
                 match self.plan.method {
                     Method::Dots => self.add_dots(&left, &right, sums)?,
-                    Method::Tiles | Method::Stream => self.add_tiles(&left, &right, sums)?,
+                    Method::Tiles => self.add_tiles(&left, &right, sums)?,
+                    Method::Stream => self.stream(&left, &right, sums)?,
                 }
             }
             sums.add = true;
@@ -127,20 +137,27 @@ impl<T: Real> Summer<'_, T> {
     }
 
     unsafe fn add_dots(&mut self, left: &Region, right: &Region, sums: Sums<T>) -> Result<(), OutOfMemory> {
-        let groups = |reader: &Reader<T>, region: &Region| {
-            let limit = if reader.has_contiguous_lines(region) { usize::MAX } else { COPIED_LINES };
-            Parts::within(region.lines.len(), COPIED_LINES, limit).from(region.lines.start)
+        let (few, many, steps) = match self.plan.left.lines.len <= self.plan.right.lines.len {
+            true => (self.left.lines(left, true)?, self.right.stored_lines(right)?, [sums.stride, 1]),
+            false => (self.right.lines(right, true)?, self.left.stored_lines(left)?, [1, sums.stride]),
         };
-        for rows in groups(&self.left, left) {
-            let start = sums.start.wrapping_add((rows.start - left.lines.start) * sums.stride);
-            let rows = self.left.lines(&Region { lines: rows, depth: left.depth.clone(), ..*left }, true)?;
-            for columns in groups(&self.right, right) {
-                let sums = Sums { start: start.wrapping_add(columns.start - right.lines.start), ..sums };
-                let columns =
-                    self.right.lines(&Region { lines: columns, depth: right.depth.clone(), ..*right }, true)?;
-                // SAFETY: the lines are contiguous, and a plan uses dots only on depths that fill a vector.
-                unsafe { dots::multiply(self.level, rows, columns, sums) };
-            }
+        // SAFETY: the lines are contiguous, and a plan uses dots only on depths that fill a vector.
+        unsafe { T::run_loop(self.level, many.dtype, &Dots { few, many, results: sums.start, steps, add: sums.add }) };
+        Ok(())
+    }
+
+    unsafe fn stream(&mut self, left: &Region, right: &Region, mut sums: Sums<T>) -> Result<(), OutOfMemory> {
+        let left = self.left.lines(left, false)?;
+        for run in self.plan.right.lines.runs(right.lines.clone()) {
+            sums.columns = run.len();
+            let right = self.right.stored_rows(&Region {
+                lines: run.start..run.start + 1,
+                depth: right.depth.clone(),
+                ..*right
+            });
+            // SAFETY: a plan streams only a readable type whose runs of columns are contiguous.
+            unsafe { T::run_loop(self.level, right.dtype, &Stream { left, right, sums }) };
+            sums.start = sums.start.wrapping_add(run.len());
         }
         Ok(())
     }

@@ -115,21 +115,76 @@ fn sizes_across_block_and_thread_boundaries_agree_with_the_reference() {
     }
 }
 
+/// Windows and weights, for `[images, height, width, filters, window, window, channels]`.
+fn convolution(rng: &mut Rng, shape: [usize; 7], step: usize) -> [Layout; 2] {
+    let [images, height, width, _, window, _, channels] = shape;
+    let image = [images, height * step + window, width * step + window, channels];
+    let strides: Vec<_> = random_layout(rng, &image, |_| true).strides.iter().map(|stride| stride.abs()).collect();
+    let moves = [strides[0], strides[1] * step as isize, strides[2] * step as isize, 0];
+    let windows = Layout::from_axes(shape.into_iter().zip([&moves, &strides[1..]].concat()), rng.usize(..3));
+    [windows, random_layout(rng, &shape, |axis| axis >= 3)]
+}
+
+/// With the windows on either side, the channels first or last, and the images as a batch or not.
+fn check_convolution(rng: &mut Rng, shape: [usize; 7], step: usize) {
+    let [windows, weights] = convolution(rng, shape, step);
+    let orders = [
+        ([0, 1, 2, 3], [0, 3, 1], [&windows, &weights]),
+        ([0, 1, 2, 3], [1, 2, 1], [&windows, &weights]),
+        ([3, 0, 1, 2], [0, 1, 3], [&weights, &windows]),
+        ([0, 3, 1, 2], [1, 1, 2], [&weights, &windows]),
+    ];
+    for (order, ranks, sides) in orders {
+        let depth = if rng.bool() { [4, 5, 6] } else { [6, 4, 5] };
+        let [lhs, rhs] = sides.map(|layout| layout.select(order.into_iter().chain(depth)));
+        check_random(rng, lhs, rhs, ranks);
+    }
+}
+
 #[test]
-fn convolutions_agree_with_the_reference_with_the_windows_on_either_side() {
+fn convolutions_agree_with_the_reference() {
     let mut rng = Rng::with_seed(3);
-    for _ in 0..60 {
+    for _ in 0..40 {
         let [images, height, width, filters, window, channels, step] =
-            [2, 9, 20, 40, 3, 33, 2].map(|limit| rng.usize(1..=limit));
-        let image = [images, height * step + window, width * step + window, channels];
-        let strides = random_layout(&mut rng, &image, |_| true).strides.iter().map(|s| s.abs()).collect::<Vec<_>>();
-        let moves = [strides[0], strides[1] * step as isize, strides[2] * step as isize, 0];
-        let shape = [images, height, width, filters, window, window, channels];
-        let windows = Layout::from_axes(shape.into_iter().zip([&moves, &strides[1..]].concat()), 0);
-        let weights = random_layout(&mut rng, &shape, |axis| axis >= 3);
-        let filters_first = |layout: &Layout| layout.select([3, 0, 1, 2, 4, 5, 6]);
-        check_random(&mut rng, filters_first(&weights), filters_first(&windows), [0, 1, 3]);
-        check_random(&mut rng, windows, weights, [0, 3, 1]);
+            [2, 9, 20, 40, 4, 20, 2].map(|limit| rng.usize(1..=limit));
+        check_convolution(&mut rng, [images, height, width, filters, window, window, channels], step);
+    }
+}
+
+#[test]
+fn convolutions_large_enough_for_winograd_agree_with_the_reference() {
+    let mut rng = Rng::with_seed(7);
+    for [images, height, width, filters, channels] in
+        [[1, 8, 8, 16, 16], [3, 7, 9, 21, 19], [2, 5, 45, 32, 32], [1, 7, 7, 150, 24], [1, 9, 6, 17, 270]]
+    {
+        for _ in 0..4 {
+            check_convolution(&mut rng, [images, height, width, filters, 3, 3, channels], 1);
+        }
+    }
+}
+
+#[test]
+fn sparse_and_non_finite_convolutions_keep_their_accuracy() {
+    let shape = [8, 8, 16, 3, 3, 16];
+    let windows = Layout::from_axes(shape.into_iter().zip([160, 16, 0, 160, 16, 1]), 0);
+    let weights = Layout::from_axes(shape.into_iter().zip([0, 0, 1, 768, 256, 16]), 0);
+    type Change = fn(usize, f64) -> f64;
+    let keep: Change = |_, value| value;
+    let changes: [(Change, Change); 8] = [
+        (|at, value| if at == 900 { value } else { 0.0 }, |_, value| value.powi(5)),
+        (|at, value| if at == 900 { 1e9 } else { value }, |_, value| value.powi(5)),
+        (|at, value| if at == 900 { f64::INFINITY } else { value }, keep),
+        (|at, value| if at < 800 { 0.0 } else { value }, keep),
+        (|_, value| value.signum() * 3e38, |_, value| value * 1e-9),
+        (|_, value| value.max(0.0), |at, value| if at / 256 == 4 && at % 256 % 17 == 0 { value } else { 0.0 }),
+        (|at, value| if at < 320 { 0.0 } else { value }, |at, value| if at < 1024 { value } else { 0.0 }),
+        (keep, |at, value| if at == 300 { f64::NEG_INFINITY } else { value }),
+    ];
+    let mut rng = Rng::with_seed(8);
+    for (change_image, change_weights) in changes {
+        let [lhs, rhs] = [(1600, change_image), (2304, change_weights)]
+            .map(|(len, change)| Tensor::new(DType::F32, (0..len).map(|at| change(at, 2.0 * rng.f64() - 1.0))));
+        check(product_of(windows.clone(), weights.clone(), [0, 2, 1], Lane::F32, false), &lhs, &rhs);
     }
 }
 

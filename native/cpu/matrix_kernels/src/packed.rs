@@ -33,26 +33,37 @@ impl Packed {
         input.derived?.get(&key, || Packed::new::<T>(context, operand, input).ok())
     }
 
+    /// Room for a batch of matrices, to be filled through [`Packed::panels`].
+    pub fn empty<T>(widths: Widths, batch: usize, columns: usize, depth: usize) -> Result<Packed, OutOfMemory> {
+        let panels_per_matrix = widths.panels(columns);
+        let size = (batch * panels_per_matrix * depth).saturating_mul(widths.panel * size_of::<T>());
+        Ok(Packed { memory: Memory::new(size)?, depth, panels_per_matrix, widths })
+    }
+
     /// `operand` stays inside `input`.
     pub fn new<T: Real>(context: &Context, operand: &Operand, input: &Input) -> Result<Packed, OutOfMemory> {
         let widths = Widths::of::<T>(context.level);
-        let (depth, panels_per_matrix) = (operand.depth.len, widths.panels(operand.lines.len));
-        let size = (operand.batch.len * panels_per_matrix * depth).saturating_mul(widths.panel * size_of::<T>());
-        let packed = Packed { memory: Memory::new(size)?, depth, panels_per_matrix, widths };
+        let packed = Packed::empty::<T>(widths, operand.batch.len, operand.lines.len, operand.depth.len)?;
         let columns = Parts::within(operand.lines.len, widths.panel, TASK_COLUMNS);
-        let depths = Parts::within(depth, widths.vector, MAX_TERMS);
+        let depths = Parts::within(operand.depth.len, widths.vector, MAX_TERMS);
         let per_matrix = columns.count * depths.count;
-        share(context, threads_for(context, size as u64 / 8), operand.batch.len * per_matrix, &|space, tasks| {
-            // SAFETY: the kernel was verified, and the regions below divide up the operand.
-            let mut reader = unsafe { Reader::new(context.level, operand, input, &mut space.readers[0]) };
-            for task in tasks {
-                let (lines, depth) = (columns.get(task % per_matrix / depths.count), depths.get(task % depths.count));
-                let region = Region { batch: task / per_matrix, lines, depth };
-                // SAFETY: each region has a place of its own in the memory.
-                unsafe { reader.pack(&region, packed.panels::<T>(&region)) };
-            }
-            Ok(())
-        })?;
+        share(
+            context,
+            threads_for(context, operand.len() as u64 / 2),
+            operand.batch.len * per_matrix,
+            &|space, tasks| {
+                // SAFETY: the kernel was verified, and the regions below divide up the operand.
+                let mut reader = unsafe { Reader::new(context.level, operand, input, &mut space.readers[0]) };
+                for task in tasks {
+                    let (lines, depth) =
+                        (columns.get(task % per_matrix / depths.count), depths.get(task % depths.count));
+                    let region = Region { batch: task / per_matrix, lines, depth };
+                    // SAFETY: each region has a place of its own in the memory.
+                    unsafe { reader.pack(&region, packed.panels::<T>(&region)) };
+                }
+                Ok(())
+            },
+        )?;
         Ok(packed)
     }
 

@@ -1,0 +1,128 @@
+//! 3x3 convolutions by Winograd's F(2x2, 3x3): 16 multiplications for four results, where a product takes 36.
+//!
+//! Each result is still made from its own window alone, and small integers give exact results. But every element
+//! of a window meets every tap of a filter on the way, so rounding is small beside the sum of the true terms'
+//! magnitudes only if windows and filters are well filled. Both are checked, and when a check fails, as it also does
+//! for a NaN or an infinity, the caller computes the plain product instead.
+
+mod filters;
+mod transforms;
+mod worker;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use excubecl_fused_kernels::FusedPlan;
+use excubecl_host::{Context, Input, OutOfMemory, Output};
+use excubecl_ir::{Lane, Layout, Product, Role, Type};
+
+use crate::axes::{Axes, Parts};
+use crate::operand::Operand;
+use crate::tasks::{is_balanced, share};
+use crate::tile::{MAX_TERMS, TILE_ROWS};
+use crate::vector::Widths;
+use worker::Worker;
+
+/// The transformed elements of a square of 2x2 results, each of which takes part in a product of its own.
+const POINTS: usize = 16;
+/// With fewer channels or filters, the transforms cost what the products save.
+const MIN_CHANNELS: usize = 16;
+/// Keeps the sums short enough to need no wider type.
+const MAX_CHANNELS: usize = 16 * MAX_TERMS;
+/// With fewer squares, reading the larger filters costs what the products save.
+const MIN_SQUARES: usize = 16;
+const BLOCK_FILTERS: usize = 128;
+
+pub struct Winograd {
+    /// Its lines are the top left corners of the windows, and its depth is the channels.
+    image: Operand,
+    /// Its batch is the nine taps, its lines the filters, and its depth the channels.
+    filters: Operand,
+    /// The input that the image is. As input 0, its pixels are the rows of the result, and otherwise the columns.
+    image_input: usize,
+    /// The height and width of one image of the result.
+    size: [usize; 2],
+    /// How far apart the image's pixels are, down and across.
+    strides: [isize; 2],
+    squares: usize,
+}
+
+impl Winograd {
+    /// `None` unless the product is such a convolution, and large enough to gain.
+    pub fn new(product: &Product, inputs: &[Type]) -> Option<Winograd> {
+        let channels = product.size(Role::Depth) / 9;
+        let fits = product.size(Role::Depth) == 9 * channels && (MIN_CHANNELS..=MAX_CHANNELS).contains(&channels);
+        if !fits || product.lane != Lane::F32 {
+            return None;
+        }
+        // Maps [tap down, tap across, channel] to the depth index, with the channels last or first.
+        let orders = [Layout::contiguous(&[3, 3, channels]), Layout::contiguous(&[channels, 3, 3]).select([1, 2, 0])];
+        orders.iter().find_map(|order| (0..2).find_map(|input| Winograd::matching(product, inputs, input, order)))
+    }
+
+    fn matching(product: &Product, inputs: &[Type], image_input: usize, order: &Layout) -> Option<Winograd> {
+        let side = |input: usize| {
+            let (layout, role) = [(&product.lhs, Role::Row), (&product.rhs, Role::Column)][input];
+            let roles = [Role::Batch, role, Role::Depth].map(|role| product.axes(role));
+            let taps = order.through(&layout.select(product.axes(Role::Depth)))?;
+            let operand = Operand { depth: Axes::new(&taps, 2..3), ..Operand::new(layout, inputs[input].dtype, roles) };
+            Some((operand, taps, layout))
+        };
+        let ((image, window, _), (filters, taps, weights)) = (side(image_input)?, side(1 - image_input)?);
+        let [(height, down), (width, across)] = image.lines.last_two()?;
+        let images = image.batch.len * image.lines.len / (height * width);
+        let squares = images * height.div_ceil(2) * width.div_ceil(2);
+        let shares_filters = weights.select(product.axes(Role::Batch)).is_uniform();
+        let gains = squares >= MIN_SQUARES && filters.lines.len >= MIN_CHANNELS;
+        (window.strides[..2] == [down, across] && shares_filters && gains).then(|| Winograd {
+            image,
+            filters: Operand { batch: Axes::new(&taps, 0..2), ..filters },
+            image_input,
+            size: [height, width],
+            strides: [down, across],
+            squares,
+        })
+    }
+
+    /// Gives false if the operands fail a check. The outputs may then be partly written.
+    pub fn run(
+        &self,
+        context: &Context,
+        epilogue: &FusedPlan,
+        inputs: &[Input],
+        outputs: &[Output],
+    ) -> Result<bool, OutOfMemory> {
+        let transformed = filters::transformed(context, &self.filters, &inputs[1 - self.image_input])?;
+        let Some(filters) = &*transformed else { return Ok(false) };
+        let [squares, columns] = self.blocks(Widths::of::<f32>(context.level), context.threads);
+        let has_failed = AtomicBool::new(false);
+        share(context, context.threads, squares.count * columns.count, &|space, tasks| {
+            let epilogue = epilogue.epilogue(context, inputs, outputs);
+            let mut worker = Worker::new(self, context.level, &inputs[self.image_input], filters, epilogue, space);
+            for task in tasks.take_while(|_| !has_failed.load(Ordering::Relaxed)) {
+                // SAFETY: the kernel was verified, and the tasks divide up its result.
+                if !unsafe { worker.convolve(squares.get(task / columns.count), columns.get(task % columns.count))? } {
+                    has_failed.store(true, Ordering::Relaxed);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(!has_failed.into_inner())
+    }
+
+    fn blocks(&self, widths: Widths, threads: usize) -> [Parts; 2] {
+        // Few squares keep the transformed image in cache, but large filters have to be read for each block.
+        let limit = if self.filters.lines.len * self.filters.depth.len <= 64 * 64 { 3 } else { 11 } * TILE_ROWS;
+        let mut squares = Parts::within(self.squares, TILE_ROWS, limit);
+        let mut columns = Parts::within(self.filters.lines.len, widths.panel, BLOCK_FILTERS);
+        while !is_balanced(squares.count * columns.count, threads) {
+            if squares.count == 1 && columns.can_split(BLOCK_FILTERS / 2) {
+                columns.count += 1;
+            } else if squares.can_split(2 * TILE_ROWS) {
+                squares.count += 1;
+            } else {
+                break;
+            }
+        }
+        [squares, columns]
+    }
+}
