@@ -16,6 +16,9 @@ type Checked<T = ()> = Result<T, Invalid>;
 /// No iteration space is larger, so index arithmetic cannot overflow.
 const MAX_INDICES: usize = 1 << 56;
 
+/// Planning a kernel may take time in the square of a layout's rank. At most 56 axes can be longer than 1.
+const MAX_RANK: usize = 256;
+
 fn require(holds: bool, rule: &str) -> Checked {
     if holds { Ok(()) } else { Err(Invalid(rule.into())) }
 }
@@ -29,12 +32,16 @@ fn within(place: impl std::fmt::Display, checked: Checked) -> Checked {
 }
 
 /// The layout stays inside `len` elements, wherever its run-time axes take it.
-fn in_bounds(layout: &Layout, dynamic: impl IntoIterator<Item = DynamicAxis>, len: usize) -> Checked {
+fn in_bounds(layout: &Layout, dynamic: impl IntoIterator<Item = DynamicAxis> + Clone, len: usize) -> Checked {
     require(layout.shape.len() == layout.strides.len(), "a layout has one stride per axis")?;
+    require(layout.rank() <= MAX_RANK, "a layout has too many axes")?;
     require(layout.len() <= MAX_INDICES, "a layout has too many indices")?;
-    require(layout.strides.iter().all(|stride| stride.unsigned_abs() <= MAX_INDICES), "a stride is too large")?;
-    let extent = layout.with_dynamic(dynamic).extent();
-    require(extent.is_some_and(|extent| extent.end <= len), "a layout leaves its operand")
+    let strides = layout.strides.iter().map(|stride| stride.unsigned_abs());
+    let mut strides = strides.chain(dynamic.clone().into_iter().map(|axis| axis.stride));
+    require(strides.all(|stride| stride <= MAX_INDICES), "a stride is too large")?;
+    let layout = layout.with_dynamic(dynamic);
+    require(layout.rank() <= 2 * MAX_RANK, "a layout has too many run-time axes")?;
+    require(layout.extent().is_some_and(|extent| extent.end <= len), "a layout leaves its operand")
 }
 
 fn is_count(ty: Type) -> bool {
@@ -53,6 +60,8 @@ fn verify_attention(attention: &Attention, operands: &[Type], result: Type) -> C
         require(layout.shape[..] == [attention.batch(), &matrix].concat(), "attention's shapes differ")?;
         require(is_f32_lane(operand.dtype), "attention computes in f32")?;
     }
+    let terms = (attention.query.len() / depth).saturating_mul(keys).saturating_mul(depth.max(width));
+    require(terms <= MAX_INDICES, "attention has too many indices")?;
     let len = (attention.query.len() / depth).checked_mul(width);
     require(is_f32_lane(result.dtype) && Some(result.len) == len, "attention's result has the wrong type")
 }

@@ -145,6 +145,14 @@ impl Buffer {
         Ok(self.0.host.as_ptr().cast())
     }
 
+    /// Marks a new buffer as a weight that every run reads, so that it is packed or uploaded at its first use.
+    pub(crate) fn into_constant(mut self) -> Buffer {
+        if let Some(storage) = Arc::get_mut(&mut self.0) {
+            storage.derived = Derived::eager();
+        }
+        self
+    }
+
     /// Its contents are unspecified.
     pub(crate) fn allocate(device: Device, ty: Type) -> Result<Buffer> {
         match device {

@@ -53,7 +53,22 @@ impl Executable {
         // A GPU keeps its copy of a literal with the host buffer, as it does for any argument that it sees again.
         let literals = program.literals.iter().map(|literal| Buffer::external(literal.ty, literal.bytes.clone()));
         let literals = literals.collect::<Result<_>>()?;
-        let kernels = program.kernels.iter().map(|kernel| place(kernel, device)).collect::<Result<Vec<_>>>()?;
+        Executable::assemble(program, literals, device, |kernel| match device {
+            Device::Cpu => Ok(None),
+            Device::Gpu(index) => gpu::Kernel::prepare(index, kernel).map(Some),
+        })
+    }
+
+    /// The program has been verified against these literals. For each kernel in turn, `for_gpu` gives its GPU
+    /// form or why it has none, unless the device is the CPU.
+    pub(crate) fn assemble(
+        program: Program,
+        literals: Vec<Buffer>,
+        device: Device,
+        mut for_gpu: impl FnMut(&Kernel) -> Result<Option<Result<gpu::Kernel, String>>>,
+    ) -> Result<Arc<Executable>> {
+        let kernels = program.kernels.iter().map(|kernel| Ok(place(kernel, for_gpu(kernel)?)));
+        let kernels = kernels.collect::<Result<Vec<_>>>()?;
         let costs = program.steps.iter().map(|step| match step {
             Step::Launch { kernel, .. } => kernels[*kernel].cost,
             _ => STEP_COST,
@@ -160,18 +175,16 @@ impl Executable {
     }
 }
 
-fn place(kernel: &Kernel, device: Device) -> Result<Placed> {
-    let fallback = match device {
-        Device::Cpu => None,
-        Device::Gpu(index) => match gpu::Kernel::prepare(index, kernel)? {
-            Ok(kernel) => return Ok(Placed { code: Code::Gpu(kernel), cost: GPU_LAUNCH_COST }),
-            Err(reason) => Some(reason.into()),
-        },
+fn place(kernel: &Kernel, for_gpu: Option<Result<gpu::Kernel, String>>) -> Placed {
+    let fallback = match for_gpu {
+        None => None,
+        Some(Ok(kernel)) => return Placed { code: Code::Gpu(kernel), cost: GPU_LAUNCH_COST },
+        Some(Err(reason)) => Some(reason.into()),
     };
     let prepared = excubecl_cpu::Prepared::new(kernel);
     let writes = kernel.outputs.iter().map(|output| output.size() as u64 / BYTES_PER_NANOSECOND);
     let cost = writes.fold(prepared.cost().saturating_add(STEP_COST), u64::saturating_add);
-    Ok(Placed { code: Code::Cpu { prepared, fallback }, cost })
+    Placed { code: Code::Cpu { prepared, fallback }, cost }
 }
 
 fn has_loops(program: &Program) -> bool {

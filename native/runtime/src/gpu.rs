@@ -17,7 +17,7 @@ pub struct Memory {
     gpu: Arc<Gpu>,
 }
 
-pub struct Kernel(GpuKernel);
+pub struct Kernel(pub GpuKernel);
 
 impl From<excubecl_gpu::Error> for Error {
     fn from(error: excubecl_gpu::Error) -> Error {

@@ -152,7 +152,7 @@ pub(crate) fn check_nesting(graph: &Graph) -> Result<()> {
     if is_shallow { Ok(()) } else { Err(Error::invalid(format!("loops and branches may nest at most {limit} deep"))) }
 }
 
-fn verify(Function { inputs, outputs, graph }: &Function) -> Result<()> {
+pub(crate) fn verify(Function { inputs, outputs, graph }: &Function) -> Result<()> {
     check_nesting(graph)?;
     graph.verify()?;
     let agrees = inputs.iter().map(|input| input.flat()).eq(graph.parameters.iter().copied())
@@ -170,7 +170,7 @@ fn graphs(graph: &Graph) -> impl Iterator<Item = (&Graph, usize)> {
     })
 }
 
-fn nodes(graph: &Graph) -> impl Iterator<Item = &Node> {
+pub(crate) fn nodes(graph: &Graph) -> impl Iterator<Item = &Node> {
     graphs(graph).flat_map(|(graph, _)| &graph.nodes)
 }
 

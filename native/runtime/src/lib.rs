@@ -5,9 +5,12 @@
 //! `gpu` adds CubeCL.
 
 mod buffer;
+#[cfg(feature = "jit")]
+pub mod commands;
 mod device;
 mod error;
 mod executable;
+pub mod file;
 #[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
 mod gpu;
 #[cfg(feature = "jit")]
@@ -19,6 +22,6 @@ mod run;
 pub use buffer::{Buffer, External};
 pub use device::{Device, DeviceInfo, MemoryStats};
 pub use error::{Error, Result};
-pub use excubecl_cpu::{Context, set_thread_count};
+pub use excubecl_cpu::{Context, KeepPooled, set_thread_count};
 pub use executable::{Executable, Placement};
 pub use run::{Event, Profile, Run, Status, Total};

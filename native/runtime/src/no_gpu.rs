@@ -7,7 +7,7 @@ use crate::{DeviceInfo, Error, MemoryStats, Result};
 pub enum Memory {}
 pub enum Kernel {}
 
-fn absent<T>() -> Result<T> {
+pub fn absent<T>() -> Result<T> {
     Err(Error::Device("this build has no GPU support: remove `config :ex_cubecl, gpu: false`, and recompile".into()))
 }
 

@@ -12,7 +12,7 @@ pub use context::Context;
 pub use convert::{narrow, widen};
 pub use fearless_simd;
 pub use level::{cap_level, level, level_name, levels};
-pub use memory::{Memory, MemoryStats, memory_stats, set_pool_cap, trim};
+pub use memory::{KeepPooled, Memory, MemoryStats, memory_stats, set_pool_cap, trim};
 pub use operand::{Derived, Input, OutOfMemory, Output};
 pub use scratch::Scratch;
 pub use threads::{install, set_thread_count, thread_count};

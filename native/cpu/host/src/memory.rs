@@ -29,8 +29,8 @@ const IDLE_PERIOD: Duration = Duration::from_secs(2);
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static POOL: Mutex<Pool> =
-    Mutex::new(Pool { classes: Vec::new(), bytes: 0, cap: 1 << 30, clock: 0, has_janitor: false });
-static OVER_CAP: Condvar = Condvar::new();
+    Mutex::new(Pool { classes: Vec::new(), bytes: 0, cap: 1 << 30, clock: 0, keepers: 0, has_janitor: false });
+static WAKE_JANITOR: Condvar = Condvar::new();
 
 /// Bytes that start on a 64-byte boundary. They go back to the pool when dropped.
 pub struct Memory {
@@ -59,6 +59,23 @@ pub fn set_pool_cap(bytes: usize) {
 /// Gives every pooled block back to the system.
 pub fn trim() {
     evict(&mut POOL.lock(), u64::MAX);
+}
+
+/// While one lives, blocks stay in the pool however long they are idle, so a run after a pause allocates none.
+pub struct KeepPooled(());
+
+impl Default for KeepPooled {
+    fn default() -> KeepPooled {
+        POOL.lock().keepers += 1;
+        KeepPooled(())
+    }
+}
+
+impl Drop for KeepPooled {
+    fn drop(&mut self) {
+        POOL.lock().keepers -= 1;
+        WAKE_JANITOR.notify_one();
+    }
 }
 
 impl Memory {
@@ -164,7 +181,7 @@ impl Block {
             pool.has_janitor = std::thread::Builder::new().name("excubecl-memory".into()).spawn(janitor).is_ok();
         }
         if pool.bytes > pool.cap {
-            OVER_CAP.notify_one();
+            WAKE_JANITOR.notify_one();
         }
     }
 
@@ -222,6 +239,8 @@ struct Pool {
     cap: usize,
     /// Counts the blocks that have arrived.
     clock: u64,
+    /// How many [`KeepPooled`] there are.
+    keepers: usize,
     has_janitor: bool,
 }
 
@@ -261,9 +280,13 @@ fn janitor() {
     let mut pool = POOL.lock();
     loop {
         let (stale, deadline) = (pool.clock, Instant::now() + IDLE_PERIOD);
-        while Instant::now() < deadline {
+        loop {
             evict(&mut pool, 0);
-            OVER_CAP.wait_until(&mut pool, deadline);
+            if pool.keepers > 0 {
+                WAKE_JANITOR.wait(&mut pool);
+            } else if WAKE_JANITOR.wait_until(&mut pool, deadline).timed_out() && pool.keepers == 0 {
+                break;
+            }
         }
         evict(&mut pool, stale);
         if pool.bytes == 0 {

@@ -48,6 +48,7 @@ impl<'a> Output<'a> {
 #[derive(Default)]
 pub struct Derived {
     forms: Mutex<Vec<Form>>,
+    is_eager: bool,
 }
 
 struct Form {
@@ -59,7 +60,12 @@ impl Derived {
     /// More than this many forms of one buffer would cost more memory than they save time.
     const MAX_FORMS: usize = 4;
 
-    /// The form named by `key`. The first request gives `None`, so that data used once is never kept.
+    /// For data that is sure to be used again.
+    pub fn eager() -> Derived {
+        Derived { is_eager: true, ..Derived::default() }
+    }
+
+    /// The form named by `key`. Unless eager, the first request gives `None`, so that data used once is never kept.
     pub fn get<K, V>(&self, key: &K, make: impl FnOnce() -> Option<V>) -> Option<Arc<V>>
     where
         K: Any + Send + Clone + PartialEq,
@@ -67,15 +73,18 @@ impl Derived {
     {
         let is_wanted = |form: &Form| form.key.downcast_ref() == Some(key);
         let mut forms = self.forms.lock();
-        let Some(form) = forms.iter().find(|form| is_wanted(form)) else {
-            if forms.len() == Self::MAX_FORMS {
-                forms.remove(0);
+        match forms.iter().find(|form| is_wanted(form)) {
+            Some(Form { value: Some(value), .. }) => return value.clone().downcast().ok(),
+            Some(_) => {}
+            None => {
+                if forms.len() == Self::MAX_FORMS {
+                    forms.remove(0);
+                }
+                forms.push(Form { key: Box::new(key.clone()), value: None });
+                if !self.is_eager {
+                    return None;
+                }
             }
-            forms.push(Form { key: Box::new(key.clone()), value: None });
-            return None;
-        };
-        if let Some(value) = &form.value {
-            return value.clone().downcast().ok();
         }
         // `make` may use the thread pool, whose other tasks may come here too.
         drop(forms);

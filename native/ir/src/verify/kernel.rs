@@ -6,6 +6,9 @@ use crate::{
     Target, Type,
 };
 
+/// Far more than fusion makes. It bounds the time to plan a kernel, which may grow as the square.
+const MAX_CODE_LEN: usize = 16 * Target::CPU.max_nodes;
+
 impl Kernel {
     /// Passing means that no access, whatever the inputs hold, leaves its operand.
     pub fn verify(&self) -> Result<(), Invalid> {
@@ -20,7 +23,11 @@ impl Kernel {
                 verify_attention(attention, &self.inputs, self.outputs[0])
             }
             Body::Routine(routine) => {
-                let target = if matches!(routine, Routine::Scatter(_)) { &self.outputs[..1] } else { &[] };
+                let mut target = &[][..];
+                if let Routine::Scatter(scatter) = routine {
+                    target = &self.outputs[..1];
+                    in_bounds(&scatter.slice, scatter.axes.iter().copied(), target[0].len)?;
+                }
                 let results = routine.results(&[target, &self.inputs].concat());
                 require(results.as_ref() == Some(&self.outputs), "the operands do not fit the routine")
             }
@@ -43,6 +50,11 @@ impl Kernel {
     fn verify_fused(&self, fused: &Fused, product: Option<Lane>) -> Checked {
         in_bounds(&Layout::uniform(&fused.shape, 0), [], 1)?;
         require(fused.reduced.len() == fused.shape.len() && !fused.shape.contains(&1), "a bad shape")?;
+        require(self.code_len(fused) <= MAX_CODE_LEN, "a kernel is too long")?;
+        let mut stored: Vec<_> = fused.stores.iter().map(|store| store.access.operand).collect();
+        stored.sort_unstable();
+        stored.dedup();
+        require(stored.into_iter().eq(0..self.outputs.len()), "the stores and the outputs differ")?;
         for register in 0..fused.instructions.len() {
             within(format_args!("r{register}"), self.verify_instruction(fused, register, product))?;
         }
@@ -50,6 +62,16 @@ impl Kernel {
         fused.stores.iter().try_for_each(|store| self.verify_store(fused, store, &levels))?;
         let holds_rows = fused.reduced.is_sorted() && fused.row_len() <= Target::CPU.max_row_len;
         require(holds_rows || !fused.revisits_rows(), "only short trailing rows can be visited again")
+    }
+
+    /// Counts its operands, instructions, stores and lookups.
+    fn code_len(&self, fused: &Fused) -> usize {
+        let loads = fused.instructions.iter().map(|(instruction, _)| match instruction {
+            Instruction::Load(access) => access.lookups.len(),
+            _ => 0,
+        });
+        let lookups = loads.chain(fused.stores.iter().map(|store| store.access.lookups.len()));
+        self.inputs.len() + self.outputs.len() + lookups.map(|count| 1 + count).sum::<usize>()
     }
 
     fn verify_instruction(&self, fused: &Fused, register: usize, product: Option<Lane>) -> Checked {
@@ -97,7 +119,6 @@ impl Kernel {
         for lookup in &access.lookups {
             let indices = get(&self.inputs, lookup.input)?;
             require(!indices.dtype.is_float(), "indices are integers")?;
-            require(lookup.axis.stride <= MAX_INDICES, "a stride is too large")?;
             in_bounds(&lookup.layout, [], indices.len)?;
         }
         Ok(operand)

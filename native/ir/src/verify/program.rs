@@ -1,30 +1,39 @@
 //! The typing rules of a program. Whether a slot is filled when it is read is checked as it runs.
 
-use super::{Checked, get, is_count, require, within};
+use super::{Checked, MAX_INDICES, get, is_count, require, within};
 use crate::{DType, Invalid, Program, Slot, Step, TensorType, Type};
 
 impl Program {
     pub fn verify(&self) -> Result<(), Invalid> {
+        let are_whole = self.literals.iter().all(|literal| literal.bytes.len() == literal.ty.size());
+        require(are_whole, "a literal has the wrong size")?;
+        self.verify_with_literals(&self.literals.iter().map(|literal| literal.ty).collect::<Vec<_>>())
+    }
+
+    /// As [`Program::verify`], for literals that are kept elsewhere. It takes time in proportion to the program.
+    pub fn verify_with_literals(&self, literals: &[Type]) -> Result<(), Invalid> {
+        require(self.slots.iter().all(|slot| slot.len <= MAX_INDICES), "a slot has too many elements")?;
         for (index, kernel) in self.kernels.iter().enumerate() {
             within(format_args!("kernel {index}"), kernel.verify())?;
         }
-        let are_whole = self.literals.iter().all(|literal| literal.bytes.len() == literal.ty.size());
-        require(are_whole, "a literal has the wrong size")?;
         self.slot_types(&self.parameters)?;
         self.slot_types(&self.results)?;
         for (index, step) in self.steps.iter().enumerate() {
-            within(format_args!("step {index}"), self.verify_step(step))?;
+            within(format_args!("step {index}"), self.verify_step(step, literals))?;
         }
         Ok(())
     }
 
-    fn verify_step(&self, step: &Step) -> Checked {
+    fn verify_step(&self, step: &Step, literals: &[Type]) -> Checked {
         let is_typed = match step {
-            Step::Literal { literal, to } => get(&self.literals, *literal)?.ty == *get(&self.slots, *to)?,
+            Step::Literal { literal, to } => get(literals, *literal)? == get(&self.slots, *to)?,
             Step::Launch { kernel, inputs, outputs } => {
                 let kernel = get(&self.kernels, *kernel)?;
-                let is_apart = |(at, slot)| !inputs.contains(slot) && !outputs[..at].contains(slot);
-                require(outputs.iter().enumerate().all(is_apart), "an output is also another operand")?;
+                let mut written = outputs.clone();
+                written.sort_unstable();
+                let are_apart = written.is_sorted_by(|a, b| a < b)
+                    && inputs.iter().all(|input| written.binary_search(input).is_err());
+                require(are_apart, "an output is also another operand")?;
                 self.slot_types(inputs)? == kernel.inputs && self.slot_types(outputs)? == kernel.outputs
             }
             Step::Assign(moves) => {
