@@ -32,7 +32,7 @@ pca.canonical = lambda components, variance: (components * np.sign(components[:,
 
 
 def logistic_regression(x, labels, alpha):
-    # Scholar minimises the mean loss plus alpha * |w|^2; scikit-learn, the sum plus alpha * |w|^2 / 2.
+    # Scholar adds alpha * |w|^2 to the mean loss; scikit-learn adds half of it to the summed loss.
     model = linear_model.LogisticRegression(
         alpha=2 * float(alpha) * len(x), tol=1e-10, max_iter=10_000
     )

@@ -5,4 +5,8 @@ Nx.Defn.global_default_options(compiler: ExCubecl)
 gpu? = Enum.any?(ExCubecl.devices(), & &1.gpu)
 unless gpu?, do: IO.puts("Left out: the GPU checks, because there is no adapter.")
 
-ExUnit.start(timeout: :timer.minutes(10), exclude: if(gpu?, do: [], else: [:gpu]))
+ExUnit.start(
+  capture_log: true,
+  timeout: :timer.minutes(10),
+  exclude: if(gpu?, do: [], else: [:gpu])
+)

@@ -1,11 +1,20 @@
 defmodule Examples.Options do
   @moduledoc "The command line that the examples share: `[--device cpu|gpu] [--model FOLDER] [TEXT...]`."
 
+  # The examples that use only buffers run without Nx.
+  @compile {:no_warn_undefined, [Nx, Nx.Defn]}
+
+  @doc "The chosen device."
+  @spec device() :: :cpu | :gpu
+  def device do
+    {opts, _texts} = parse()
+    Map.fetch!(%{"cpu" => :cpu, "gpu" => :gpu}, Keyword.get(opts, :device, "cpu"))
+  end
+
   @doc "Makes ExCubecl the default backend and compiler on the chosen device."
   @spec use_device() :: :ok
   def use_device do
-    {opts, _texts} = parse()
-    device = Map.fetch!(%{"cpu" => :cpu, "gpu" => :gpu}, Keyword.get(opts, :device, "cpu"))
+    device = device()
     Nx.global_default_backend({ExCubecl.Backend, device: device})
     Nx.Defn.global_default_options(compiler: ExCubecl, device: device)
     :ok

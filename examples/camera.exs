@@ -1,0 +1,64 @@
+# Finds the edges in a camera's NV12 frame, and writes a picture of the frame beside them:
+# mix run examples/camera.exs [--device gpu] [PATH]
+
+Code.require_file("support/options.exs", __DIR__)
+Code.require_file("support/reference.exs", __DIR__)
+
+alias Examples.Reference
+
+opts = [device: Examples.Options.device()]
+[path] = Examples.Options.texts([Path.join(System.tmp_dir!(), "camera.png")])
+
+# {Y, U, V} of a yellow sun in a blue sky, and a red house with a white door on green grass.
+scene = fn y, x ->
+  cond do
+    (x - 1500) ** 2 + (y - 260) ** 2 < 150 ** 2 -> {210, 16, 146}
+    y in 640..859 and x in 540..659 -> {235, 128, 128}
+    y in 500..859 and x in 350..849 -> {81, 90, 240}
+    y in 250..499 and abs(x - 600) < (y - 250) * 1.3 -> {50, 118, 140}
+    y > 760 + 40 * :math.sin(x / 200) -> {110, 90, 80}
+    true -> {130 + y / 12, 180 - y / 24, 95 + y / 40}
+  end
+end
+
+luma = Reference.draw([1080, 1920], :u8, opts, fn {y, x, 0} -> elem(scene.(y, x), 0) end)
+
+chroma =
+  Reference.draw([540, 960, 2], :u8, opts, fn {y, x, c} -> elem(scene.(2 * y, 2 * x), c + 1) end)
+
+rgb = Reference.blank([1080, 1920, 3], :u8, opts)
+{height, width} = {405, 720}
+[small, smooth, edges] = for _stage <- 1..3, do: Reference.blank([height, width, 3], :u8, opts)
+
+{:ok, pipeline} = ExCubecl.pipeline()
+:ok = ExCubecl.pipeline_add(pipeline, "nv12_to_rgb", [luma, chroma], rgb)
+:ok = ExCubecl.pipeline_add(pipeline, "resize", [rgb], small)
+:ok = ExCubecl.pipeline_add(pipeline, "gaussian_blur", [small], smooth)
+:ok = ExCubecl.pipeline_add(pipeline, "sobel", [smooth], edges)
+{:ok, _ids} = ExCubecl.pipeline_run(pipeline)
+{microseconds, {:ok, _ids}} = :timer.tc(fn -> ExCubecl.pipeline_run(pipeline) end)
+
+Reference.check!(rgb, Reference.nv12_to_rgb(Reference.image(luma), Reference.image(chroma)))
+Reference.check!(small, rgb |> Reference.image() |> Reference.resize(height, width))
+Reference.check!(smooth, small |> Reference.image() |> Reference.blur())
+Reference.check!(edges, smooth |> Reference.image() |> Reference.sobel())
+IO.puts("A frame takes #{microseconds / 1000} ms, and every stage agrees with the reference")
+
+# A PNG of 8-bit RGB, whose rows each begin with a 0 for "no filter".
+halves = for buffer <- [small, edges], do: elem(ExCubecl.read(buffer), 1)
+
+rows =
+  for y <- 0..(height - 1), do: [0 | Enum.map(halves, &binary_part(&1, y * width * 3, width * 3))]
+
+chunk = fn tag, data ->
+  [<<byte_size(data)::32>>, tag, data, <<:erlang.crc32([tag, data])::32>>]
+end
+
+File.write!(path, [
+  <<137, "PNG\r\n", 26, "\n">>,
+  chunk.("IHDR", <<2 * width::32, height::32, 8, 2, 0, 0, 0>>),
+  chunk.("IDAT", :zlib.compress(rows)),
+  chunk.("IEND", <<>>)
+])
+
+IO.puts("Wrote #{path}")
