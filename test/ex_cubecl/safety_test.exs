@@ -1,0 +1,48 @@
+defmodule ExCubecl.SafetyTest do
+  use ExUnit.Case, async: true
+
+  import ExCubecl.Programs
+
+  alias ExCubecl.{Peer, Program, RuntimeScenarios, Storage, TestDevices, Watch}
+
+  @moduletag timeout: :timer.minutes(5)
+
+  for device <- TestDevices.all() do
+    test "stats count shared memory once, until its last holder goes, on #{inspect(device)}" do
+      assert Peer.run(RuntimeScenarios, :count_bytes, [unquote(device), 2 ** 20]) ==
+               [0, 2 ** 20, 2 ** 20, 0]
+    end
+
+    test "endless loops let other calls by, and end with their process, on #{inspect(device)}" do
+      assert Peer.run(RuntimeScenarios, :kill_endless_loops, [unquote(device), 500_000]) ==
+               %{running?: true, answer: 2.0e6, freed?: true}
+    end
+  end
+
+  test "small work stays on the caller's scheduler, and large work leaves it" do
+    for {len, large?} <- [{4, false}, {4_000_000, true}] do
+      {bytes, program} = {<<0::size(len * 32)>>, compile(multiply_add(len))}
+      storage = Storage.from_binary(bytes, :f32, :cpu)
+      assert Watch.goes_dirty?(fn -> Storage.from_binary(bytes, :f32, :cpu) end) == large?
+      assert Watch.goes_dirty?(fn -> Program.run(program, [storage, storage]) end) == large?
+      refute Watch.goes_dirty?(fn -> byte_size(Storage.to_binary(storage)) end)
+      assert Watch.goes_dirty?(fn -> compile(identity(len)) end)
+    end
+  end
+
+  test "reloading the NIF's module does no harm" do
+    assert Peer.run(RuntimeScenarios, :reload_native, []) ==
+             %{kept: floats([1]), sums: [2.0e6, 2.0e6, 2.0e6], stale: :unreachable}
+  end
+
+  test "malformed terms given to any NIF raise an error that is not an internal one" do
+    outcomes = Peer.run(RuntimeScenarios, :fuzz, [100])
+    assert Map.keys(outcomes) -- [:ok, :invalid, :deallocated, :unreachable, :device] == []
+    assert outcomes.invalid > 1000
+  end
+
+  test "so do malformed traces" do
+    outcomes = Peer.run(RuntimeScenarios, :fuzz_traces, [5000], memory_cap: 4 * 2 ** 30)
+    assert Map.keys(outcomes) -- [:out_of_memory] == [:invalid, :ok]
+  end
+end

@@ -1,0 +1,142 @@
+defmodule ExCubecl.RuntimeScenarios do
+  @moduledoc false
+  # What the tests without Nx have a VM of its own do. Each gives what it saw.
+
+  alias ExCubecl.{Native, Programs, Recording, Storage, Watch}
+
+  @doc "Live bytes with nothing, with two references to one tensor, with one, and with none."
+  def count_bytes(device, size) do
+    before = Watch.live_bytes()
+    first = Storage.from_binary(<<0::size(size)-unit(8)>>, :f32, device)
+    second = Storage.share(first)
+    both = Watch.live_bytes()
+    Storage.deallocate(first)
+    one = Watch.live_bytes()
+    Storage.deallocate(second)
+    [before, both, one, Watch.live_bytes()]
+  end
+
+  @doc "Kills more endless loops than there are dirty schedulers, and makes a call among them."
+  def kill_endless_loops(device, len) do
+    endless = Programs.compile(Programs.endless(len), device)
+    count = :erlang.system_info(:dirty_cpu_schedulers) + 1
+
+    loops =
+      for _ <- 1..count, do: spawn(fn -> Recording.run(endless, [<<0::size(len * 32)>>]) end)
+
+    running? = Watch.eventually(fn -> Watch.live_bytes() >= count * len * 4 end)
+    answer = Task.await(Task.async(fn -> sum_of_ones(device, 1_000_000) end), :infinity)
+    alive? = Enum.all?(loops, &Process.alive?/1)
+    Enum.each(loops, &Process.exit(&1, :kill))
+    freed? = Watch.eventually(fn -> Watch.live_bytes() < len end)
+    %{running?: running? and alive?, answer: answer, freed?: freed?}
+  end
+
+  @doc "Loads the NIF's module over itself, and then afresh, while its threads are at work."
+  def reload_native do
+    old = Storage.from_binary(Programs.floats([1]), :f32, :cpu)
+    sum_of_ones(:cpu, 1_000_000)
+    :logger.set_primary_config(:level, :none)
+    :code.load_file(Native)
+    kept = Storage.to_binary(old)
+
+    sums =
+      for _ <- 1..3 do
+        :code.delete(Native)
+        :code.purge(Native)
+        :erlang.garbage_collect()
+        sum_of_ones(:cpu, 1_000_000)
+      end
+
+    %{kept: kept, sums: sums, stale: reason(fn -> Storage.to_binary(old) end)}
+  end
+
+  @doc "Calls every NIF with mixtures of good and bad terms, and counts how the calls ended."
+  def fuzz(rounds) do
+    :rand.seed(:exsss, 1)
+    # An address is the one argument that cannot be checked, and a path would be written to.
+    unchecked = ~w(storage_from_pointer file_export file_load set_threads loaded?)a
+
+    functions =
+      for {name, arity} <- Native.__info__(:functions), name not in unchecked, do: {name, arity}
+
+    for _ <- 1..rounds, terms = terms(), {name, arity} <- functions, _ <- 1..20, reduce: %{} do
+      counts ->
+        arguments = for _ <- 1..arity//1, do: Enum.random(terms)
+        Map.update(counts, reason(fn -> apply(Native, name, arguments) end), 1, &(&1 + 1))
+    end
+  end
+
+  @doc "Compiles and runs traces with one part replaced, and counts how that ended."
+  def fuzz_traces(rounds) do
+    :rand.seed(:exsss, 2)
+    traces = [Programs.multiply_add(2), Programs.callback(2), Programs.identity(2)]
+
+    Enum.frequencies_by(1..rounds, fn _ ->
+      reason(fn ->
+        program = Programs.compile(mutate(Enum.random(traces)))
+
+        Recording.run(
+          program,
+          Enum.map(ExCubecl.Program.signature(program).inputs, fn _ -> <<0::64>> end)
+        )
+      end)
+    end)
+  end
+
+  defp mutate(tuple) when is_tuple(tuple), do: List.to_tuple(mutate(Tuple.to_list(tuple)))
+
+  defp mutate([_ | _] = list),
+    do: List.update_at(list, :rand.uniform(length(list)) - 1, &maybe_mutate/1)
+
+  defp mutate(_leaf),
+    do: Enum.random([0, 1, 2, 3, -1, 2 ** 62, :s64, :add, true, [], [0], [1, 1], "", 1.5])
+
+  defp maybe_mutate(term), do: mutate(if(:rand.uniform(8) == 1, do: nil, else: term))
+
+  defp terms do
+    storage = Storage.from_binary(Programs.floats([1, 2]), :f32, :cpu)
+    program = Programs.compile(Programs.callback(2)).ref
+    {:callback, run, _id, _inputs, _bytes} = Native.run_start(program, [storage], false)
+
+    [storage, program, run, make_ref(), self(), &is_nil/1, %{}, %{a: 1}, {}, {:donate, 1}] ++
+      [
+        {:gpu, 2 ** 40},
+        {:gpu, -1},
+        :cpu,
+        :f32,
+        true,
+        nil,
+        0,
+        -1,
+        2 ** 64,
+        1.5,
+        <<1::3>>,
+        "abc",
+        <<0::64>>
+      ] ++
+      [
+        [],
+        [storage],
+        [{:donate, storage}],
+        [storage | 1],
+        [<<0::64>>],
+        [[[1]]],
+        Programs.identity(2)
+      ]
+  end
+
+  defp reason(work) do
+    work.()
+    :ok
+  rescue
+    error in ExCubecl.Error -> with :internal <- error.reason, do: error.message
+  end
+
+  defp sum_of_ones(device, len) do
+    ones = :binary.copy(Programs.floats([1]), len)
+    program = Programs.compile(Programs.multiply_add(len), device)
+    [_vector, <<sum::float-32-native>>] = Recording.run(program, [ones, ones])
+    sum
+  end
+end
