@@ -162,7 +162,25 @@ defmodule ExCubecl do
   @spec pipeline_free(Pipeline.t()) :: outcome()
   defdelegate pipeline_free(pipeline), to: Pipeline, as: :free
 
+  @doc "Verifies a file written by `export/4`, and maps its weights. Takes the option `:device`."
+  @spec load(Path.t(), keyword()) :: outcome(ExCubecl.Program.t())
+  defdelegate load(path, opts \\ []), to: ExCubecl.Export
+
   if Code.ensure_loaded?(Nx) do
+    @doc """
+    Compiles a function to a file that runs with no BEAM. See [Exporting](export.md).
+
+    Templates among `args` become the file's inputs, in flattening order, and tensors are frozen in
+    as weights. `:devices` chooses the plans among `:cpu` and `:gpu`, by default `[:cpu]`. It needs
+    no GPU.
+    """
+    @spec export(function(), list(), Path.t(), keyword()) :: outcome()
+    defdelegate export(fun, args, path, opts \\ []), to: ExCubecl.AheadOfTime
+
+    @doc "Runs a program from `load/2` on a flat list of tensors, and gives one."
+    @spec run(ExCubecl.Program.t(), [Nx.Tensor.t()]) :: outcome([Nx.Tensor.t()])
+    defdelegate run(program, tensors), to: ExCubecl.AheadOfTime
+
     @doc "A tensor that shares a buffer's present contents, and keeps them when the buffer changes."
     @spec to_tensor(Buffer.t()) :: outcome(Nx.Tensor.t())
     defdelegate to_tensor(buffer), to: ExCubecl.Bridge

@@ -45,6 +45,8 @@ defmodule ExCubecl.Native do
     pipeline_new: 0,
     pipeline_add: 2,
     pipeline_free: 1,
+    file_export: 5,
+    file_load: 2,
     run_start: 3,
     run_resume: 1,
     run_answer: 2,

@@ -9,6 +9,7 @@ mod terms;
 
 mod commands;
 mod error;
+mod export;
 mod program;
 mod run;
 mod storage;

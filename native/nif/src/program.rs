@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use excubecl_ir::{Function, Step, TensorType, Type};
+use excubecl_runtime::file::Loaded;
 use excubecl_runtime::jit::{self, Compiled, Launch, Options};
 use excubecl_runtime::{Buffer, Device, Executable, recording};
 use rustler::{Binary, Encoder, Env, Resource, ResourceArc, Term};
 
 use crate::call::require;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::terms::{atom, decode, decode_device, encode_device, encode_dtype, resource};
 use crate::{storage, trace};
 
@@ -17,14 +18,21 @@ export!(program_compile / 3, program_load / 3, program_record / 1, program_signa
 /// Freeing more than this could hold a scheduler for a millisecond.
 const MAX_FREED_INLINE: usize = 256 << 10;
 
-pub struct Program(Arc<Compiled>);
+pub enum Program {
+    Compiled(Arc<Compiled>),
+    Loaded(Loaded),
+}
 
 #[rustler::resource_impl]
 impl Resource for Program {
     fn destructor(self, _: Env<'_>) {
-        if let Some(compiled) = Arc::into_inner(self.0).filter(|compiled| compiled.bytes > MAX_FREED_INLINE) {
+        let is_large = match &self {
+            Program::Compiled(compiled) => compiled.bytes > MAX_FREED_INLINE && Arc::strong_count(compiled) == 1,
+            Program::Loaded(_) => true,
+        };
+        if is_large {
             // If no thread starts, the closure and the program are dropped here.
-            let _ = std::thread::Builder::new().spawn(move || drop(compiled));
+            let _ = std::thread::Builder::new().spawn(move || drop(self));
         }
     }
 }
@@ -35,7 +43,19 @@ impl Program {
     }
 
     pub fn executable(&self) -> &Arc<Executable> {
-        &self.0.executable
+        match self {
+            Program::Compiled(compiled) => &compiled.executable,
+            Program::Loaded(loaded) => &loaded.executable,
+        }
+    }
+
+    pub fn compiled(&self) -> Result<&Compiled> {
+        match self {
+            Program::Compiled(compiled) => Ok(compiled),
+            Program::Loaded(_) => {
+                Err(Error::invalid("a program from an exported file has no graph: look at it with `excubecl inspect`"))
+            }
+        }
     }
 }
 
@@ -64,14 +84,20 @@ fn compile<'a>(
 
 /// What `ExCubecl.Program.build/2` takes.
 pub fn describe<'a>(env: Env<'a>, compiled: &Arc<Compiled>, cached: bool) -> Term<'a> {
-    let (executable, program) = (&compiled.executable, compiled.executable.program());
+    describe_any(env, Program::Compiled(compiled.clone()), cached, compiled.bytes)
+}
+
+/// `bytes` is roughly how much memory it holds.
+pub fn describe_any(env: Env, resource: Program, cached: bool, bytes: usize) -> Term {
+    let executable = resource.executable().clone();
+    let program = executable.program();
     let fallbacks = program.kernels.iter().enumerate();
     let fallbacks =
         fallbacks.filter_map(|(index, kernel)| executable.placement(index).fallback.map(|why| (kernel.kind(), why)));
     map!(env, {
-        ref: ResourceArc::new(Program(compiled.clone())),
+        ref: ResourceArc::new(resource),
         cached: cached,
-        bytes: compiled.bytes,
+        bytes: bytes,
         result_bytes: total_size(executable.result_types()),
         kernels: program.steps.iter().filter(|step| matches!(step, Step::Launch { .. })).count(),
         fallbacks: fallbacks.collect::<Vec<_>>(),
@@ -84,14 +110,17 @@ pub fn total_size(types: impl Iterator<Item = Type>) -> usize {
 
 fn program_record<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
     require(Device::Cpu)?;
-    let bytes = recording::encode(&Program::decode(program)?.0.function)?;
+    let bytes = recording::encode(&Program::decode(program)?.compiled()?.function)?;
     let buffer = Buffer::from_bytes(Device::Cpu, Type::new(excubecl_ir::DType::U8, bytes.len()), &bytes)?;
     storage::encode_bytes(env, &buffer, 0..bytes.len())
 }
 
 fn program_signature<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
     require(Device::Cpu)?;
-    let Function { inputs, outputs, .. } = &*Program::decode(program)?.0.function;
+    let (inputs, outputs) = match Program::decode(program)? {
+        Program::Compiled(compiled) => (&compiled.function.inputs, &compiled.function.outputs),
+        Program::Loaded(loaded) => (&loaded.inputs, &loaded.outputs),
+    };
     let encode =
         |ty: &TensorType| map!(env, { dtype: encode_dtype(env, ty.dtype), complex: ty.complex, shape: ty.shape[..] });
     let [inputs, outputs] = [inputs, outputs].map(|types| types.iter().map(encode).collect::<Vec<_>>());
@@ -100,7 +129,7 @@ fn program_signature<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<
 
 fn program_explain<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
     require(Device::Cpu)?;
-    let explanation = Program::decode(program)?.0.explain()?;
+    let explanation = Program::decode(program)?.compiled()?.explain()?;
     let drawing = explanation.drawing;
     Ok(map!(env, {
         __struct__: atom(env, "Elixir.ExCubecl.Explanation"),

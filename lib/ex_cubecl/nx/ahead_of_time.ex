@@ -1,0 +1,73 @@
+defmodule ExCubecl.AheadOfTime do
+  @moduledoc false
+  # `ExCubecl.Export` on Nx's functions and tensors.
+
+  alias ExCubecl.{Backend, Elements, Export, Outcome, Program, Storage}
+  alias ExCubecl.Defn.{Capture, Tracer}
+  alias Nx.Tensor, as: T
+
+  @spec export(function(), list(), Path.t(), keyword()) :: ExCubecl.outcome()
+  def export(fun, args, path, opts) do
+    {own, opts} = Keyword.split(opts, [:devices, :optimize])
+
+    Outcome.of(fn ->
+      {vars, fun, arguments, opts} = Capture.call(fun, args, opts)
+      hooks = Map.keys(Keyword.get(opts, :hooks, %{}))
+      %{trace: trace} = Tracer.trace(fun, vars, all_inputs: true, hooks: hooks)
+      frozen = Enum.map(arguments, &frozen(&1.()))
+      Export.write(Program.compile(trace, :cpu, true), frozen, path, own)
+    end)
+  end
+
+  @spec run(Program.t(), [T.t()]) :: ExCubecl.outcome([T.t()])
+  def run(%Program{} = program, tensors) when is_list(tensors) do
+    Outcome.of(fn ->
+      %{inputs: inputs, outputs: outputs} = Program.signature(program)
+      results = Program.run(program, arguments(tensors, Enum.map(inputs, &template/1)))
+      outputs = outputs |> Enum.map(&template/1) |> List.to_tuple()
+      {:ok, outputs |> Backend.fill(results, program.device) |> Tuple.to_list()}
+    end)
+  end
+
+  defp frozen(%T{data: %Nx.TemplateBackend{}}), do: nil
+
+  defp frozen(tensor) do
+    with ref when is_reference(ref) and node(ref) != node() <- Backend.argument(tensor),
+         do: Storage.to_binary(ref)
+  end
+
+  defp arguments(tensors, templates) when length(tensors) != length(templates),
+    do: raise(ArgumentError, "expected #{length(templates)} inputs, got #{length(tensors)}")
+
+  defp arguments(tensors, templates) do
+    for {{tensor, template}, index} <- Enum.with_index(Enum.zip(tensors, templates)) do
+      tensor = Nx.to_tensor(tensor)
+
+      if Elements.tensor_type(tensor) != Elements.tensor_type(template) do
+        raise ArgumentError,
+              "expected input #{index} to be #{describe(template)}, got #{describe(tensor)}"
+      end
+
+      Backend.argument(tensor)
+    end
+  end
+
+  defp describe(tensor),
+    do:
+      "#{Nx.Type.to_string(tensor.type)}#{inspect(Tuple.to_list(Elements.shape(tensor)), charlists: :as_lists)}"
+
+  defp template(%{dtype: dtype, complex: complex?, shape: shape}) do
+    type =
+      Enum.find(ExCubecl.supported_types(), fn {kind, _bits} = type ->
+        Elements.dtype(type) == dtype and kind == :c == complex?
+      end)
+
+    # Nx.template/2 refuses an empty shape, which a function can still take and give.
+    %T{
+      type: type,
+      shape: List.to_tuple(shape),
+      names: Enum.map(shape, fn _size -> nil end),
+      data: %Nx.TemplateBackend{}
+    }
+  end
+end
