@@ -1,0 +1,18 @@
+defmodule ExCubecl.Outcome do
+  @moduledoc false
+  # Turns exceptions into the `{:error, message}` of the interfaces that never raise.
+
+  @doc "What `fun` gives, or the message of its exception."
+  @spec of((-> result)) :: result | {:error, String.t()} when result: term()
+  def of(fun) do
+    fun.()
+  rescue
+    exception -> {:error, Exception.message(exception)}
+  end
+
+  @doc "Raises, saying what was expected in place of `term`."
+  @spec expected!(String.t(), term()) :: no_return()
+  def expected!(what, term) do
+    raise ArgumentError, "expected #{what}, got: #{inspect(term, limit: 10, printable_limit: 80)}"
+  end
+end
