@@ -8,6 +8,7 @@ mod adapter;
 mod buffer;
 mod pipeline;
 mod queue;
+mod texture;
 mod transfer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,6 +19,7 @@ pub use buffer::GpuBuffer;
 use excubecl_ir::{Kernel, Target};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
+pub use texture::*;
 
 use crate::error::{panic_message, require};
 use crate::kernel::{Command, MAX_ARGUMENTS, Span};
@@ -144,8 +146,14 @@ impl Gpu {
     /// Makes wgpu calls, and gives whatever they report, or panic with, as a value.
     fn guarded<T>(&self, calls: impl FnOnce() -> T) -> Result<T, Error> {
         self.check()?;
-        let result = scoped(&self.device, calls);
-        self.check().and(result)
+        let result = scoped(&self.device, calls).map_err(|error| self.diagnose(error))?;
+        self.check().map(|()| result)
+    }
+
+    /// The loss of the device, if that is behind an error. wgpu reports one only when it is next polled.
+    fn diagnose(&self, error: Error) -> Error {
+        _ = scoped(&self.device, || self.device.poll(wgpu::PollType::wait_indefinitely()));
+        self.check().err().unwrap_or(error)
     }
 
     fn check(&self) -> Result<(), Error> {

@@ -23,7 +23,7 @@ pub struct GpuKernel {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Command {
-    Dispatch { shader: Arc<Shader>, bindings: Vec<Span>, arguments: Vec<u32>, workgroups: [u32; 3] },
+    Dispatch { shader: Arc<Shader>, bindings: Vec<Span>, arguments: Vec<u32>, workgroups: [u32; 2] },
     Copy { from: Span, to: Span },
 }
 
@@ -64,8 +64,7 @@ impl Hash for Shader {
 impl GpuKernel {
     /// Plans a verified kernel for any device that allows `limits`.
     pub fn new(kernel: &Kernel, limits: Limits) -> Result<GpuKernel, Unsupported> {
-        let _ = (kernel, limits);
-        Err(Unsupported("the GPU has no such kernel".into()))
+        crate::plan::plan(kernel, limits)
     }
 
     /// The WGSL of each dispatch, in order.
@@ -84,5 +83,5 @@ impl GpuKernel {
 
 /// How many words hold a value on the device. Whole vectors of four are always there to read and write.
 pub(crate) fn padded_words(ty: Type) -> usize {
-    ty.len.saturating_mul(ty.dtype.lane().size() / 4).saturating_add(3) & !3
+    (ty.len.saturating_add(3) & !3).saturating_mul(ty.dtype.lane().size() / 4)
 }

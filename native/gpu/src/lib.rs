@@ -10,8 +10,12 @@ mod device;
 mod error;
 mod kernel;
 mod limits;
+mod plan;
+mod shader;
 
-pub use device::{Adapter, Gpu, GpuBuffer, Usage, adapters};
+#[cfg(not(target_vendor = "apple"))]
+pub use device::VulkanDevice;
+pub use device::{Adapter, Gpu, GpuBuffer, PixelFormat, Texture, Usage, adapters};
 pub use error::{Error, Unsupported};
 pub use kernel::GpuKernel;
 pub use limits::Limits;

@@ -18,7 +18,7 @@ const MAX_IN_FLIGHT: usize = 4;
 const ARGUMENT_ALIGNMENT: usize = 64;
 
 pub(super) enum Work {
-    Dispatch { pipeline: wgpu::ComputePipeline, group: wgpu::BindGroup, arguments: Vec<u32>, workgroups: [u32; 3] },
+    Dispatch { pipeline: wgpu::ComputePipeline, group: wgpu::BindGroup, arguments: Vec<u32>, workgroups: [u32; 2] },
     Encode(Box<dyn FnOnce(&mut wgpu::CommandEncoder) + Send>),
 }
 
@@ -47,13 +47,13 @@ impl Queue {
         let mut open_pass = None;
         for work in self.pending.drain(..) {
             match work {
-                Work::Dispatch { pipeline, group, arguments, workgroups: [x, y, z] } => {
+                Work::Dispatch { pipeline, group, arguments, workgroups: [x, y] } => {
                     let pass = open_pass
                         .get_or_insert_with(|| encoder.begin_compute_pass(&Default::default()).forget_lifetime());
                     words.resize(words.len().next_multiple_of(ARGUMENT_ALIGNMENT), 0);
                     pass.set_pipeline(&pipeline);
                     pass.set_bind_group(0, &group, &[words.len() as u32 * 4]);
-                    pass.dispatch_workgroups(x, y, z);
+                    pass.dispatch_workgroups(x, y, 1);
                     words.extend(arguments);
                 }
                 Work::Encode(encode) => {

@@ -42,7 +42,7 @@ impl Gpu {
                 staging.unmap();
                 Ok::<_, wgpu::MapRangeError>(())
             })?
-            .map_err(driver_error)?;
+            .map_err(|error| self.diagnose(driver_error(error)))?;
             self.enqueue(Work::copy(staging.as_entire_buffer_binding(), destination))?;
             if size as usize > STAGED_WORDS {
                 self.flush()?;
@@ -97,6 +97,6 @@ fn widen(dtype: DType, element: &[u8]) -> u32 {
     }
 }
 
-fn driver_error(error: impl ToString) -> Error {
+pub(super) fn driver_error(error: impl ToString) -> Error {
     Error::Driver(error.to_string())
 }

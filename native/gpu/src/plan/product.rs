@@ -1,0 +1,182 @@
+//! Matrix products, and so convolutions, whose rows and depth have several axes.
+//!
+//! A workgroup computes one tile of the result. With too few rows or columns for a tile, each element is a
+//! reduction instead. Too few tiles to fill the device are also cut along the depth.
+
+use excubecl_ir::{Binary, Fused, Instruction, Lane, Layout, Product, Reduction, Role};
+
+use super::frame::{Frame, Lanes, Mode};
+use super::fused::{access, reshape, run, vector_width, with_general_rank, with_rank};
+use super::panel::{DEPTH, Loader, Matrix, Panel, multiply, zeros};
+use super::reduce::{self, Epilogue};
+use super::{BUSY_WORKGROUPS, Plan, Planned};
+use crate::shader::{THREADS, Value};
+
+/// A product of no more steps of [`Tile::SQUARE`] than this takes the general shader: 256 x 256 x 256.
+const SMALL_STEPS: usize = 256;
+/// Sums of this many terms are added up apart, so that rounding error grows with this and not the depth.
+const BLOCK_DEPTH: usize = 256;
+/// The most depth that one workgroup takes, for the same reason.
+const MAX_DEPTH: usize = BLOCK_DEPTH * BLOCK_DEPTH;
+/// With fewer rows or columns than this, a tile would mostly multiply padding.
+const MIN_TILED: usize = 8;
+
+/// Each thread has four columns of `4 * row_quads` rows.
+#[derive(Clone, Copy)]
+struct Tile {
+    threads_across: usize,
+    row_quads: usize,
+}
+
+impl Tile {
+    const SQUARE: Tile = Tile { threads_across: 16, row_quads: 1 };
+    /// Eleven multiply-adds to each word read from shared memory, against eight.
+    const LARGE: Tile = Tile { threads_across: 16, row_quads: 2 };
+    const TALL: Tile = Tile { threads_across: 8, row_quads: 1 };
+    const WIDE: Tile = Tile { threads_across: 32, row_quads: 1 };
+
+    fn threads_down(self) -> usize {
+        THREADS / self.threads_across
+    }
+
+    fn rows(self) -> usize {
+        4 * self.row_quads * self.threads_down()
+    }
+
+    fn columns(self) -> usize {
+        4 * self.threads_across
+    }
+}
+
+struct Tiling {
+    matrices: [Matrix; 2],
+    tile: Tile,
+    /// The depth that each workgroup takes.
+    part_len: usize,
+}
+
+pub fn plan(plan: &mut Plan, product: &Product, operands: [usize; 2], epilogue: &Fused) -> Planned {
+    let [batch, rows, columns, depth] =
+        [Role::Batch, Role::Row, Role::Column, Role::Depth].map(|role| product.size(role));
+    let count = batch * rows * columns;
+    let tiles = |tile: Tile| batch * rows.div_ceil(tile.rows()) * columns.div_ceil(tile.columns());
+    let small = tiles(Tile::SQUARE).saturating_mul(depth.div_ceil(DEPTH)) <= SMALL_STEPS;
+    let epilogue = &if small { with_general_rank(epilogue) } else { reshape(epilogue, |layout| with_rank(layout, 1)) };
+    if !small && rows.min(columns) < MIN_TILED {
+        let factors = [(operands[0], product.lhs.clone()), (operands[1], product.rhs.clone())];
+        return sum_products(plan, &factors, product.axes(Role::Depth).start, epilogue);
+    }
+    let tile = match () {
+        _ if small => Tile::SQUARE,
+        _ if columns <= Tile::TALL.columns() => Tile::TALL,
+        _ if rows <= Tile::WIDE.rows() => Tile::WIDE,
+        _ if rows >= Tile::LARGE.rows() && tiles(Tile::LARGE) >= BUSY_WORKGROUPS / 4 => Tile::LARGE,
+        _ => Tile::SQUARE,
+    };
+    let wanted_parts = if small { 1 } else { (BUSY_WORKGROUPS / 4 / tiles(tile)).min(depth / BLOCK_DEPTH).max(1) };
+    let part_len = depth.div_ceil(wanted_parts).next_multiple_of(DEPTH).min(MAX_DEPTH);
+    let parts = depth.div_ceil(part_len);
+    let matrix = |operand, layout: &Layout, outer| {
+        let [batch, outer, depth] = [Role::Batch, outer, Role::Depth]
+            .map(|role| with_rank(&layout.select(product.axes(role)), if small { 3 } else { 1 }));
+        Matrix { operand, batch, outer: Layout { offset: 0, ..outer }, depth: Layout { offset: 0, ..depth } }
+    };
+    let matrices = [matrix(operands[0], &product.lhs, Role::Row), matrix(operands[1], &product.rhs, Role::Column)];
+    let tiling = Tiling { matrices, tile, part_len };
+    let is_aligned = !small && columns.is_multiple_of(4);
+    if parts == 1 {
+        let width = if is_aligned { vector_width(epilogue, epilogue.shape[epilogue.shape.len() - 1]) } else { 1 };
+        return plan.dispatch(tiles(tile), |frame, workgroup| {
+            tiling.run(frame, workgroup, width, |_, flat, values| run(frame, epilogue, flat, width, Some(values)));
+        });
+    }
+    let (partials, width) = (plan.scratch(Lane::F32, parts * count), if is_aligned { 4 } else { 1 });
+    plan.dispatch(parts * tiles(tile), |frame, workgroup| {
+        let buffer = frame.buffer(partials, 0..parts * count, width, Mode::Write);
+        tiling
+            .run(frame, workgroup, width, |part, flat, values| buffer.store(part * frame.count(count) + flat, &values));
+    })?;
+    sum_products(plan, &[(partials, Layout::contiguous(&[parts, count]).select([1, 0]))], 1, epilogue)
+}
+
+/// Multiplies the factors, which have one shape, and sums all but the first `kept` axes into the epilogue.
+fn sum_products(plan: &mut Plan, factors: &[(usize, Layout)], kept: usize, epilogue: &Fused) -> Planned {
+    let shape = factors[0].1.shape.clone();
+    let mut instructions = vec![(Instruction::Position(Layout::reducing(&shape, |axis| axis >= kept)), Lane::U32)];
+    let mut push = |instruction, lane| {
+        instructions.push((instruction, lane));
+        instructions.len() - 1
+    };
+    let mut term = None;
+    for (operand, layout) in factors {
+        let loaded = push(Instruction::Load(access(*operand, layout.clone())), plan.lane(*operand));
+        let factor = push(Instruction::Convert(loaded), Lane::F32);
+        term = Some(term.map_or(factor, |term| push(Instruction::Binary(Binary::Multiply, term, factor), Lane::F32)));
+    }
+    let value = push(Instruction::Reduce(Reduction::Sum, term.expect("there is a factor")), Lane::F32);
+    let reduced = (0..shape.len()).map(|axis| axis >= kept).collect();
+    let fused = Fused { shape, reduced, instructions, stores: Vec::new() };
+    reduce::plan(plan, &fused, Some(Epilogue { code: epilogue, index: 0, value }))
+}
+
+impl Tiling {
+    /// Computes a workgroup's tile. `emit` gets the part of the depth, a flat index and `width` results from there.
+    fn run<'a>(
+        &self,
+        frame: &'a Frame<'a>,
+        workgroup: Value<'a>,
+        width: usize,
+        emit: impl FnOnce(Value<'a>, Value<'a>, Lanes<'a>),
+    ) {
+        let (tile, [lhs, rhs]) = (self.tile, &self.matrices);
+        let (rows, columns) = (lhs.outer.len(), rhs.outer.len());
+        let (rest, across) = workgroup.div_rem(frame.count(columns.div_ceil(tile.columns())));
+        let (rest, down) = rest.div_rem(frame.count(rows.div_ceil(tile.rows())));
+        let (part, batch) = rest.div_rem(frame.count(lhs.batch.len()));
+        let (first_row, first_column) = (down * tile.rows(), across * tile.columns());
+        let thread = frame.thread();
+        let (row_quad, column_quad) = thread.div_rem(tile.threads_across);
+        let row_quads: Vec<_> = (0..tile.row_quads).map(|at| row_quad + at * tile.threads_down()).collect();
+        let panels = [tile.rows(), tile.columns()].map(|size| Panel::new(frame, size / 4));
+        let loaders = [
+            Loader::new(frame, lhs, panels[0], thread, [batch, first_row]),
+            Loader::new(frame, rhs, panels[1], thread, [batch, first_column]),
+        ];
+
+        let start = part * frame.count(self.part_len);
+        let end = (start + frame.count(self.part_len)).min(frame.count(lhs.depth.len()));
+        let fetch = |first: Value<'a>| loaders.iter().flat_map(move |loader| loader.fetch(|depth| first + depth, end));
+        let [sums, totals] =
+            [(); 2].map(|()| (0..4 * tile.row_quads).map(|_| zeros(frame).variable()).collect::<Vec<_>>());
+        // The next panels are on their way from memory while these are multiplied.
+        let fetched: Vec<_> = fetch(start).map(Value::variable).collect();
+        frame.count_up(start, end, BLOCK_DEPTH, |block| {
+            frame.count_up(block, (block + BLOCK_DEPTH).min(end), DEPTH, |first| {
+                let mut vectors = fetched.iter().map(|vector| vector.get()).collect::<Vec<_>>().into_iter();
+                loaders.iter().for_each(|loader| loader.fill(&mut vectors));
+                fetched.iter().zip(fetch(first + DEPTH)).for_each(|(vector, next)| vector.set(next));
+                multiply(frame, panels, &row_quads, column_quad, &sums);
+            });
+            for (total, sum) in totals.iter().zip(&sums) {
+                total.set(total.get() + sum.get());
+                sum.set(zeros(frame));
+            }
+        });
+
+        // In an array, so that the epilogue is written once and not for each result.
+        let per_row = 4 / width;
+        let results = frame.private(Lane::F32, width, totals.len() * per_row);
+        let elements: Vec<_> = totals.iter().flat_map(|total| total.get().components(4)).collect();
+        elements.chunks(width).enumerate().for_each(|(at, values)| results.at(at).set(Value::vector(values)));
+        let (rows, columns) = (frame.count(rows), frame.count(columns));
+        frame.count_up(0, totals.len() * per_row, 1, |at| {
+            let (own_row, own_column) = at.div_rem(per_row);
+            let (quad, in_quad) = own_row.div_rem(4);
+            let row = first_row + (row_quad + quad * tile.threads_down()) * 4 + in_quad;
+            let column = first_column + column_quad * 4 + own_column;
+            frame.when(row.less(rows) & column.less(columns), || {
+                emit(part, (batch * rows + row) * columns + column, results.at(at).get().components(width));
+            });
+        });
+    }
+}

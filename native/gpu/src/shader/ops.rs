@@ -1,0 +1,64 @@
+//! What each elementwise op means on the GPU, as CubeCL functions of one element.
+//!
+//! Shader compilers assume that no NaN or infinity occurs, and WGSL leaves much undefined. So special values
+//! are recognised and made by their bits, and `zero`, a 0 that is known only at run time, hides a value from
+//! algebraic rewriting.
+
+mod convert;
+mod float;
+mod functions;
+mod integer;
+mod wide;
+
+use cubecl::ir::pliron::value::Value;
+use cubecl::prelude::{ReadValue, Scope};
+use excubecl_ir::{Binary, Compare, DType, Lane, Unary};
+
+/// A lane is that of the operands. Of these, f64 has only a sort key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    Unary(Unary, Lane),
+    Binary(Binary, Lane),
+    Compare(Compare, Lane),
+    /// From the first lane to the second.
+    Convert(Lane, Lane),
+    Encode(DType),
+    Decode(DType),
+    SortKey(Lane),
+    Turn,
+}
+
+pub fn expand(scope: &Scope, op: Op, operands: &[Value], zero: Value) -> Value {
+    let (a, b) = (operands[0], operands[operands.len() - 1]);
+    let signed = |lane: Lane| lane.dtype().is_signed_integer();
+    macro_rules! call {
+        ($module:ident::$function:ident($($operand:expr),* $(; $($known:expr),*)?)) => {
+            $module::$function::expand(scope, $($operand.into(),)* $($($known),*)?).read_value(scope)
+        };
+    }
+    match op {
+        Op::Unary(op, Lane::F32) => call!(float::unary(a, zero; op)),
+        Op::Unary(op, lane) if lane.size() == 4 => call!(integer::unary(a; op, signed(lane))),
+        Op::Unary(op, lane) => call!(wide::unary(a; op, signed(lane))),
+        Op::Binary(op, Lane::F32) => call!(float::binary(a, b, zero; op)),
+        Op::Binary(op, lane) if lane.size() == 4 => call!(integer::binary(a, b; op, signed(lane))),
+        Op::Binary(op, lane) => call!(wide::binary(a, b; op, signed(lane))),
+        Op::Compare(op, Lane::F32) => call!(float::compare(a, b; op)),
+        Op::Compare(op, lane) if lane.size() == 4 => call!(integer::compare(a, b; op, signed(lane))),
+        Op::Compare(op, lane) => call!(wide::compare(a, b; op, signed(lane))),
+        Op::Convert(Lane::F32, to) if to.size() == 4 => call!(convert::float_to_word(a; signed(to))),
+        Op::Convert(Lane::F32, to) => call!(convert::float_to_wide(a; signed(to))),
+        Op::Convert(from, Lane::F32) if from.size() == 4 => call!(convert::word_to_float(a, zero; signed(from))),
+        Op::Convert(from, Lane::F32) => call!(convert::wide_to_float(a, zero; signed(from))),
+        Op::Convert(from, to) if from.size() == to.size() => a,
+        Op::Convert(from, _) if from.size() == 4 => call!(wide::extend(a; signed(from))),
+        Op::Convert(..) => call!(wide::low(a)),
+        Op::Encode(dtype) => call!(convert::encode(a; convert::Format::of(dtype))),
+        Op::Decode(dtype) => call!(convert::decode(a, zero; convert::Format::of(dtype))),
+        Op::SortKey(Lane::F32) => call!(convert::float_key(a)),
+        Op::SortKey(Lane::F64) => call!(convert::double_key(a)),
+        Op::SortKey(lane) if lane.size() == 4 => call!(integer::key(a; signed(lane))),
+        Op::SortKey(lane) => call!(wide::key(a; signed(lane))),
+        Op::Turn => call!(functions::turn(a, b)),
+    }
+}

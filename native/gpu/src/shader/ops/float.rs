@@ -1,0 +1,185 @@
+//! The ops of f32, and the handling of its bits.
+
+use cubecl::prelude::*;
+use excubecl_ir::{Binary, Compare, Unary};
+
+use super::functions;
+use super::integer::SIGN;
+
+pub const MAGNITUDE: u32 = !SIGN;
+pub const ONE: u32 = 0x3f80_0000;
+pub const INFINITY: u32 = 0x7f80_0000;
+pub const NAN: u32 = 0x7fc0_0000;
+pub const LEAST_NORMAL: u32 = 0x0080_0000;
+
+#[cube]
+pub fn unary(x: f32, zero: u32, #[comptime] op: Unary) -> f32 {
+    match op {
+        Unary::Abs => abs(x),
+        Unary::Negate => from_bits(bits(x) ^ SIGN ^ zero),
+        Unary::Sign => select(is_nan(x) || abs_bits(x) == 0u32, x, with_sign(1.0f32, x)),
+        Unary::Ceil => with_sign(f32::ceil(x), x),
+        Unary::Floor => with_sign(f32::floor(x), x),
+        Unary::Round => {
+            let whole = f32::floor(abs(x));
+            with_sign(select(abs(x) - whole >= 0.5f32, whole + 1.0f32, whole), x)
+        }
+        Unary::Exp => keep_nan(functions::exp(x), x),
+        Unary::Expm1 => keep_nan(functions::expm1(x), x),
+        Unary::Log => functions::log(x),
+        Unary::Log1p => functions::log1p(x),
+        Unary::Sigmoid => keep_nan(functions::sigmoid(x), x),
+        Unary::Sqrt => replace(f32::sqrt(x), bits(x) > SIGN, NAN),
+        Unary::Rsqrt => {
+            let root = replace(f32::inverse_sqrt(x), bits(x) > SIGN, NAN);
+            replace(replace(root, abs_bits(x) == 0u32, bits(x) | INFINITY), bits(x) == INFINITY, 0u32)
+        }
+        Unary::Cbrt => functions::cbrt(x),
+        Unary::Sin => functions::circular(x, op),
+        Unary::Cos => functions::circular(x, op),
+        Unary::Tan => functions::circular(x, op),
+        Unary::Asin => within_one(functions::atan2(x, functions::other_leg(x)), x),
+        Unary::Acos => within_one(functions::atan2(functions::other_leg(x), x), x),
+        Unary::Atan => functions::atan2(x, 1.0f32),
+        Unary::Sinh => keep_nan(functions::sinh(x), x),
+        Unary::Cosh => keep_nan(functions::cosh(x), x),
+        Unary::Tanh => keep_nan(functions::tanh(x), x),
+        Unary::Asinh => functions::asinh(x),
+        Unary::Acosh => functions::acosh(x),
+        Unary::Atanh => within_one(functions::atanh(x), x),
+        Unary::Erf => keep_nan(functions::erf(x), x),
+        Unary::Erfc => keep_nan(functions::erfc(x), x),
+        Unary::ErfInv => within_one(functions::erf_inv(x), x),
+        // These take only integers.
+        Unary::BitwiseNot | Unary::CountLeadingZeros | Unary::PopulationCount => x,
+    }
+}
+
+#[cube]
+pub fn binary(a: f32, b: f32, zero: u32, #[comptime] op: Binary) -> f32 {
+    match op {
+        Binary::Add => a + b,
+        // Hidden, or `x - x` would be 0 for an infinity too.
+        Binary::Subtract => a - from_bits(bits(b) ^ zero),
+        Binary::Multiply => a * b,
+        Binary::Divide => divide(a, from_bits(bits(b) ^ zero)),
+        Binary::Remainder => remainder(a, b),
+        Binary::Pow => functions::pow(a, b),
+        Binary::Atan2 => functions::atan2(a, b),
+        Binary::Min => keep_nan(keep_nan(f32::min(a, b), b), a),
+        Binary::Max => keep_nan(keep_nan(f32::max(a, b), b), a),
+        // These take only integers.
+        Binary::BitwiseAnd | Binary::BitwiseOr | Binary::BitwiseXor | Binary::LeftShift | Binary::RightShift => a,
+    }
+}
+
+#[cube]
+pub fn compare(a: f32, b: f32, #[comptime] op: Compare) -> bool {
+    let ordered = u32::max(abs_bits(a), abs_bits(b)) <= INFINITY;
+    match op {
+        Compare::Equal => ordered && a == b,
+        Compare::NotEqual => !(ordered && a == b),
+        Compare::Less => ordered && a < b,
+        Compare::LessEqual => ordered && a <= b,
+    }
+}
+
+#[cube]
+pub fn bits(x: f32) -> u32 {
+    u32::reinterpret(x)
+}
+
+#[cube]
+pub fn from_bits(bits: u32) -> f32 {
+    f32::reinterpret(bits)
+}
+
+/// These order as magnitudes do, with NaN above infinity.
+#[cube]
+pub fn abs_bits(x: f32) -> u32 {
+    bits(x) & MAGNITUDE
+}
+
+#[cube]
+pub fn abs(x: f32) -> f32 {
+    from_bits(abs_bits(x))
+}
+
+#[cube]
+pub fn is_nan(x: f32) -> bool {
+    abs_bits(x) > INFINITY
+}
+
+#[cube]
+pub fn is_negative(x: f32) -> bool {
+    bits(x) >= SIGN
+}
+
+#[cube]
+pub fn with_sign(size: f32, sign: f32) -> f32 {
+    from_bits(abs_bits(size) | (bits(sign) & SIGN))
+}
+
+/// The only way to give a NaN or an infinity, for which WGSL has no literal.
+#[cube]
+pub fn replace(value: f32, condition: bool, special: u32) -> f32 {
+    from_bits(select(condition, special, bits(value)))
+}
+
+#[cube]
+pub fn keep_nan(result: f32, x: f32) -> f32 {
+    replace(result, is_nan(x), bits(x))
+}
+
+#[cube]
+fn within_one(result: f32, x: f32) -> f32 {
+    replace(result, abs_bits(x) > ONE, NAN)
+}
+
+/// For exponents from -126 to 127.
+#[cube]
+pub fn power_of_two(exponent: i32) -> f32 {
+    from_bits(u32::reinterpret(exponent + 127i32) << 23u32)
+}
+
+/// `x * 2^exponent`, in two steps that each stay in range. The first is opaque, so that they are not merged.
+#[cube]
+pub fn scale(x: f32, exponent: i32) -> f32 {
+    let half = exponent / 2i32;
+    with_sign(x * power_of_two(half), x) * power_of_two(exponent - half)
+}
+
+/// A GPU multiplies by the reciprocal, which it flushes to 0 for a divisor above 2^126.
+#[cube]
+pub fn divide(a: f32, b: f32) -> f32 {
+    let factor = select(abs_bits(b) > 0x7e00_0000u32, 0.125f32, 1.0f32);
+    (a * factor) / (b * factor)
+}
+
+/// Exact, by long division of the significands, eight bits at a time.
+#[cube]
+fn remainder(a: f32, b: f32) -> f32 {
+    let invalid = abs_bits(a) >= INFINITY || abs_bits(b) == 0u32 || is_nan(b);
+    let smaller = abs_bits(a) < abs_bits(b);
+    let divisor = u32::max(significand(b), 1u32);
+    let mut rest = significand(a) % divisor;
+    let mut shift = select(invalid || smaller, 0u32, exponent(a) - exponent(b));
+    while shift != 0u32 {
+        let step = u32::min(shift, 8u32);
+        rest = (rest << step) % divisor;
+        shift -= step;
+    }
+    let size = scale(f32::cast_from(rest), i32::reinterpret(exponent(b)) - 150i32);
+    replace(select(smaller, a, with_sign(size, a)), invalid, NAN)
+}
+
+/// A finite magnitude is its significand times 2^(exponent - 150).
+#[cube]
+pub fn significand(x: f32) -> u32 {
+    abs_bits(x) - ((exponent(x) - 1u32) << 23u32)
+}
+
+#[cube]
+pub fn exponent(x: f32) -> u32 {
+    u32::max(abs_bits(x) >> 23u32, 1u32)
+}
