@@ -1,5 +1,7 @@
 //! The GPUs that are open, by index. Each opens on first use, and again after it has been lost.
 
+pub mod texture;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -9,6 +11,9 @@ use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
 use crate::{Device, DeviceInfo, Error, MemoryStats, Result};
+
+/// Devices that an app shares are numbered from here. They cannot be opened again.
+const FIRST_SHARED: usize = 1000;
 
 static OPEN: RwLock<BTreeMap<usize, Arc<Gpu>>> = RwLock::new(BTreeMap::new());
 
@@ -28,7 +33,7 @@ impl From<excubecl_gpu::Error> for Error {
 fn open(index: usize) -> Result<Arc<Gpu>> {
     // Opening is slow, so it has a lock of its own, and readers never wait for it.
     static OPENING: Mutex<()> = Mutex::new(());
-    let working = || OPEN.read().get(&index).filter(|gpu| !gpu.is_lost()).cloned();
+    let working = || OPEN.read().get(&index).filter(|gpu| !gpu.is_lost() || index >= FIRST_SHARED).cloned();
     if let Some(gpu) = working() {
         return Ok(gpu);
     }

@@ -105,6 +105,11 @@ pub fn find_or_compile(function: Function, options: Options) -> Result<(Arc<Comp
     Ok((compiled, is_cached))
 }
 
+/// Programs that are held elsewhere go on working.
+pub fn clear_cache() {
+    CACHE.clear();
+}
+
 pub fn cache_stats() -> CacheStats {
     CacheStats { entries: CACHE.len(), bytes: CACHE.weight(), hits: HITS.load(Relaxed), misses: MISSES.load(Relaxed) }
 }

@@ -24,4 +24,6 @@ pub use device::{Device, DeviceInfo, MemoryStats};
 pub use error::{Error, Result};
 pub use excubecl_cpu::{Context, KeepPooled, set_thread_count};
 pub use executable::{Executable, Placement};
+#[cfg(feature = "gpu")]
+pub use gpu::texture;
 pub use run::{Event, Profile, Run, Status, Total};

@@ -1,0 +1,30 @@
+# Sourced by the scripts that build the C library, for this machine or another.
+# shellcheck shell=bash
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+
+# These builds have flags of their own, and would hold up the usual ones.
+export CARGO_TARGET_DIR=$CARGO_TARGET_DIR/libraries CARGO_INCREMENTAL=0
+need_rust
+host=$(rustc -vV | sed -n 's/^host: //p')
+
+# cargo_for TARGET COMMAND [arguments]. Where rustup cannot add the target, cargo builds the standard
+# library from conda-forge's copy of its source.
+cargo_for() {
+  local target=$1 command=$2 version
+  shift 2
+  version=$(rustc --version | cut -d' ' -f2)
+  local source=$cache/rust-src-$version/lib/rustlib/src/rust/library
+  if [ -d "$(rustc --print target-libdir --target "$target")" ] ||
+    { [ ! -d "$source" ] && has rustup && RUSTUP_MAX_RETRIES=0 rustup target add "$target"; }; then
+    cargo "$command" --target "$target" "$@"
+  else
+    [ -d "$source" ] || conda_create "rust-src-$version" --no-deps "rust-src=$version" ||
+      fail "Run: rustup target add $target"
+    RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$source cargo "$command" -Zbuild-std --target "$target" "$@"
+  fi
+}
+
+# build_library TARGET staticlib|cdylib FEATURES. The result is in $CARGO_TARGET_DIR/TARGET/library.
+build_library() {
+  cargo_for "$1" rustc --package excubecl-ffi --profile library --crate-type "$2" --no-default-features --features "$3"
+}
