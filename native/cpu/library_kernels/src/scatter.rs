@@ -5,7 +5,7 @@ use excubecl_host::{Context, Input, Output, dispatch};
 use excubecl_ir::{DType, DynamicAxis, Layout, Scatter};
 
 use crate::arithmetic::Arithmetic;
-use crate::work::{Shared, TASK_COST, elements};
+use crate::work::{GROUP, Shared, TASK_COST, elements, keep_loop_as_written};
 
 /// How many slices are located at a time. Their offsets stay in L1.
 const BLOCK: usize = 256;
@@ -128,24 +128,36 @@ fn write<T: Pod>(
     let slice_len = plan.runs.len() * plan.run_len;
     let (updates, target) = (&elements::<T>(updates)[first * slice_len..], Shared::<T>::new(target));
     if slice_len == 1 {
-        let base = plan.runs.offset;
-        for (&offset, &update) in offsets.iter().zip(updates).filter(|(offset, _)| **offset != SKIPPED) {
-            // SAFETY: slices this short are written by a single task.
-            let old = unsafe { &mut target.part(base + offset, 1)[0] };
-            *old = combine(*old, update);
+        // SAFETY: slices this short are written by a single task.
+        let target = &mut unsafe { target.whole() }[plan.runs.offset..];
+        // A skipped offset is out of bounds.
+        let mut apply =
+            |offset: usize, update: T| target.get_mut(offset).into_iter().for_each(|old| *old = combine(*old, update));
+        let ((groups, rest), (update_groups, update_rest)) =
+            (offsets.as_chunks::<GROUP>(), updates[..offsets.len()].as_chunks::<GROUP>());
+        for (&offsets, &updates) in groups.iter().zip(update_groups) {
+            offsets.into_iter().zip(updates).for_each(|(offset, update)| apply(offset, update));
         }
+        rest.iter().zip(update_rest).for_each(|(&offset, &update)| apply(offset, update));
         return;
     }
-    for (&offset, slice) in offsets.iter().zip(updates.chunks_exact(slice_len)) {
-        if offset == SKIPPED {
-            continue;
-        }
-        for (index, run) in slice.chunks_exact(plan.run_len).enumerate() {
+    // Disjoint slices can go run by run, which finds each run once. Others must go slice by slice.
+    let (together, run_len) = (if plan.slices_are_disjoint { offsets.len() } else { 1 }, plan.run_len);
+    for (first, index) in
+        (0..offsets.len()).step_by(together).flat_map(|first| (0..plan.runs.len()).map(move |index| (first, index)))
+    {
+        let start = plan.runs.position(index);
+        for (at, &offset) in (first..).zip(&offsets[first..first + together]).filter(|(_, offset)| **offset != SKIPPED)
+        {
             // SAFETY: when there are several tasks, slices are disjoint and each offset has one owner.
-            let old = unsafe { target.part(offset + plan.runs.position(index), run.len()) };
-            for (old, &update) in old.iter_mut().zip(run) {
-                *old = combine(*old, update);
+            let old = unsafe { target.part(offset + start, run_len) };
+            let (old, old_rest) = old.as_chunks_mut::<8>();
+            let (new, new_rest) = updates[at * slice_len + index * run_len..][..run_len].as_chunks::<8>();
+            for (old, &new) in old.iter_mut().zip(new) {
+                *old = std::array::from_fn(|lane| combine(old[lane], new[lane]));
+                keep_loop_as_written();
             }
+            old_rest.iter_mut().zip(new_rest).for_each(|(old, &new)| *old = combine(*old, new));
         }
     }
 }

@@ -12,6 +12,17 @@ pub type Done = Result<(), OutOfMemory>;
 /// The least work, in nanoseconds, worth a task of its own: several times what handing it over costs.
 pub const TASK_COST: usize = 8_000;
 
+/// Loops that store to addresses that they have loaded take this many at a time, loads first. Where speculative
+/// store bypass is off, as in many sandboxes, each load would otherwise wait for the address before it.
+pub const GROUP: usize = 4;
+
+/// Ends the body of a loop over vector-sized chunks, which the compiler would otherwise vectorise again,
+/// across the chunks, with shuffles. It is no instruction.
+#[inline(always)]
+pub fn keep_loop_as_written() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
+
 pub fn elements<'a, T: Pod>(input: &Input<'a>) -> &'a [T] {
     bytemuck::cast_slice(input.bytes)
 }
@@ -35,6 +46,13 @@ impl<'a, T: Pod> Shared<'a, T> {
         assert!(start + len <= self.output.size() / size_of::<T>());
         // SAFETY: the range is inside the output, which is aligned to its element, and the caller has it alone.
         unsafe { std::slice::from_raw_parts_mut(self.output.as_ptr().cast::<T>().add(start), len) }
+    }
+
+    /// # Safety
+    /// As for [`Shared::part`].
+    pub unsafe fn whole(&self) -> &'a mut [T] {
+        // SAFETY: the caller's promise.
+        unsafe { self.part(0, self.output.size() / size_of::<T>()) }
     }
 }
 
@@ -112,7 +130,9 @@ pub fn for_ranges(context: &Context, count: usize, cost: usize, task: &(dyn Fn(R
 }
 
 /// Calls `task` with each of the two parts, on two threads if there are two.
-pub fn for_both<T: Send>(context: &Context, parts: [T; 2], task: &(dyn Fn(T) + Sync)) {
+pub fn for_both<T: Send>(context: &Context, parts: [T; 2], task: &(dyn Fn(T) -> Done + Sync)) -> Done {
     let parts = parts.map(|part| Mutex::new(Some(part)));
-    context.for_each(2, &|index| parts[index].lock().take().into_iter().for_each(task));
+    for_ranges(context, 2, usize::MAX, &|range| {
+        parts[range].iter().filter_map(|part| part.lock().take()).try_for_each(task)
+    })
 }

@@ -22,3 +22,5 @@ mod workspace;
 
 pub use attention::AttentionPlan;
 pub use product::ProductPlan;
+pub use tile::{Lines, MAX_TERMS, Panels, Sums, multiply};
+pub use vector::Widths;

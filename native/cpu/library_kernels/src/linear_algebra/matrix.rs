@@ -1,111 +1,38 @@
-//! Column-major working matrices of real or complex f64, and the products and solves that the blocked
-//! algorithms spend their time in. Work is divided by size alone, so rounding never depends on the threads.
+//! Column-major working matrices, and borrowed blocks of them.
 
-use bytemuck::Pod;
-use excubecl_host::{Context, OutOfMemory};
-use faer::linalg::matmul::matmul_with_conj;
-use faer::linalg::triangular_solve::{
-    solve_lower_triangular_in_place_with_conj, solve_unit_lower_triangular_in_place_with_conj,
-    solve_upper_triangular_in_place_with_conj,
-};
-use faer::traits::ComplexField;
-use faer::{Accum, Conj, MatMut, MatRef, Par, c64};
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
 
-use crate::work::{Room, for_both};
+use excubecl_host::OutOfMemory;
 
-/// The fewest multiply-adds worth dividing between two threads: about 50 µs.
-const MIN_SPLIT_WORK: usize = 1 << 20;
-/// Each halving packs one operand again, so work is halved only this many times.
-const MAX_SPLITS: u32 = 3;
-
-pub trait Number: ComplexField<Real = f64> + Pod + Send + Sync {
-    const PARTS: usize;
-    fn new(re: f64, im: f64) -> Self;
-    fn parts(self) -> [f64; 2];
-    fn magnitude(self) -> f64;
-    fn over(self, divisor: Self) -> Self;
-
-    #[inline(always)]
-    fn of(re: f64) -> Self {
-        Self::new(re, 0.0)
-    }
-
-    #[inline(always)]
-    fn re(self) -> f64 {
-        self.parts()[0]
-    }
-
-    #[inline(always)]
-    fn conjugated(self) -> Self {
-        Self::new(self.re(), -self.parts()[1])
-    }
-
-    #[inline(always)]
-    fn scaled(self, factor: f64) -> Self {
-        Self::new(self.re() * factor, self.parts()[1] * factor)
-    }
-
-    /// The number of magnitude 1 in the same direction, or 1 for zero.
-    fn phase(self) -> Self {
-        let ([re, im], magnitude) = (self.parts(), self.magnitude());
-        if magnitude == 0.0 { Self::of(1.0) } else { Self::new(re / magnitude, im / magnitude) }
-    }
-}
-
-impl Number for f64 {
-    const PARTS: usize = 1;
-
-    fn new(re: f64, _: f64) -> f64 {
-        re
-    }
-
-    fn parts(self) -> [f64; 2] {
-        [self, 0.0]
-    }
-
-    fn magnitude(self) -> f64 {
-        self.abs()
-    }
-
-    fn over(self, divisor: f64) -> f64 {
-        self / divisor
-    }
-}
-
-impl Number for c64 {
-    const PARTS: usize = 2;
-
-    fn new(re: f64, im: f64) -> c64 {
-        c64 { re, im }
-    }
-
-    fn parts(self) -> [f64; 2] {
-        [self.re, self.im]
-    }
-
-    fn magnitude(self) -> f64 {
-        self.norm()
-    }
-
-    fn over(self, divisor: c64) -> c64 {
-        self * c64::recip_impl(&divisor)
-    }
-}
+use super::number::Number;
+use crate::work::Room;
 
 pub struct Matrix<T> {
-    pub elements: Room<T>,
+    elements: Room<T>,
     pub rows: usize,
     pub columns: usize,
+    /// From one column to the next.
+    pub pitch: usize,
 }
 
 impl<T: Number> Matrix<T> {
     /// Its contents are arbitrary.
     pub fn new(rows: usize, columns: usize) -> Result<Self, OutOfMemory> {
-        Ok(Matrix { elements: Room::new(rows.saturating_mul(columns))?, rows, columns })
+        // An odd number of cache lines keeps the elements of a row from competing for a few cache sets.
+        let line = 64 / size_of::<T>();
+        let pitch = if rows < 4 * line { rows } else { (rows.div_ceil(line) | 1) * line };
+        Ok(Matrix { elements: Room::new(pitch.saturating_mul(columns))?, rows, columns, pitch })
+    }
+
+    pub fn filled(rows: usize, columns: usize, value: T) -> Result<Self, OutOfMemory> {
+        let mut matrix = Matrix::new(rows, columns)?;
+        matrix.elements.fill(value);
+        Ok(matrix)
     }
 
     pub fn zeros(rows: usize, columns: usize) -> Result<Self, OutOfMemory> {
-        Ok(Matrix { elements: Room::zeros(rows.saturating_mul(columns))?, rows, columns })
+        Matrix::filled(rows, columns, T::of(0.0))
     }
 
     pub fn identity(rows: usize, columns: usize) -> Result<Self, OutOfMemory> {
@@ -114,113 +41,175 @@ impl<T: Number> Matrix<T> {
         Ok(matrix)
     }
 
-    pub fn view(&self) -> MatRef<'_, T> {
-        MatRef::from_column_major_slice(&self.elements, self.rows, self.columns)
-    }
-
-    pub fn view_mut(&mut self) -> MatMut<'_, T> {
-        MatMut::from_column_major_slice_mut(&mut self.elements, self.rows, self.columns)
+    /// Its columns, with the gaps between them.
+    #[inline(always)]
+    pub fn elements_mut(&mut self) -> &mut [T] {
+        &mut self.elements
     }
 
     #[inline(always)]
     pub fn at(&self, row: usize, column: usize) -> T {
-        self.elements[column * self.rows + row]
+        self.elements[column * self.pitch + row]
     }
 
     #[inline(always)]
     pub fn column(&self, column: usize) -> &[T] {
-        &self.elements[column * self.rows..][..self.rows]
+        &self.elements[column * self.pitch..][..self.rows]
     }
 
     #[inline(always)]
     pub fn column_mut(&mut self, column: usize) -> &mut [T] {
-        &mut self.elements[column * self.rows..][..self.rows]
+        &mut self.elements[column * self.pitch..][..self.rows]
+    }
+
+    pub fn scale_column(&mut self, column: usize, factor: T) {
+        self.column_mut(column).iter_mut().for_each(|element| *element *= factor);
+    }
+
+    pub fn view(&self) -> View<'_, T> {
+        self.view_from(self.elements.as_ptr().cast_mut())
+    }
+
+    pub fn block(&mut self) -> Block<'_, T> {
+        let start = self.elements.as_mut_ptr();
+        Block(self.view_from(start))
+    }
+
+    fn view_from(&self, start: *mut T) -> View<'_, T> {
+        let (rows, columns) = (self.rows, self.columns);
+        View { start, rows, columns, steps: [1, self.pitch], is_conjugated: false, borrow: PhantomData }
     }
 }
 
-/// One column of a view of a [`Matrix`].
-#[inline(always)]
-pub fn column_of<T>(view: MatMut<'_, T>, column: usize) -> &mut [T] {
-    view.col_mut(column).try_as_col_major_mut().expect("working matrices are column-major").as_slice_mut()
-}
-
-/// `to -= factor * from`
-#[inline(always)]
-pub fn subtract_multiple<T: Number>(to: &mut [T], factor: T, from: &[T]) {
-    for (to, &from) in to.iter_mut().zip(from) {
-        *to -= factor * from;
-    }
-}
-
-/// A factor of a product, and whether it is to be conjugated.
-pub type Factor<'a, T> = (MatRef<'a, T>, Conj);
-
-pub fn plain<T>(matrix: MatRef<'_, T>) -> Factor<'_, T> {
-    (matrix, Conj::No)
-}
-
-pub fn adjoint<T>(matrix: MatRef<'_, T>) -> Factor<'_, T> {
-    (matrix.transpose(), Conj::Yes)
-}
-
-/// `to = lhs * rhs`
-pub fn multiply<T: Number>(context: &Context, to: MatMut<T>, lhs: Factor<T>, rhs: Factor<T>) {
-    split_product(context, to, Accum::Replace, lhs, rhs, MAX_SPLITS)
-}
-
-/// `to -= lhs * rhs`
-pub fn subtract_product<T: Number>(context: &Context, to: MatMut<T>, lhs: Factor<T>, rhs: Factor<T>) {
-    split_product(context, to, Accum::Add, lhs, rhs, MAX_SPLITS)
-}
-
-fn split_product<T: Number>(
-    context: &Context,
-    to: MatMut<T>,
-    accum: Accum,
-    lhs: Factor<T>,
-    rhs: Factor<T>,
-    splits: u32,
-) {
-    let (rows, columns) = to.shape();
-    let half = (rows.max(columns) / 2).next_multiple_of(8);
-    // Further halvings need more work than the first, which is the only one that two cores gain from.
-    if splits == 0 || half < 16 || rows * columns * lhs.0.ncols() < MIN_SPLIT_WORK << (3 * (MAX_SPLITS - splits)) {
-        let sign = T::of(if accum == Accum::Add { -1.0 } else { 1.0 });
-        return matmul_with_conj(to, accum, lhs.0, lhs.1, rhs.0, rhs.1, sign, Par::Seq);
-    }
-    let halves = if rows > columns {
-        let ((top, bottom), (upper, lower)) = (to.split_at_row_mut(half), lhs.0.split_at_row(half));
-        [(top, upper, rhs.0), (bottom, lower, rhs.0)]
-    } else {
-        let ((left, right), (first, second)) = (to.split_at_col_mut(half), rhs.0.split_at_col(half));
-        [(left, lhs.0, first), (right, lhs.0, second)]
-    };
-    for_both(context, halves, &|(to, a, b)| split_product(context, to, accum, (a, lhs.1), (b, rhs.1), splits - 1));
-}
-
-/// The part of a matrix that a solve reads.
+/// Part of a matrix, to read, perhaps transposed or conjugated. One of its steps is 1.
 #[derive(Clone, Copy)]
-pub enum Triangle {
-    Lower,
-    /// Below the diagonal, which is taken to be ones.
-    UnitLower,
-    Upper,
+pub struct View<'a, T> {
+    start: *mut T,
+    pub rows: usize,
+    pub columns: usize,
+    /// From one row to the next, and from one column to the next.
+    pub steps: [usize; 2],
+    pub is_conjugated: bool,
+    borrow: PhantomData<&'a [T]>,
 }
 
-/// Replaces `b` with the `x` of `a * x = b`.
-pub fn solve_triangle<T: Number>(context: &Context, triangle: Triangle, a: Factor<T>, b: MatMut<T>) {
-    split_solve(context, triangle, a, b, MAX_SPLITS)
+// SAFETY: it stands for a shared borrow of its elements, and a `Block` for an exclusive one.
+unsafe impl<T: Number> Send for View<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Number> Sync for View<'_, T> {}
+
+#[inline(always)]
+fn bounded(range: impl RangeBounds<usize>, size: usize) -> Range<usize> {
+    let start = if let Bound::Included(&start) = range.start_bound() { start } else { 0 };
+    let end = if let Bound::Excluded(&end) = range.end_bound() { end } else { size };
+    assert!(start <= end && end <= size);
+    start..end
 }
 
-fn split_solve<T: Number>(context: &Context, triangle: Triangle, a: Factor<T>, b: MatMut<T>, splits: u32) {
-    let (rows, columns) = b.shape();
-    if splits > 0 && columns >= 32 && rows * rows * columns >= MIN_SPLIT_WORK << (3 * (MAX_SPLITS - splits)) {
-        let halves = b.split_at_col_mut((columns / 2).next_multiple_of(8)).into();
-        return for_both(context, halves, &|half| split_solve(context, triangle, a, half, splits - 1));
+impl<'a, T: Number> View<'a, T> {
+    /// Takes half-open ranges.
+    #[inline(always)]
+    pub fn part(self, rows: impl RangeBounds<usize>, columns: impl RangeBounds<usize>) -> Self {
+        let (rows, columns) = (bounded(rows, self.rows), bounded(columns, self.columns));
+        let start = self.start.wrapping_add(rows.start * self.steps[0] + columns.start * self.steps[1]);
+        View { start, rows: rows.len(), columns: columns.len(), ..self }
     }
-    match triangle {
-        Triangle::Lower => solve_lower_triangular_in_place_with_conj(a.0, a.1, b, Par::Seq),
-        Triangle::UnitLower => solve_unit_lower_triangular_in_place_with_conj(a.0, a.1, b, Par::Seq),
-        Triangle::Upper => solve_upper_triangular_in_place_with_conj(a.0, a.1, b, Par::Seq),
+
+    pub fn transposed(self) -> Self {
+        View { rows: self.columns, columns: self.rows, steps: [self.steps[1], self.steps[0]], ..self }
+    }
+
+    pub fn conjugated(self) -> Self {
+        View { is_conjugated: !self.is_conjugated, ..self }
+    }
+
+    pub fn adjoint(self) -> Self {
+        self.transposed().conjugated()
+    }
+
+    pub fn start(self) -> *const T {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> T {
+        // SAFETY: the part has checked that the element is in the view.
+        let element = unsafe { *self.part(row..row + 1, column..column + 1).start };
+        if self.is_conjugated { element.conjugated() } else { element }
+    }
+
+    /// A column as it is stored, of a view whose rows are adjacent.
+    #[inline(always)]
+    pub fn column(self, column: usize) -> &'a [T] {
+        assert!(self.steps[0] == 1 && column < self.columns);
+        // SAFETY: those are elements of the view.
+        unsafe { std::slice::from_raw_parts(self.start.wrapping_add(column * self.steps[1]), self.rows) }
+    }
+}
+
+/// Part of a matrix, to write, perhaps transposed.
+pub struct Block<'a, T>(View<'a, T>);
+
+impl<'a, T: Number> Block<'a, T> {
+    #[inline(always)]
+    pub fn rows(&self) -> usize {
+        self.0.rows
+    }
+
+    #[inline(always)]
+    pub fn columns(&self) -> usize {
+        self.0.columns
+    }
+
+    #[inline(always)]
+    pub fn view(&self) -> View<'_, T> {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> Block<'_, T> {
+        Block(self.0)
+    }
+
+    #[inline(always)]
+    pub fn part(self, rows: impl RangeBounds<usize>, columns: impl RangeBounds<usize>) -> Self {
+        Block(self.0.part(rows, columns))
+    }
+
+    pub fn transposed(self) -> Self {
+        Block(self.0.transposed())
+    }
+
+    #[inline(always)]
+    pub fn split_rows(self, at: usize) -> [Self; 2] {
+        [Block(self.0.part(..at, ..)), Block(self.0.part(at.., ..))]
+    }
+
+    #[inline(always)]
+    pub fn split_columns(self, at: usize) -> [Self; 2] {
+        [Block(self.0.part(.., ..at)), Block(self.0.part(.., at..))]
+    }
+
+    /// Top left, top right, bottom left and bottom right.
+    pub fn split_both(self, at: usize) -> [Self; 4] {
+        let [[a, b], [c, d]] = self.split_rows(at).map(|rows| rows.split_columns(at));
+        [a, b, c, d]
+    }
+
+    pub fn start(&mut self) -> *mut T {
+        self.0.start
+    }
+
+    #[inline(always)]
+    pub fn set(&mut self, row: usize, column: usize, value: T) {
+        // SAFETY: the part has checked that the element is in the block, which is borrowed exclusively.
+        unsafe { *self.0.part(row..row + 1, column..column + 1).start = value }
+    }
+
+    #[inline(always)]
+    pub fn column(&mut self, column: usize) -> &mut [T] {
+        assert!(self.0.steps[0] == 1 && column < self.0.columns);
+        // SAFETY: those are elements of the block, which is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start.wrapping_add(column * self.0.steps[1]), self.0.rows) }
     }
 }

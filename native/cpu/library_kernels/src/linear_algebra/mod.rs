@@ -1,20 +1,29 @@
 //! Batched decompositions and solves, with Nx's conventions.
 //!
+//! The algorithms are our own, on the micro-kernel of matrix products: faer 0.24 added 3 MB, and its SVD of a
+//! rank-deficient 140 x 140 matrix was wrong in the fourth digit.
+//!
 //! As in NumPy, f32 is computed in f64 and rounded once, which also halves the code. Singular input gives
 //! infinities or NaNs, never an error.
 
+mod condense;
 mod elimination;
 mod matrix;
-mod qr;
+mod number;
+mod product;
+mod reflections;
+mod rotations;
 mod spectral;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};
 use excubecl_ir::{Decomposition, Matrices};
-use faer::c64;
+use num_complex::Complex64;
 
 use crate::work::{Done, Room, Shared, elements, for_ranges};
-use matrix::{Matrix, Number, Triangle, plain, solve_triangle};
-use qr::Reflections;
+use matrix::Matrix;
+use number::Number;
+use product::{Triangle, solve_triangle};
+use reflections::Reflections;
 
 /// Rows copied together between row-major and column-major order: a cache line of f64.
 const BAND: usize = 8;
@@ -44,7 +53,7 @@ impl DecompositionPlan {
     pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Done {
         let batch = self.matrices.batch;
         let within_matrix = Context { threads: context.threads.div_ceil(batch), ..*context };
-        let decompose = if self.matrices.complex { Self::decompose::<c64> } else { Self::decompose::<f64> };
+        let decompose = if self.matrices.complex { Self::decompose::<Complex64> } else { Self::decompose::<f64> };
         for_ranges(context, batch, self.cost(), &|mut range| {
             range.try_for_each(|index| {
                 decompose(self, &within_matrix, &Operands { inputs, outputs, index, double: self.double })
@@ -60,7 +69,7 @@ impl DecompositionPlan {
         match self.decomposition {
             Decomposition::Qr { full } => {
                 let inner = if full { rows } else { short };
-                let q = Reflections::factor(context, &mut a)?.q(context, inner)?;
+                let q = Reflections::factor(context, &mut a)?.to_matrix(context, inner)?;
                 operands.write(0, rows, inner, &|row, column| q.at(row, column));
                 operands.write(1, inner, columns, &|row, column| a.at(row, column));
             }
@@ -76,21 +85,21 @@ impl DecompositionPlan {
                 operands.write(2, rows, rows, &|row, column| if row <= column { a.at(row, column) } else { zero });
             }
             Decomposition::Cholesky => {
-                elimination::cholesky(context, a.view_mut());
+                elimination::cholesky(context, a.block())?;
                 operands.write(0, rows, rows, &|row, column| if row >= column { a.at(row, column) } else { zero });
             }
             Decomposition::Eigh => {
-                let spectral::Spectrum { values, vectors, order } = spectral::eigh(a)?;
-                operands.write(0, 1, rows, &|_, column| values[order[column]]);
-                operands.write(1, rows, rows, &|row, column| vectors.at(row, order[column]));
+                let spectrum = spectral::eigh(context, a)?;
+                operands.write(0, 1, rows, &|_, column| spectrum.value(column));
+                operands.write(1, rows, rows, &|row, column| spectrum.vectors.at(row, spectrum.column(column)));
             }
             Decomposition::Svd { full } => {
                 let left_count = if full { a.rows } else { short };
                 let (left, spectrum) = spectral::svd(context, a, left_count)?;
                 let (u, v) = if is_wide_svd { (&spectrum.vectors, &left) } else { (&left, &spectrum.vectors) };
-                operands.write(0, rows, u.columns, &|row, column| u.at(row, column));
-                operands.write(1, 1, short, &|_, column| spectrum.values[column]);
-                operands.write(2, v.columns, columns, &|row, column| v.at(column, row).conjugated());
+                operands.write(0, rows, u.columns, &|row, column| u.at(row, spectrum.column(column)));
+                operands.write(1, 1, short, &|_, column| spectrum.value(column));
+                operands.write(2, v.columns, columns, &|row, column| v.at(column, spectrum.column(row)).conjugated());
             }
             Decomposition::Determinant => {
                 let pivots = lu(context, &mut a)?;
@@ -104,11 +113,11 @@ impl DecompositionPlan {
                     Decomposition::TriangularSolve { lower: true, .. } => &[Triangle::Lower],
                     Decomposition::TriangularSolve { lower: false, .. } => &[Triangle::Upper],
                     _ => {
-                        elimination::swap_rows(b.view_mut(), &lu(context, &mut a)?);
+                        elimination::swap_rows(b.block(), &lu(context, &mut a)?);
                         &[Triangle::UnitLower, Triangle::Upper]
                     }
                 };
-                triangles.iter().for_each(|&triangle| solve_triangle(context, triangle, plain(a.view()), b.view_mut()));
+                triangles.iter().try_for_each(|&triangle| solve_triangle(context, triangle, a.view(), b.block()))?;
                 operands.write(0, rows, width, &|row, column| b.at(row, column));
             }
         }
@@ -118,7 +127,7 @@ impl DecompositionPlan {
 
 fn lu<T: Number>(context: &Context, a: &mut Matrix<T>) -> Result<Room<usize>, OutOfMemory> {
     let mut pivots = Room::new(a.rows)?;
-    elimination::lu(context, a.view_mut(), &mut pivots);
+    elimination::lu(context, a.block(), &mut pivots)?;
     Ok(pivots)
 }
 
@@ -141,11 +150,11 @@ impl Operands<'_, '_> {
     ) -> Result<Matrix<T>, OutOfMemory> {
         fn copy<T: Number, F: Copy + Into<f64>>(from: &[F], to: &mut Matrix<T>, adjoint: bool) {
             let element = |at: usize| T::new(from[at * T::PARTS].into(), from[at * T::PARTS + T::PARTS - 1].into());
-            if adjoint {
-                return to.elements.iter_mut().enumerate().for_each(|(at, to)| *to = element(at).conjugated());
-            }
-            let (rows, columns, to) = (to.rows, to.columns, &mut to.elements[..]);
-            for_each_in_bands(rows, columns, |row, column| to[column * rows + row] = element(row * columns + column));
+            let (rows, columns, pitch, to) = (to.rows, to.columns, to.pitch, to.elements_mut());
+            for_each_in_bands(rows, columns, |row, column| {
+                to[column * pitch + row] =
+                    if adjoint { element(column * rows + row).conjugated() } else { element(row * columns + column) }
+            });
         }
         let mut matrix = if adjoint { Matrix::new(columns, rows)? } else { Matrix::new(rows, columns)? };
         let start = self.index * rows * columns * T::PARTS;

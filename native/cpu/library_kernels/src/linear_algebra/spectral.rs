@@ -4,15 +4,13 @@
 //! component is real and positive, which is what Nx's rotations give for a matrix near to diagonal.
 
 use excubecl_host::{Context, OutOfMemory};
-use faer::Par;
-use faer::diag::DiagMut;
-use faer::dyn_stack::{MemStack, StackReq};
-use faer::linalg::evd::{self, ComputeEigenvectors};
-use faer::linalg::svd::{self, ComputeSvdVectors};
 
-use super::matrix::{Matrix, Number};
-use super::qr::Reflections;
-use crate::work::{Room, with_capacity};
+use super::condense::{Bands, bidiagonalize, tridiagonalize};
+use super::matrix::Matrix;
+use super::number::{Number, magnitude_scale};
+use super::reflections::Reflections;
+use super::rotations::{diagonalize_bidiagonal, diagonalize_symmetric};
+use crate::work::Room;
 
 /// Up to this size, Jacobi's method is the faster, and picks the basis that Nx does for a repeated eigenvalue.
 const MAX_JACOBI_SIZE: usize = 4;
@@ -21,33 +19,58 @@ const MAX_SWEEPS: usize = 30;
 
 /// Values, and vectors as columns.
 pub struct Spectrum<T> {
-    pub values: Vec<f64>,
+    values: Room<f64>,
     pub vectors: Matrix<T>,
-    /// The columns of `vectors` that go with the values, one by one.
-    pub order: Vec<usize>,
+    /// The indices of the values, by falling magnitude.
+    order: Room<usize>,
+}
+
+impl<T: Number> Spectrum<T> {
+    fn new(mut values: Room<f64>, scale: f64, vectors: Matrix<T>) -> Result<Self, OutOfMemory> {
+        let mut order = Room::new(values.len())?;
+        order.iter_mut().enumerate().for_each(|(at, index)| *index = at);
+        order.sort_unstable_by(|&a: &usize, &b| values[b].abs().total_cmp(&values[a].abs()).then(a.cmp(&b)));
+        values.iter_mut().for_each(|value| *value *= scale);
+        Ok(Spectrum { values, vectors, order })
+    }
+
+    fn unknown(size: usize) -> Result<Self, OutOfMemory> {
+        Spectrum::new(Room::zeros(size)?, f64::NAN, unknown(size, size)?)
+    }
+
+    pub fn value(&self, rank: usize) -> f64 {
+        self.values[self.order[rank]]
+    }
+
+    /// The column of the vector with this rank. Vectors beyond the last value keep their places.
+    #[inline(always)]
+    pub fn column(&self, rank: usize) -> usize {
+        self.order.get(rank).copied().unwrap_or(rank)
+    }
+}
+
+fn unknown<T: Number>(rows: usize, columns: usize) -> Result<Matrix<T>, OutOfMemory> {
+    Matrix::filled(rows, columns, T::new(f64::NAN, f64::NAN))
 }
 
 /// Reads the lower triangle.
-pub fn eigh<T: Number>(mut a: Matrix<T>) -> Result<Spectrum<T>, OutOfMemory> {
+pub fn eigh<T: Number>(context: &Context, mut a: Matrix<T>) -> Result<Spectrum<T>, OutOfMemory> {
     let size = a.rows;
-    let (mut diagonal, mut vectors) = (Room::<T>::zeros(size)?, Matrix::identity(size, size)?);
-    let mut scale = normalize(&mut a);
-    if scale.is_some() && size <= MAX_JACOBI_SIZE {
+    (1..size).for_each(|column| a.column_mut(column)[..column].fill(T::of(0.0)));
+    let Some(scale) = normalize(&mut a) else { return Spectrum::unknown(size) };
+    let (mut bands, mut vectors);
+    if size <= MAX_JACOBI_SIZE {
+        (bands, vectors) = (Bands::new(size)?, Matrix::identity(size, size)?);
         jacobi(&mut a, &mut vectors);
-        diagonal.iter_mut().enumerate().for_each(|(at, value)| *value = a.at(at, at));
-    } else if scale.is_some() {
-        let needed = evd::self_adjoint_evd_scratch::<T>(size, ComputeEigenvectors::Yes, Par::Seq, Default::default());
-        let (values, vectors) = (DiagMut::from_slice_mut(&mut diagonal), Some(vectors.view_mut()));
-        let mut memory = scratch(needed)?;
-        let stack = MemStack::new(memory.spare_capacity_mut());
-        scale = evd::self_adjoint_evd(a.view(), values, vectors, Par::Seq, stack, Default::default()).ok().and(scale);
+        (0..size).for_each(|at| bands.diagonal[at] = a.at(at, at).re());
+    } else {
+        (bands, vectors) = tridiagonalize(context, &mut a)?;
+        if !diagonalize_symmetric(context, &mut bands, &mut vectors)? {
+            return Spectrum::unknown(size);
+        }
     }
     orient(&mut vectors, None);
-    let mut spectrum = Spectrum::new(&diagonal, scale, vectors)?;
-    spectrum
-        .order
-        .sort_unstable_by(|&a, &b| spectrum.values[b].abs().total_cmp(&spectrum.values[a].abs()).then(a.cmp(&b)));
-    Ok(spectrum)
+    Spectrum::new(bands.diagonal, scale, vectors)
 }
 
 /// The left singular vectors, `left_count` of them, and the values with the right ones. `a` is not wide.
@@ -56,53 +79,35 @@ pub fn svd<T: Number>(
     mut a: Matrix<T>,
     left_count: usize,
 ) -> Result<(Matrix<T>, Spectrum<T>), OutOfMemory> {
-    let size = a.columns;
-    let mut diagonal = Room::<T>::zeros(size)?;
-    let (mut left, mut right) = (Matrix::identity(a.rows, left_count)?, Matrix::identity(size, size)?);
-    let mut scale = normalize(&mut a);
-    if scale.is_some() {
-        let reflections = (a.rows > size).then(|| Reflections::factor(context, &mut a)).transpose()?;
-        let all = ComputeSvdVectors::Full;
-        let mut memory = scratch(svd::svd_scratch::<T>(size, size, all, all, Par::Seq, Default::default()))?;
-        let stack = MemStack::new(memory.spare_capacity_mut());
-        let (square, values) = (a.view().get(..size, ..), DiagMut::from_slice_mut(&mut diagonal));
-        let (u, v) = (left.view_mut().get_mut(..size, ..size), right.view_mut());
-        scale = svd::svd(square, values, Some(u), Some(v), Par::Seq, stack, Default::default()).ok().and(scale);
-        orient(&mut right, Some(&mut left));
-        reflections.map_or(Ok(()), |reflections| reflections.apply(context, &mut left))?;
+    let (rows, size) = (a.rows, a.columns);
+    let no_answer = || Ok((unknown(rows, left_count)?, Spectrum::unknown(size)?));
+    let Some(scale) = normalize(&mut a) else { return no_answer() };
+    let q = (rows > size).then(|| Reflections::factor(context, &mut a)).transpose()?;
+    let (mut bands, mut vectors) = bidiagonalize(context, &mut a)?;
+    drop(a);
+    if !diagonalize_bidiagonal(context, &mut bands, &mut vectors)? {
+        return no_answer();
     }
-    if scale.is_none() {
-        left.elements.fill(T::new(f64::NAN, f64::NAN));
+    let [mut left, mut right] = vectors;
+    for (column, value) in bands.diagonal.iter_mut().enumerate().filter(|(_, value)| **value < 0.0) {
+        *value = -*value;
+        left.scale_column(column, T::of(-1.0));
     }
-    Ok((left, Spectrum::new(&diagonal, scale, right)?))
-}
-
-impl<T: Number> Spectrum<T> {
-    /// Without a scale, there was no answer.
-    fn new(diagonal: &[T], scale: Option<f64>, mut vectors: Matrix<T>) -> Result<Self, OutOfMemory> {
-        let (mut values, mut order) = (with_capacity(diagonal.len())?, with_capacity(diagonal.len())?);
-        values.extend(diagonal.iter().map(|value| value.re() * scale.unwrap_or(f64::NAN)));
-        order.extend(0..diagonal.len());
-        if scale.is_none() {
-            vectors.elements.fill(T::new(f64::NAN, f64::NAN));
-        }
-        Ok(Spectrum { values, vectors, order })
+    orient(&mut right, Some(&mut left));
+    if let Some(q) = q {
+        let square = std::mem::replace(&mut left, Matrix::identity(rows, left_count)?);
+        (0..size).for_each(|column| left.column_mut(column)[..size].copy_from_slice(square.column(column)));
+        q.apply(context, &mut left)?;
     }
-}
-
-fn scratch(needed: StackReq) -> Result<Vec<u8>, OutOfMemory> {
-    with_capacity(needed.unaligned_bytes_required())
+    Ok((left, Spectrum::new(bands.diagonal, scale, right)?))
 }
 
 /// Divides by a power of two near the greatest element, so that squares stay in range, and gives that
 /// power, or `None` if an element is not finite.
 fn normalize<T: Number>(a: &mut Matrix<T>) -> Option<f64> {
-    const EXPONENT: u64 = 0x7ff << 52;
-    let parts: &mut [f64] = bytemuck::cast_slice_mut(&mut a.elements);
-    let exponent = parts.iter().fold(0, |greatest, part| greatest.max(part.to_bits() & EXPONENT));
-    let scale = f64::from_bits(exponent).max(f64::MIN_POSITIVE);
-    let reciprocal = scale.recip();
-    parts.iter_mut().for_each(|part| *part *= reciprocal);
+    let scale =
+        (0..a.columns).map(|column| magnitude_scale(bytemuck::cast_slice(a.column(column)))).fold(0.0, f64::max);
+    (0..a.columns).for_each(|column| a.scale_column(column, T::of(scale.recip())));
     scale.is_finite().then_some(scale)
 }
 
@@ -115,7 +120,7 @@ fn orient<T: Number>(vectors: &mut Matrix<T>, mut partners: Option<&mut Matrix<T
         let pick = |best: T, &element: &T| if square(element) > square(best) * MARGIN { element } else { best };
         let turn = vectors.column(column).iter().fold(T::of(0.0), pick).phase().conjugated();
         for matrix in std::iter::once(&mut *vectors).chain(partners.as_deref_mut()) {
-            matrix.column_mut(column).iter_mut().for_each(|element| *element *= turn);
+            matrix.scale_column(column, turn);
         }
     }
 }

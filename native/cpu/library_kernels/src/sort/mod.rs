@@ -101,7 +101,7 @@ impl SortPlan {
         for line in lines {
             let elements = self.read(elements(input), line, &mut copy);
             items.iter_mut().zip(elements).for_each(|(to, &element)| *to = item(keys.key(element)));
-            items::sort(context, &mut items, &mut spare, 0..size_of::<B>());
+            items::sort(context, &mut items, &mut spare, 0..size_of::<B>())?;
             let kept = &items[..self.keep];
             self.write(&outputs[0], line, 0, kept.iter().map(|item| keys.element(B::truncated(item.bits() as u64))));
             // Zeros and NaNs get their own bits back, in their first order.
@@ -132,7 +132,7 @@ impl SortPlan {
                 select(context, keys, elements, self.keep, &mut items);
             } else {
                 fill_indexed(keys, elements, &mut items);
-                items::sort(context, &mut items, &mut spare, 4..4 + size_of::<B>());
+                items::sort(context, &mut items, &mut spare, 4..4 + size_of::<B>())?;
             }
             let indices = items[..self.keep].iter().map(|item| item.bits() as u32);
             if self.output != SortOutput::Indices {

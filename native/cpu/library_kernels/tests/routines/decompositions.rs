@@ -1,8 +1,9 @@
+use excubecl_host::levels;
 use excubecl_ir::Decomposition::{self, *};
 use excubecl_ir::{DType, Matrices, Routine};
 use num_complex::Complex64;
 
-use crate::{Data, run};
+use crate::{Data, run_on};
 
 const ZERO: Complex64 = Complex64::ZERO;
 
@@ -56,15 +57,17 @@ impl Matrix {
 struct Kind {
     dtype: DType,
     complex: bool,
+    /// An index of `levels()`, whose rounding differs.
+    level: usize,
 }
 
-const F64: Kind = Kind { dtype: DType::F64, complex: false };
-const KINDS: [Kind; 4] = [
-    F64,
-    Kind { dtype: DType::F32, complex: false },
-    Kind { dtype: DType::F64, complex: true },
-    Kind { dtype: DType::F32, complex: true },
-];
+const F64: Kind = Kind { dtype: DType::F64, complex: false, level: 0 };
+
+fn kinds() -> impl Iterator<Item = Kind> {
+    let types = (0..levels().len()).map(|level| (DType::F64, level)).chain([(DType::F32, 0)]);
+    types.flat_map(|(dtype, level)| [false, true].map(|complex| Kind { dtype, complex, level }))
+}
+
 const SIZES: [usize; 8] = [1, 2, 3, 4, 5, 17, 70, 150];
 const SHAPES: [(usize, usize); 10] =
     [(1, 1), (1, 4), (4, 1), (3, 3), (5, 9), (9, 5), (40, 40), (30, 90), (200, 70), (140, 140)];
@@ -91,7 +94,7 @@ impl Kind {
         });
         let (data, (rows, columns)) = (data.collect::<Vec<_>>(), operands[0].shape());
         let routine = Routine::Decompose(decomposition, Matrices { batch: 2, rows, columns, complex: self.complex });
-        let results = run(&routine, &data.iter().collect::<Vec<_>>());
+        let results = run_on(levels()[self.level], &routine, &data.iter().collect::<Vec<_>>());
         std::array::from_fn(|index| {
             let is_real = !self.complex || matches!((decomposition, index), (Lu | Eigh, 0) | (Svd { .. }, 1));
             let floats = results[index].to_floats();
@@ -153,7 +156,7 @@ impl Kind {
 #[test]
 fn qr_and_svd_reconstruct() {
     let mut rng = fastrand::Rng::with_seed(8);
-    for (kind, (rows, columns)) in KINDS.into_iter().flat_map(|kind| SHAPES.map(|shape| (kind, shape))) {
+    for (kind, (rows, columns)) in kinds().flat_map(|kind| SHAPES.map(|shape| (kind, shape))) {
         kind.check_qr_and_svd(&kind.random(&mut rng, rows, columns));
     }
 }
@@ -161,7 +164,7 @@ fn qr_and_svd_reconstruct() {
 #[test]
 fn square_decompositions_and_solves_reconstruct() {
     let mut rng = fastrand::Rng::with_seed(9);
-    for (kind, size) in KINDS.into_iter().flat_map(|kind| SIZES.map(|size| (kind, size))) {
+    for (kind, size) in kinds().flat_map(|kind| SIZES.map(|size| (kind, size))) {
         let a = kind.random(&mut rng, size, size);
         kind.check_lu(&a);
         kind.check_eigh(&Matrix::from_fn(size, size, |row, column| a.0[row][column] + a.0[column][row].conj()));
@@ -194,7 +197,7 @@ fn determinants_agree_with_expansion_by_minors() {
         if a.is_empty() { Complex64::ONE } else { (0..a.len()).map(term).sum() }
     }
     let mut rng = fastrand::Rng::with_seed(10);
-    for (kind, size) in KINDS.into_iter().flat_map(|kind| [1, 2, 3, 6].map(|size| (kind, size))) {
+    for (kind, size) in kinds().flat_map(|kind| [1, 2, 3, 6].map(|size| (kind, size))) {
         let a = kind.random(&mut rng, size, size);
         kind.assert_close(&kind.decompose(Determinant, &[&a], [1])[0], &Matrix(vec![vec![expand(&a.0)]]));
     }
@@ -223,7 +226,7 @@ fn deficient_huge_and_tiny_matrices_decompose() {
 #[test]
 fn input_that_is_not_finite_gives_results_that_are_not() {
     let mut rng = fastrand::Rng::with_seed(12);
-    for (kind, size) in KINDS.into_iter().flat_map(|kind| [1, 3, 40].map(|size| (kind, size))) {
+    for (kind, size) in kinds().flat_map(|kind| [1, 3, 40].map(|size| (kind, size))) {
         for bad in [f64::NAN, f64::INFINITY] {
             let mut a = kind.random(&mut rng, size, size);
             a.0[size - 1][0] = bad.into();
@@ -257,4 +260,36 @@ fn signs_and_orders_are_those_of_nx() {
     let [u, _, vh] = F64.decompose(Svd { full: true }, &[&signs], [3, 1, 3]);
     F64.assert_close(&u, &signs);
     F64.assert_close(&vh, &Matrix::identity(3));
+}
+
+#[test]
+fn sparse_graded_and_clustered_matrices_converge() {
+    let mut rng = fastrand::Rng::with_seed(13);
+    for _ in 0..std::env::var("CASES").map_or(600, |cases| cases.parse().unwrap()) {
+        let (kind, size) = (Kind { complex: rng.bool(), ..F64 }, rng.usize(1..24));
+        let (dense, form, step) = (kind.random(&mut rng, size, size), rng.u8(..6), rng.f64() * 12.0 - 6.0);
+        let a = Matrix::from_fn(size, size, |row, column| {
+            let (element, is_banded) = (dense.0[row][column], column == row || column == row + 1);
+            match form {
+                0 => element * 10f64.powf(step * (row + column) as f64),
+                1 if is_banded => element * 10f64.powf(step * row as f64),
+                2 if is_banded => element * 10f64.powi(-rng.i32(0..20)),
+                3 if rng.u8(..6) == 0 => element.re.signum().into(),
+                4 => element * 1e-15 + f64::from(u8::from(row == column)),
+                5 => element * 10f64.powi(rng.i32(-300..0)),
+                _ => ZERO,
+            }
+        });
+        kind.check_qr_and_svd(&a);
+        kind.check_eigh(&Matrix::from_fn(size, size, |row, column| a.0[row][column] + a.0[column][row].conj()));
+    }
+}
+
+#[test]
+fn a_matrix_large_enough_to_share_out_decomposes() {
+    let (size, mut rng) = (370, fastrand::Rng::with_seed(14));
+    let a = F64.random(&mut rng, size, size);
+    F64.check_eigh(&Matrix::from_fn(size, size, |row, column| a.0[row][column] + a.0[column][row]));
+    let [u, s, vh] = F64.decompose(Svd { full: false }, &[&a], [size, 1, size]);
+    F64.assert_close(&u.times(&s.diagonal(size, size)).times(&vh), &a);
 }

@@ -6,6 +6,7 @@ mod scan;
 mod scatter;
 mod sort;
 
+use excubecl_host::fearless_simd::Level;
 use excubecl_host::{Context, Input, Memory, Output, levels};
 use excubecl_ir::{DType, Routine, Scalar, Type};
 use excubecl_library_kernels::RoutinePlan;
@@ -51,8 +52,22 @@ impl Data {
     }
 }
 
-/// Runs it on every instruction set, and on one thread and several, which must all agree to the bit.
+/// Runs it on every instruction set, which must all agree to the bit.
 fn run(routine: &Routine, operands: &[&Data]) -> Vec<Data> {
+    let results = levels().iter().map(|&level| run_on(level, routine, operands));
+    results.reduce(|a, b| agreed(a, b, routine)).expect("there is a level")
+}
+
+fn agreed(a: Vec<Data>, b: Vec<Data>, routine: &Routine) -> Vec<Data> {
+    assert!(
+        a.iter().zip(&b).all(|(a, b)| a == b || a.dtype.is_float() && same_floats(&a.to_floats(), &b.to_floats())),
+        "{routine:?}"
+    );
+    a
+}
+
+/// Runs it on one thread and on several, which must agree to the bit.
+fn run_on(level: Level, routine: &Routine, operands: &[&Data]) -> Vec<Data> {
     let types: Vec<_> = operands.iter().map(|data| Type::new(data.dtype, data.bits.len())).collect();
     let results = routine.results(&types).expect("the operands fit");
     let first_input = usize::from(matches!(routine, Routine::Scatter(_)));
@@ -68,12 +83,7 @@ fn run(routine: &Routine, operands: &[&Data]) -> Vec<Data> {
         plan.run(&context, &inputs, &outputs).unwrap();
         results.iter().zip(&memories).map(|(ty, memory)| Data::read(ty.dtype, memory)).collect()
     };
-    let expected = run_in(Context::serial());
-    for &level in levels() {
-        let is_same = |(a, b): (&Data, &Data)| a == b || same_floats(&a.to_floats(), &b.to_floats());
-        assert!(run_in(Context { level, threads: 3 }).iter().zip(&expected).all(is_same), "{routine:?} on {level:?}");
-    }
-    expected
+    agreed(run_in(Context { level, threads: 1 }), run_in(Context { level, threads: 3 }), routine)
 }
 
 fn same_floats(a: &[f64], b: &[f64]) -> bool {
