@@ -9,10 +9,15 @@ defmodule ExCubecl.Program do
   alias ExCubecl.{Device, Error, Explanation, Native, Pressure, Profile, Storage, Telemetry}
 
   @derive {Inspect, only: [:device]}
-  @enforce_keys [:ref, :device, :result_bytes]
+  @enforce_keys [:ref, :device, :bytes, :result_bytes]
   defstruct @enforce_keys
 
-  @type t :: %__MODULE__{ref: reference(), device: Device.t(), result_bytes: non_neg_integer()}
+  @type t :: %__MODULE__{
+          ref: reference(),
+          device: Device.t(),
+          bytes: non_neg_integer(),
+          result_bytes: non_neg_integer()
+        }
 
   @typedoc "A tensor's stored elements. A donated reference is deallocated by the call."
   @type argument :: reference() | binary() | {:donate, reference()}
@@ -43,7 +48,13 @@ defmodule ExCubecl.Program do
     end
 
     Pressure.expect(built.bytes)
-    %__MODULE__{ref: built.ref, device: device, result_bytes: built.result_bytes}
+
+    %__MODULE__{
+      ref: built.ref,
+      device: device,
+      bytes: built.bytes,
+      result_bytes: built.result_bytes
+    }
   end
 
   @doc "The tensors that it takes and gives."
@@ -88,6 +99,13 @@ defmodule ExCubecl.Program do
   defp continue({:callback, run, id, inputs, bytes}, callback) do
     Pressure.expect(bytes)
     continue(answer(run, callback, id, inputs), callback)
+  end
+
+  defp continue({:waiting, tag}, callback) do
+    receive do
+      {^tag, %Error{} = error} -> raise error
+      {^tag, status} -> continue(status, callback)
+    end
   end
 
   defp continue(outcome, _callback), do: outcome

@@ -84,6 +84,19 @@ defmodule ExCubecl.CacheTest do
     assert length(reports()) == 6
   end
 
+  test "a tensor that a closure captures is not kept alive" do
+    live_bytes = fn -> ExCubecl.stats().memory.cpu.live_bytes end
+    before = live_bytes.()
+
+    for _ <- 1..20 do
+      captured = Nx.iota({2 ** 22}, backend: Backend)
+      assert Nx.to_number(ExCubecl.jit(&Nx.add(&1, Nx.rank(captured))).(1)) == 2
+      :erlang.garbage_collect()
+    end
+
+    assert live_bytes.() - before < 10 * 2 ** 24
+  end
+
   test "concurrent first calls trace and compile once" do
     count_compiles()
     fun = ExCubecl.jit(telling(&tap(Nx.negate(&1), fn _ -> Process.sleep(20) end)))
@@ -157,7 +170,7 @@ defmodule ExCubecl.CacheTest do
     end
 
     test "a function sees its new callee at once" do
-      callee = __MODULE__.Callee
+      callee = Module.concat(__MODULE__, "Callee")
       fun = ExCubecl.jit(&Nx.add(&1, callee.value()))
 
       for value <- 1..200 do

@@ -48,7 +48,10 @@ defmodule ExCubecl.LinearAlgebraTest do
     test "solve and determinant of #{type}" do
       for size <- 1..5 do
         {a, b} = {square(size, @type_name), batch(size, 3, @type_name, 1)}
-        assert_factors(&LinAlg.solve(Nx.as_type(a, &1.type), &1), b, @tolerance, &product(a, &1))
+
+        for {mode, x} <- each_way(&LinAlg.solve/2, [a, b]),
+            do: assert_close(product(a, Nx.backend_copy(x)), b, @tolerance, mode)
+
         if size > 1, do: assert_like_nx(&LinAlg.determinant/1, [a], max(@tolerance, 1.0e-6))
       end
     end

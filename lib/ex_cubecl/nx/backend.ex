@@ -226,6 +226,8 @@ defmodule ExCubecl.Backend do
   @doc false
   # Gives each template of a container the next storage.
   @spec fill(Nx.Container.t(), [Storage.t()], Device.t()) :: Nx.Container.t()
+  def fill(%T{} = template, [storage], device), do: holding(template, storage, device)
+
   def fill(templates, storages, device) do
     {filled, []} = Composite.traverse(templates, storages, &{holding(&1, hd(&2), device), tl(&2)})
     filled
@@ -240,29 +242,30 @@ defmodule ExCubecl.Backend do
 
   # Indices are arguments too, so that one program serves every slice of a shape.
   defp run(op, operands, outs) do
-    arguments =
-      Enum.map(operands, fn
-        index when is_integer(index) -> Elements.encode(index, {:s, 64})
-        tensor -> argument(tensor)
-      end)
-
-    launch(op, Enum.map(operands, &signature/1), arguments, outs, device(operands))
+    launch(op, signatures(operands), arguments(operands), outs, device(operands))
   end
 
+  defp arguments([index | rest]) when is_integer(index),
+    do: [Elements.encode(index, {:s, 64}) | arguments(rest)]
+
+  defp arguments([tensor | rest]), do: [argument(tensor) | arguments(rest)]
+  defp arguments([]), do: []
+
   defp launch(op, inputs, arguments, outs, device) do
-    outputs = Enum.map(outs, &signature/1)
+    outputs = signatures(outs)
 
     program =
       Cache.fetch(Cache.Ops, {op, inputs, outputs, device}, fn ->
-        trace = Tracer.single(op, inputs, outputs)
-        {Program.compile(trace, device, true), Cache.weigh(:erlang.term_to_binary(trace))}
+        program = Program.compile(Tracer.single(op, inputs, outputs), device, true)
+        {program, program.bytes}
       end)
 
     :lists.zipwith(&holding(&1, &2, device), outs, Program.run(program, arguments))
   end
 
-  defp signature(%T{type: type} = tensor), do: {type, Elements.shape(tensor)}
-  defp signature(index) when is_integer(index), do: {{:s, 64}, {}}
+  defp signatures([index | rest]) when is_integer(index), do: [{{:s, 64}, {}} | signatures(rest)]
+  defp signatures([tensor | rest]), do: [{tensor.type, Elements.shape(tensor)} | signatures(rest)]
+  defp signatures([]), do: []
 
   defp device([%T{data: %__MODULE__{device: {:gpu, _index} = gpu, ref: ref}} | _rest])
        when node(ref) == node(),

@@ -27,7 +27,7 @@ defmodule ExCubecl.Cache do
     end
   end
 
-  @doc "The value for `key`. On a miss, `build` gives it and the bytes that it keeps alive."
+  @doc "The value for `key`. On a miss, `build` gives it and the native bytes that it keeps alive."
   @spec fetch(name(), term(), (-> {value, non_neg_integer()})) :: value when value: term()
   def fetch(name, key, build) do
     case lookup(name, key) do
@@ -37,29 +37,17 @@ defmodule ExCubecl.Cache do
     end
   end
 
-  @doc "Roughly the bytes that a program keeps alive, from its serialized trace."
-  @spec weigh(binary()) :: non_neg_integer()
-  # The trace, and a graph, literals and kernels of about its size each.
-  def weigh(source), do: 4 * byte_size(source)
-
   @doc """
-  A term that is equal exactly when `term` is, and is quick to look up.
+  A key for a closure that is quick to look up, and keeps nothing that it captured alive.
 
-  A large one becomes its digest. The process remembers its last few, and comparing a term with itself
-  takes no time whatever its size.
+  A large closure becomes its digest. The process remembers its last few of those, and comparing a term
+  with itself takes no time whatever its size.
   """
-  @spec shorten(term()) :: term()
-  def shorten(term) do
-    recent = Process.get(__MODULE__, [])
-
-    with nil <- recall(recent, term) do
-      if :erlang.external_size(term) <= @max_plain_key do
-        term
-      else
-        digest = :crypto.hash(:sha256, :erlang.term_to_binary(term))
-        Process.put(__MODULE__, Enum.take([{term, digest} | recent], @max_recent))
-        digest
-      end
+  @spec identify(function()) :: function() | binary()
+  def identify(closure) do
+    case :erlang.fun_info(closure, :env) do
+      {:env, []} -> closure
+      {:env, _captured} -> recall(Process.get(__MODULE__, []), closure) || serialize(closure)
     end
   end
 
@@ -72,6 +60,15 @@ defmodule ExCubecl.Cache do
   defp recall([{term, digest} | _rest], term), do: digest
   defp recall([_other | rest], term), do: recall(rest, term)
   defp recall([], _term), do: nil
+
+  defp serialize(closure) do
+    with large when byte_size(large) > @max_plain_key <- :erlang.term_to_binary(closure) do
+      digest = :crypto.hash(:sha256, large)
+      recent = [{closure, digest} | Process.get(__MODULE__, [])]
+      Process.put(__MODULE__, Enum.take(recent, @max_recent))
+      digest
+    end
+  end
 
   defp lookup(name, key) do
     :ets.lookup_element(name, key, 2, nil)

@@ -5,7 +5,6 @@ defmodule ExCubecl.Defn do
 
   alias ExCubecl.{Backend, Cache, Device, Program, Versions}
   alias ExCubecl.Defn.{Callbacks, Capture, Tracer}
-  alias Nx.Defn.Composite
   alias Nx.Tensor, as: T
 
   @typedoc """
@@ -47,11 +46,11 @@ defmodule ExCubecl.Defn do
 
   defp fetch(key, vars, fun, opts) do
     settings = settings(opts)
-    key = {Cache.shorten(key), Enum.map(vars, &signature/1), settings}
+    key = {Cache.identify(key), signature(vars), settings}
 
     Cache.fetch(Cache.Functions, key, fn ->
       compiled = build(vars, fun, settings)
-      {compiled, Cache.weigh(compiled.source)}
+      {compiled, compiled.program.bytes}
     end)
   end
 
@@ -60,7 +59,15 @@ defmodule ExCubecl.Defn do
     {type, shape, names, vectorized_axes, Versions.donatable?(tensor)}
   end
 
-  defp signature(container), do: Composite.traverse(container, &signature/1)
+  # Plain containers skip the protocol, which sorts every map.
+  defp signature([head | tail]), do: [signature(head) | signature(tail)]
+  defp signature([]), do: []
+  defp signature(tuple) when is_tuple(tuple), do: signature(Tuple.to_list(tuple))
+
+  defp signature(%_{} = struct),
+    do: elem(Nx.Container.traverse(struct, nil, &{signature(&1), &2}), 0)
+
+  defp signature(%{} = map), do: {:maps.keys(map), signature(:maps.values(map))}
 
   # The options that the program depends on.
   defp settings(opts) do
@@ -88,8 +95,8 @@ defmodule ExCubecl.Defn do
       Cache.fetch(Cache.Functions, remote.ref, fn ->
         {trace, optimize?} = :erlang.binary_to_term(source)
 
-        {Program.compile(trace, Device.resolve(device: remote.device), optimize?),
-         Cache.weigh(source)}
+        program = Program.compile(trace, Device.resolve(device: remote.device), optimize?)
+        {program, program.bytes}
       end)
 
     %{compiled | program: program}
@@ -101,10 +108,14 @@ defmodule ExCubecl.Defn do
   end
 
   defp execute(%{program: program} = compiled, arguments, hooks, run) do
-    arguments = List.to_tuple(arguments)
-    inputs = for position <- compiled.positions, do: input(elem(arguments, position).())
+    inputs = inputs(compiled.positions, List.to_tuple(arguments))
     run.(program, inputs, Callbacks.bind(compiled.callbacks, hooks, program.device))
   end
+
+  defp inputs([position | rest], arguments),
+    do: [input(elem(arguments, position).()) | inputs(rest, arguments)]
+
+  defp inputs([], _arguments), do: []
 
   defp input(%T{data: %Backend{ref: ref}} = tensor),
     do: if(Versions.donatable?(tensor), do: {:donate, ref}, else: ref)

@@ -80,7 +80,8 @@ defmodule ExCubecl.Test.OpTable do
         {:"add a row", @all, [:any, {:row, :any}], &Nx.add/2},
         {:"multiply by a column", @all, [:any, {:column, :any}], &Nx.multiply/2},
         {:square, @all, [:any], &Nx.pow(&1, 2)},
-        {:select, @all, [:small, :any, {:row, :any}], &Nx.select/3},
+        {:select, @all, [:small, :any, {:row, :any}], &Nx.select/3,
+         like: &Nx.select(Nx.not_equal(&1, 0), &2, &3)},
         {:clip, @reals, [:any, {:scalar, :small}, {:scalar, :above_one}], &Nx.clip/3}
       ]
   end

@@ -1,0 +1,6 @@
+defmodule ExCubecl.GuidesTest do
+  use ExUnit.Case, async: true
+
+  doctest_file("docs/tensors.md")
+  doctest_file("docs/from_exla.md")
+end
