@@ -54,7 +54,8 @@ pub fn fuse(graph: &Graph, options: Options) -> Vec<Unit> {
         overwritten_at: vec![usize::MAX; graph.nodes.len()],
     };
     (0..graph.nodes.len()).rev().for_each(|value| fuser.visit(value));
-    let mut groups: Vec<_> = fuser.groups.node_weights().collect();
+    let mut groups: Vec<_> =
+        fuser.groups.node_weights().filter(|group| group.whole.is_some() || !group.outputs.is_empty()).collect();
     groups.sort_by_key(|group| group.rank);
     groups.into_iter().map(|group| fuser.emit(group)).collect()
 }
@@ -92,9 +93,12 @@ impl Fuser<'_> {
                 self.connect(group, &requests);
             }
             Op::Assemble(layouts) => {
+                // An empty group stands for the whole, or each part would need an edge to each reader.
+                let whole = self.groups.add_node(Group::new((value, layouts.len()), &[], Boundary::Joined));
+                self.connect(whole, &requests);
                 for (part, (layout, &operand)) in layouts.iter().zip(&node.operands).enumerate() {
                     let group = self.store_through(value, part, operand, layout, Boundary::Joined);
-                    self.connect(group, &requests);
+                    self.groups.add_edge(group, whole, ());
                 }
             }
             Op::Attention(_) | Op::Routine(_) | Op::While(_) | Op::Cond(_) | Op::Callback(_) => {

@@ -1,22 +1,34 @@
 //! Text forms, for `explain` and for errors. A layout prints as `[size:stride ..]+offset`.
 
-use std::fmt::{self, Debug, Display, Formatter};
+use std::fmt::{self, Debug, Display, Formatter, Write};
 
 use crate::{
     Access, Body, DType, Fused, Graph, Instruction, Kernel, Lane, Layout, Op, Program, Role, Routine, Scalar, Step,
     TensorType, Type,
 };
 
-/// The variant's name in snake case, without its fields.
+/// The variant's name in snake case. Formatting stops before its fields, which may be very long.
 fn variant_name(value: &impl Debug) -> String {
-    let mut name = String::new();
-    for letter in format!("{value:?}").chars().take_while(char::is_ascii_alphanumeric) {
-        if letter.is_ascii_uppercase() && !name.is_empty() {
-            name.push('_');
+    struct Name(String);
+
+    impl Write for Name {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            for letter in text.chars() {
+                if !letter.is_ascii_alphanumeric() {
+                    return Err(fmt::Error);
+                }
+                if letter.is_ascii_uppercase() && !self.0.is_empty() {
+                    self.0.push('_');
+                }
+                self.0.push(letter.to_ascii_lowercase());
+            }
+            Ok(())
         }
-        name.push(letter.to_ascii_lowercase());
     }
-    name
+
+    let mut name = Name(String::new());
+    let _reached_fields = write!(name, "{value:?}");
+    name.0
 }
 
 fn list<T: Display>(prefix: &str, items: impl IntoIterator<Item = T>) -> String {
@@ -48,10 +60,6 @@ impl Op {
             Op::Compare(op) => variant_name(op),
             Op::Reduce(op, _) => format!("reduce_{}", variant_name(op)),
             Op::Routine(routine) => routine.name(),
-            // Their debug forms can be very long.
-            Op::Literal(_) => "literal".into(),
-            Op::While(_) => "while".into(),
-            Op::Cond(_) => "cond".into(),
             _ => variant_name(self),
         }
     }
