@@ -17,6 +17,7 @@ defmodule ExCubecl do
   |---|---|---|
   | `:device` | `:cpu` | The device when a call names none |
   | `:threads` | the cores that the OS or container allows | CPU threads, read at start |
+  | `:memory_limit` | on Linux, the container's or machine's memory | The most bytes of host tensors, read at start |
   | `:gpu` | `true` | `false` builds without GPU support, read when compiling |
   """
 
@@ -236,8 +237,12 @@ defmodule ExCubecl do
     def __to_backend__(opts), do: {ExCubecl.Backend, device: Device.resolve(opts)}
 
     @impl true
-    def __partitions_options__(opts),
-      do: List.duplicate(opts, Keyword.get(opts, :max_concurrency, 1))
+    def __partitions_options__(opts) do
+      Enum.flat_map(
+        Device.partitions(opts),
+        &List.duplicate(Keyword.put(opts, :device, &1), Keyword.get(opts, :max_concurrency, 1))
+      )
+    end
 
     @impl true
     @spec __shard_jit__(term(), term(), term(), term(), term(), keyword()) :: no_return()

@@ -3,9 +3,11 @@ defmodule ExCubecl.Application do
 
   use Application
 
+  alias ExCubecl.Native
+
   @impl true
   def start(_type, _args) do
-    if ExCubecl.available?(), do: configure_threads(Application.get_env(:ex_cubecl, :threads))
+    if ExCubecl.available?(), do: configure()
     Supervisor.start_link(children(), strategy: :one_for_one, name: ExCubecl.Supervisor)
   end
 
@@ -15,11 +17,19 @@ defmodule ExCubecl.Application do
     defp children, do: []
   end
 
-  defp configure_threads(nil), do: :ok
-  defp configure_threads(count) when count in 1..1024, do: ExCubecl.Native.set_threads(count)
+  defp configure do
+    if count = setting(:threads, 1..1024), do: Native.set_threads(count)
+    if bytes = setting(:memory_limit, 1..(2 ** 62)), do: Native.set_memory_limit(bytes)
+  end
 
-  defp configure_threads(other) do
-    raise ArgumentError,
-          "expected `config :ex_cubecl, threads:` to be from 1 to 1024, got: #{inspect(other)}"
+  defp setting(key, range) do
+    value = Application.get_env(:ex_cubecl, key)
+
+    unless is_nil(value) or value in range do
+      raise ArgumentError,
+            "expected `config :ex_cubecl, #{key}:` to be in #{inspect(range)}, got: #{inspect(value)}"
+    end
+
+    value
   end
 end

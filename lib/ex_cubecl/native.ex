@@ -15,6 +15,7 @@ defmodule ExCubecl.Native do
     best_gpu: 0,
     device_info: 1,
     set_threads: 1,
+    set_memory_limit: 1,
     stats: 0,
     live_bytes: 0,
     storage_from_binary: 3,

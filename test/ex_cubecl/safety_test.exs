@@ -19,6 +19,24 @@ defmodule ExCubecl.SafetyTest do
     end
   end
 
+  test "a long kernel gives its answer from another thread, and leaves no message" do
+    assert [result] = Program.run(compile(long_kernel(2 ** 28)), [floats([5])])
+    assert Storage.to_binary(result) == floats([5])
+    refute_received _message
+  end
+
+  test "kernels of minutes hold no dirty scheduler" do
+    assert Peer.run(RuntimeScenarios, :overtake_long_kernels, []) ==
+             %{waiting?: true, answer: 6.0e5, alive?: true}
+  end
+
+  test "the memory limit refuses what would pass it, until memory is freed" do
+    sizes = [40_000_000, 40_000_000, 70_000_000]
+
+    assert Peer.run(RuntimeScenarios, :allocate, [sizes], config: [memory_limit: 100_000_000]) ==
+             [:ok, :ok, :out_of_memory, :ok]
+  end
+
   test "small work stays on the caller's scheduler, and large work leaves it" do
     for {len, large?} <- [{4, false}, {4_000_000, true}] do
       {bytes, program} = {<<0::size(len * 32)>>, compile(multiply_add(len))}

@@ -4,8 +4,8 @@ defmodule ExCubecl.Peer do
   # driven through its standard input, and ends with the test.
 
   @doc """
-  Options: `:config` for the application, `:memory_cap` in bytes, and `distributed: true` for a node
-  that others on the loopback interface can reach.
+  Options: `:config` for the application, `:env`, `:memory_cap` in bytes, and `distributed: true` for
+  a node that others on the loopback interface can reach.
   """
   @spec start(keyword()) :: pid()
   def start(opts \\ []) do
@@ -13,7 +13,7 @@ defmodule ExCubecl.Peer do
     arguments = ~w(-kernel logger_level warning -pa)c ++ paths
 
     options =
-      %{connection: :standard_io, args: arguments, wait_boot: 60_000}
+      %{connection: :standard_io, args: arguments, env: opts[:env] || [], wait_boot: 60_000}
       |> cap_memory(opts[:memory_cap])
       |> distribute(opts[:distributed])
 

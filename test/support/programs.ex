@@ -60,5 +60,17 @@ defmodule ExCubecl.Programs do
      ], [6]}
   end
 
+  @doc "The greatest of `min(i, x)` for `i` below `len`, in one kernel that needs no memory."
+  @spec long_kernel(pos_integer()) :: tuple()
+  def long_kernel(len) do
+    {[vector(1)],
+     [
+       {{:parameter, 0}, [], [vector(1)]},
+       {{:iota, 0}, [], [vector(len)]},
+       {{:binary, :min}, [1, 0], [vector(len)]},
+       {{:reduce, :max, [0]}, [2], [{:f32, false, []}]}
+     ], [3]}
+  end
+
   defp vector(len), do: {:f32, false, [len]}
 end

@@ -32,6 +32,33 @@ defmodule ExCubecl.RuntimeScenarios do
     %{running?: running? and alive?, answer: answer, freed?: freed?}
   end
 
+  @doc "How making tensors of these sizes ends, with each one kept, and then the last size alone."
+  def allocate(sizes) do
+    make = &Storage.from_binary(<<0::size(&1)-unit(8)>>, :u8, :cpu)
+    keep = &Process.put(:kept, [make.(&1) | Process.get(:kept, [])])
+    outcomes = for size <- sizes, do: reason(fn -> keep.(size) end)
+    Enum.each(Process.get(:kept), &Storage.deallocate/1)
+    outcomes ++ [reason(fn -> make.(List.last(sizes)) end)]
+  end
+
+  @doc "Makes a call that needs a dirty scheduler, while as many kernels of minutes each are running."
+  def overtake_long_kernels do
+    long = Programs.compile(Programs.long_kernel(2 ** 36))
+    count = :erlang.system_info(:dirty_cpu_schedulers)
+    callers = for _ <- 1..count, do: spawn(fn -> Recording.run(long, [Programs.floats([1])]) end)
+
+    waiting? =
+      Watch.eventually(fn ->
+        Enum.all?(callers, &(Process.info(&1, :status) == {:status, :waiting}))
+      end)
+
+    %{
+      waiting?: waiting?,
+      answer: sum_of_ones(:cpu, 300_000),
+      alive?: Enum.all?(callers, &Process.alive?/1)
+    }
+  end
+
   @doc "Loads the NIF's module over itself, and then afresh, while its threads are at work."
   def reload_native do
     old = Storage.from_binary(Programs.floats([1]), :f32, :cpu)
@@ -54,8 +81,9 @@ defmodule ExCubecl.RuntimeScenarios do
   @doc "Calls every NIF with mixtures of good and bad terms, and counts how the calls ended."
   def fuzz(rounds) do
     :rand.seed(:exsss, 1)
-    # An address is the one argument that cannot be checked, and a path would be written to.
-    unchecked = ~w(storage_from_pointer file_export file_load set_threads loaded?)a
+    # An address cannot be checked, a path would be written to, and a setting would stay.
+    unchecked =
+      ~w(storage_from_pointer file_export file_load set_threads set_memory_limit loaded?)a
 
     functions =
       for {name, arity} <- Native.__info__(:functions), name not in unchecked, do: {name, arity}

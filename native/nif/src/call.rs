@@ -50,8 +50,7 @@ pub unsafe fn call<const N: usize>(
     let scope = unsafe { Env::new(&env, env) };
     // SAFETY: as above, and there are `N` terms.
     let arguments = std::array::from_fn(|index| unsafe { Term::new(scope, *terms.add(index)) });
-    let outcome = catch_unwind(AssertUnwindSafe(|| function(scope, arguments)));
-    match outcome.unwrap_or_else(|panic| Err(excubecl_runtime::Error::from_panic(panic).into())) {
+    match guarded(|| function(scope, arguments)) {
         Ok(term) => term.as_c_arg(),
         // SAFETY: this is the same call again, and its result is returned at once, as the VM requires.
         Err(Error::Reschedule(flags)) => unsafe {
@@ -60,6 +59,12 @@ pub unsafe fn call<const N: usize>(
         // SAFETY: the term belongs to this environment.
         Err(error) => unsafe { sys::enif_raise_exception(env, error.exception(scope).as_c_arg()) },
     }
+}
+
+/// Makes a panic an error.
+#[inline]
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(excubecl_runtime::Error::from_panic(panic).into()))
 }
 
 pub fn is_on_normal_scheduler() -> bool {

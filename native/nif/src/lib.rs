@@ -15,5 +15,6 @@ mod run;
 mod storage;
 mod system;
 mod trace;
+mod workers;
 
 rustler::init!("Elixir.ExCubecl.Native");

@@ -1,25 +1,30 @@
 //! Running a program for the calling process.
 //!
 //! Each function gives the list of results, `{:profile, timings}`, `{:paused, run}` or
-//! `{:callback, run, id, inputs, bytes}`. Only a run that stops early becomes a resource, and it goes when its
+//! `{:callback, run, id, inputs, bytes}`. Or it gives `{:waiting, tag}`, and `{tag, outcome}` follows as a message,
+//! with one of those or an exception. Only a run that stops early becomes a resource, and it goes when its
 //! process does.
 
 use excubecl_ir::{TensorType, Type};
 use excubecl_runtime::{Buffer, Device, Profile, Run, Status};
 use parking_lot::Mutex;
 use rustler::types::atom;
-use rustler::{Atom, Binary, Encoder, Env, Resource, ResourceArc, Term};
+use rustler::{Atom, Binary, Encoder, Env, OwnedEnv, Resource, ResourceArc, Term};
 use smallvec::SmallVec;
 
-use crate::call::{INLINE_BUDGET, charge, is_on_normal_scheduler, require, require_for_copy};
+use crate::call::{INLINE_BUDGET, charge, guarded, is_on_normal_scheduler, require, require_for_copy};
 use crate::error::{Error, Result};
 use crate::program::{Program, total_size};
 use crate::storage::{Storage, host_buffer, needs_copy};
 use crate::terms::{decode, resource, unexpected};
+use crate::workers;
 
 export!(run_start / 3, run_resume / 1, run_answer / 2, run_abandon / 1);
 
-rustler::atoms! { donate, paused, callback, profile, remote }
+rustler::atoms! { donate, paused, waiting, callback, profile, remote }
+
+/// A kernel estimated above this many nanoseconds goes to a worker, which then adds well under 1% to its time.
+const MAX_DIRTY_COST: u64 = 40_000_000;
 
 /// Empty while a call is working on it, and once it is over.
 struct Stopped(Mutex<Option<Run>>);
@@ -150,8 +155,32 @@ fn advance<'a>(env: Env<'a>, mut run: Run, handle: Option<Term<'a>>) -> Result<T
         let mut budget = INLINE_BUDGET;
         run.resume_within(&mut budget).inspect(|_| charge(env, INLINE_BUDGET - budget))?
     } else {
-        run.resume()?
+        run.resume_below(MAX_DIRTY_COST)?
     };
+    if matches!(status, Status::Paused) && run.next_cost() > MAX_DIRTY_COST {
+        return Ok((waiting(), hand_to_worker(env, run)?).encode(env));
+    }
+    report(env, status, run, handle)
+}
+
+/// Gives a reference, with which the worker tags the outcome that it sends.
+fn hand_to_worker(env: Env, mut run: Run) -> Result<Term> {
+    let (caller, tag, mut message) = (env.pid(), env.make_ref(), OwnedEnv::new());
+    let saved_tag = message.save(tag);
+    workers::submit(move || {
+        // SAFETY: a thread that the VM does not manage passes no environment.
+        if unsafe { rustler::sys::enif_is_process_alive(std::ptr::null_mut(), caller.as_c_arg()) } != 0 {
+            // If the caller has died since, the results are freed with the message.
+            let _ = message.send_and_clear(&caller, |env| {
+                let outcome = guarded(|| report(env, run.resume()?, run, None));
+                (saved_tag.load(env), outcome.unwrap_or_else(|error| error.exception(env)))
+            });
+        }
+    })?;
+    Ok(tag.encode(env))
+}
+
+fn report<'a>(env: Env<'a>, status: Status, mut run: Run, handle: Option<Term<'a>>) -> Result<Term<'a>> {
     let stop = |run| -> Result<Term> {
         let Some(handle) = handle else { return Ok(ResourceArc::new(Stopped(Mutex::new(Some(run)))).encode(env)) };
         *Stopped::decode(handle)?.0.lock() = Some(run);

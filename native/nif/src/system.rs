@@ -8,7 +8,16 @@ use crate::call::require;
 use crate::error::{Error, Result};
 use crate::terms::{decode, decode_device, encode_device};
 
-export!(pin_library / 0, gpu_count / 0, best_gpu / 0, device_info / 1, set_threads / 1, stats / 0, live_bytes / 0);
+export!(
+    pin_library / 0,
+    gpu_count / 0,
+    best_gpu / 0,
+    device_info / 1,
+    set_threads / 1,
+    set_memory_limit / 1,
+    stats / 0,
+    live_bytes / 0
+);
 
 struct Pin;
 
@@ -55,6 +64,11 @@ fn set_threads<'a>(env: Env<'a>, [count]: [Term<'a>; 1]) -> Result<Term<'a>> {
     } else {
         Err(Error::invalid("the number of threads cannot change once ExCubecl has run: restart the VM"))
     }
+}
+
+fn set_memory_limit<'a>(env: Env<'a>, [bytes]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    excubecl_runtime::set_memory_limit(decode(bytes, "a number of bytes")?);
+    Ok(atom::ok().encode(env))
 }
 
 fn stats<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {

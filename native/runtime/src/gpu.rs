@@ -1,5 +1,6 @@
 //! The GPUs that are open, by index. Each opens on first use, and again after it has been lost.
 
+mod janitor;
 pub mod texture;
 
 use std::collections::BTreeMap;
@@ -119,6 +120,12 @@ impl Memory {
             }
             Err(error) => Err(error.into()),
         }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        janitor::notify();
     }
 }
 

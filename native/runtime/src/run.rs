@@ -79,13 +79,19 @@ impl Run {
 
     /// Runs to the end, to a callback, or to the first step after about 10 ms.
     pub fn resume(&mut self) -> Result<Status> {
+        self.resume_below(u64::MAX)
+    }
+
+    /// As [`Run::resume`], but also pauses before a step that costs more than so many nanoseconds.
+    pub fn resume_below(&mut self, max_cost: u64) -> Result<Status> {
         let started = Instant::now();
-        loop {
+        while self.next_cost() <= max_cost {
             match self.state.advance(&self.executable, &mut self.next_cost().saturating_add(CLOCK_INTERVAL))? {
                 Status::Paused if started.elapsed() < SLICE => {}
                 status => return Ok(status),
             }
         }
+        Ok(Status::Paused)
     }
 
     /// As [`Run::resume`], but spends from a budget of estimated time, and pauses before a step that it cannot afford.
@@ -128,7 +134,8 @@ impl Run {
         self.state.slots.put(&self.executable, slot, buffer);
     }
 
-    fn next_cost(&self) -> u64 {
+    /// Roughly how many nanoseconds the next step takes on one thread.
+    pub fn next_cost(&self) -> u64 {
         match self.executable.program().steps.get(self.state.next) {
             Some(Step::Launch { kernel, .. }) => self.executable.kernels[*kernel].cost,
             _ => STEP_COST,

@@ -3,6 +3,7 @@
 mod context;
 mod convert;
 mod level;
+mod limit;
 mod memory;
 mod operand;
 mod scratch;
@@ -12,6 +13,7 @@ pub use context::Context;
 pub use convert::{narrow, widen};
 pub use fearless_simd;
 pub use level::{cap_level, level, level_name, levels};
+pub use limit::set_memory_limit;
 pub use memory::{KeepPooled, Memory, MemoryStats, memory_stats, set_pool_cap, trim};
 pub use operand::{Derived, Input, OutOfMemory, Output};
 pub use scratch::Scratch;

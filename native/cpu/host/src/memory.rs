@@ -16,6 +16,7 @@ use memmap2::MmapMut;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::OutOfMemory;
+use crate::limit::Claim;
 
 const ALIGNMENT: usize = 64;
 /// Up to here the system allocator's per-thread cache is quicker than the pool's lock.
@@ -150,7 +151,7 @@ pub(crate) struct Block {
 
 enum Source {
     Heap(NonNull<u8>),
-    Mapping { _unmapped_on_drop: MmapMut },
+    Mapping { _unmapped_on_drop: MmapMut, _claim: Claim },
 }
 
 // SAFETY: a block owns its bytes, as a `Box<[u8]>` does.
@@ -203,6 +204,7 @@ impl Block {
         static STAGGER: AtomicUsize = AtomicUsize::new(0);
         let stagger = STAGGER.fetch_add(9 * ALIGNMENT, Relaxed) % 4096;
         let boundary = if capacity >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let claim = Claim::new(capacity)?;
         let mut mapping = MmapMut::map_anon(capacity.checked_add(stagger + boundary)?).ok()?;
         let skipped = mapping.as_ptr().addr().wrapping_neg() % boundary;
         #[cfg(target_os = "linux")]
@@ -211,7 +213,7 @@ impl Block {
             let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, capacity / HUGE_PAGE * HUGE_PAGE);
         }
         let start = NonNull::new(mapping.as_mut_ptr().wrapping_add(skipped + stagger))?;
-        Some(Block { start, capacity, source: Source::Mapping { _unmapped_on_drop: mapping } })
+        Some(Block { start, capacity, source: Source::Mapping { _unmapped_on_drop: mapping, _claim: claim } })
     }
 }
 

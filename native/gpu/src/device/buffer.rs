@@ -83,9 +83,6 @@ impl Drop for GpuBuffer {
         shelf.live_bytes -= size;
         shelf.free_bytes += size;
         shelf.free.extend(self.parts.drain(..));
-        while shelf.free_bytes > MAX_POOLED_BYTES || shelf.free.len() > MAX_POOLED_BUFFERS {
-            shelf.free_bytes -= shelf.free.pop_front().map_or(0, |oldest| oldest.size() as usize);
-        }
     }
 }
 
@@ -103,10 +100,14 @@ impl Pool {
         shelf.free.remove(at)
     }
 
-    fn clear(&self) {
-        let mut shelf = self.0.lock();
-        shelf.free.clear();
-        shelf.free_bytes = 0;
+    /// Freeing can wait for the driver, so it is done outside the lock, and never by the drop of a `GpuBuffer`.
+    fn shrink_to(&self, bytes: usize) {
+        let oldest = || {
+            let shelf = &mut *self.0.lock();
+            let is_over = shelf.free_bytes > bytes || shelf.free.len() > MAX_POOLED_BUFFERS;
+            shelf.free.pop_front_if(|_| is_over).inspect(|buffer| shelf.free_bytes -= buffer.size() as usize)
+        };
+        std::iter::from_fn(oldest).for_each(drop);
     }
 }
 
@@ -138,16 +139,22 @@ impl Gpu {
         Ok(copy)
     }
 
+    /// Gives the pooled memory back to the system.
+    pub fn trim(&self) -> Result<(), Error> {
+        self.pool.shrink_to(0);
+        self.sync()
+    }
+
     pub fn owns(&self, buffer: &GpuBuffer) -> bool {
         Arc::ptr_eq(&self.pool, &buffer.pool)
     }
 
     fn create(&self, size: usize) -> Result<wgpu::Buffer, Error> {
+        self.pool.shrink_to(MAX_POOLED_BYTES);
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         match self.create_buffer(size, usage) {
             Err(Error::OutOfMemory) => {
-                self.pool.clear();
-                self.sync()?;
+                self.trim()?;
                 self.create_buffer(size, usage)
             }
             result => result,

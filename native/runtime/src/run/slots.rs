@@ -49,7 +49,9 @@ impl Slots {
                 if found != expected {
                     return Err(Error::invalid(format!("expected {noun} {count} to be a {expected}, got a {found}")));
                 }
-                self.put(executable, slot, buffer);
+                // Downloading now keeps the wait for a GPU out of steps whose cost says nothing of it.
+                let is_stray = executable.device() == Device::Cpu && buffer.device() != Device::Cpu;
+                self.put(executable, slot, if is_stray { buffer.to_device(Device::Cpu)? } else { buffer });
             }
             count += 1;
         }
@@ -144,10 +146,7 @@ impl Slots {
         for &slot in inputs {
             match self.held[slot].as_ref().and_then(Buffer::as_input) {
                 Some(input) => reading.push(input),
-                None => {
-                    drop(reading);
-                    return self.launch_on_downloads(executable, kernel, context, inputs, &writing);
-                }
+                None => return self.launch_on_downloads(kernel, context, inputs, &writing),
             }
         }
         Ok(kernel.run(context, &reading, &writing)?)
@@ -176,21 +175,14 @@ impl Slots {
     /// A program for a GPU keeps the originals, which its other kernels will want.
     #[cold]
     fn launch_on_downloads(
-        &mut self,
-        executable: &Executable,
+        &self,
         kernel: &Prepared,
         context: &Context,
         inputs: &[Slot],
         outputs: &[Output],
     ) -> Result<()> {
-        let mut downloads = Vec::with_capacity(inputs.len());
-        for &slot in inputs {
-            let download = self.get(slot)?.to_device(Device::Cpu)?;
-            if executable.device() == Device::Cpu {
-                self.held[slot] = Some(download.clone());
-            }
-            downloads.push(download);
-        }
+        let downloads =
+            inputs.iter().map(|&slot| self.get(slot)?.to_device(Device::Cpu)).collect::<Result<Vec<_>>>()?;
         let inputs: Vec<_> = downloads.iter().filter_map(Buffer::as_input).collect();
         Ok(kernel.run(context, &inputs, outputs)?)
     }

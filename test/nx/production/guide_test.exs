@@ -1,0 +1,5 @@
+defmodule ExCubecl.Production.GuideTest do
+  use ExUnit.Case, async: true
+
+  doctest_file("docs/production.md")
+end

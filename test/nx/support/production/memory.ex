@@ -1,0 +1,101 @@
+defmodule ExCubecl.Production.Memory do
+  @moduledoc false
+  # Ways to use up memory, each for a VM of its own. Figures are in megabytes.
+
+  alias ExCubecl.{Backend, Cache, Watch}
+
+  @len 4_000_000
+
+  @doc "Makes and drops 16 MB tensors. Each lives through `lifetime` more, so some grow old."
+  def churn(device, mode, count, lifetime) do
+    heap = large_heap()
+    make = maker(device, mode)
+    Enum.reduce(1..count, [], fn _, recent -> Enum.take([make.() | recent], lifetime) end)
+    %{peak: Watch.peak_resident(), heap: length(heap)}
+  end
+
+  @doc "As `churn/4` in a server, which then waits until the pool has emptied."
+  def churn_and_idle(device, count) do
+    {:ok, server} = Agent.start_link(fn -> {large_heap(), maker(device, :eager)} end)
+    for _ <- 1..count, do: Agent.get(server, fn {_heap, make} -> Nx.size(make.()) end, :infinity)
+    drained? = Watch.eventually(fn -> Watch.pooled_bytes() < 1_000_000 end)
+    %{peak: Watch.peak_resident(), drained?: drained?, live: div(Watch.live_bytes(), 1_000_000)}
+  end
+
+  @doc "Compiles a function for each of many closures and of many shapes."
+  def many_programs(device, count) do
+    one = Nx.tensor(1, backend: {Backend, device: device})
+
+    for n <- 1..count do
+      sum = ExCubecl.jit_apply(&Nx.add(&1, n), [one], device: device)
+      total = Nx.sum(Nx.broadcast(one, {rem(n, 400) + 1, div(n, 400) + 1}))
+
+      true =
+        Nx.to_number(sum) == n + 1 and
+          Nx.to_number(total) == (rem(n, 400) + 1) * (div(n, 400) + 1)
+
+      :ok
+    end
+
+    caches()
+  end
+
+  @doc "Compiles closures that each capture a tensor of 16 MB."
+  def large_closures(device, count) do
+    Enum.each(1..count, fn n ->
+      captured =
+        Nx.from_binary(:binary.copy(<<n::32-native>>, @len), :s32, backend: Nx.BinaryBackend)
+
+      result = ExCubecl.jit_apply(&Nx.reduce_max(Nx.add(captured, &1)), [1], device: device)
+      true = Nx.to_number(result) == n + 1
+    end)
+
+    caches()
+  end
+
+  @doc "Live bytes with a matrix, after it has been used often enough to be packed, and without it."
+  def packed_weights do
+    weights = Nx.broadcast(Nx.tensor(1.0, backend: Backend), {512, 512})
+    plain = Watch.live_bytes()
+
+    for _ <- 1..3,
+        do: Nx.backend_deallocate(Nx.dot(Nx.broadcast(Nx.tensor(1.0), {64, 512}), weights))
+
+    packed = Watch.live_bytes()
+    Nx.backend_deallocate(weights)
+    [plain, packed, Watch.live_bytes()]
+  end
+
+  @doc "The most live bytes in each half of a training run, and how the loss moved."
+  def train(device, steps) do
+    heap = large_heap()
+    {step, weights} = ExCubecl.Production.Workloads.trainer(device, 256)
+
+    {samples, _weights} =
+      Enum.map_reduce(1..steps, weights, fn _, weights ->
+        {loss, weights} = step.(weights)
+        {{Nx.to_number(loss), div(Watch.live_bytes(), 1_000_000)}, weights}
+      end)
+
+    {losses, live} = Enum.unzip(samples)
+    halves = live |> Enum.chunk_every(div(steps, 2)) |> Enum.map(&Enum.max/1)
+    %{halves: halves, first_loss: hd(losses), last_loss: List.last(losses), heap: length(heap)}
+  end
+
+  defp caches do
+    entries = for cache <- [Cache.Functions, Cache.Ops], do: Cache.info(cache).entries
+    %{peak: Watch.peak_resident(), entries: [ExCubecl.stats().cache.entries | entries]}
+  end
+
+  # With this much room, the process would seldom collect by itself.
+  defp large_heap do
+    Process.flag(:min_heap_size, 2_000_000)
+    Enum.to_list(1..1_000_000)
+  end
+
+  defp maker(device, mode) do
+    tensor = Nx.iota({@len}, type: :f32, backend: {Backend, device: device})
+    add = if mode == :jit, do: ExCubecl.jit(&Nx.add/2, device: device), else: &Nx.add/2
+    fn -> add.(tensor, 1.0) end
+  end
+end
