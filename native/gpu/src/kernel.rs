@@ -22,29 +22,29 @@ pub struct GpuKernel {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Command {
+pub enum Command {
     Dispatch { shader: Arc<Shader>, bindings: Vec<Span>, arguments: Vec<u32>, workgroups: [u32; 2] },
     Copy { from: Span, to: Span },
 }
 
 /// Words of an operand, all in one of its buffers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Span {
+pub struct Span {
     pub operand: usize,
     pub words: Range<usize>,
 }
 
 /// Binds its storage buffers in order, and then a uniform buffer of arguments.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Shader {
+pub struct Shader {
     pub wgsl: String,
     /// For each storage buffer.
     pub writes: Vec<bool>,
     /// Whether this process made it, so that it stays in bounds without checks.
     #[serde(skip)]
-    pub trusted: bool,
+    pub(crate) trusted: bool,
     #[serde(skip)]
-    pub digest: OnceLock<u64>,
+    pub(crate) digest: OnceLock<u64>,
 }
 
 impl PartialEq for Shader {

@@ -17,7 +17,7 @@ mod shader;
 pub use device::VulkanDevice;
 pub use device::{Adapter, Gpu, GpuBuffer, PixelFormat, Texture, Usage, adapters};
 pub use error::{Error, Unsupported};
-pub use kernel::GpuKernel;
+pub use kernel::{Command, GpuKernel};
 pub use limits::Limits;
 
 /// Runs `work` on a thread of its own, because shader compilers and drivers recurse far deeper than a BEAM

@@ -2,9 +2,11 @@
 //!
 //! `EXCUBECL_GRAPHS` sets how many to try, and `EXCUBECL_SEED` the first seed. A failure prints its seed, and
 //! the shortest beginning of its graph that still fails.
-#![cfg(feature = "jit")]
+#![cfg(all(feature = "jit", unix))]
 
 mod control;
+mod exported;
+mod fenced;
 mod generator;
 mod ops;
 mod value;
@@ -14,7 +16,8 @@ use std::sync::Arc;
 
 use excubecl_ir::{Scalar, Type};
 use excubecl_runtime::jit::{self, Compiled, Options};
-use excubecl_runtime::{Buffer, Context, Device, Error, Executable, Result, Run, Status};
+use excubecl_runtime::{Buffer, Context, Device, Error, Executable, External, Result, Run, Status};
+use fenced::Fenced;
 use generator::{Case, generate};
 
 const MAX_STEPS: u64 = 24;
@@ -76,6 +79,11 @@ fn check(case: &Case, device: Device) -> Result<()> {
     let found = observe(&fresh, arguments.clone(), Context::serial())?;
     compare("optimised against unoptimised", &found, &expected, &case.tolerances)?;
 
+    if device == Device::Cpu && !function.graph.has_effects() {
+        compare("fenced against plain", &observe_fenced(&plain, case)?, &expected, &[])?;
+        compare("fenced against plain", &observe_fenced(&fresh, case)?, &found, &[])?;
+    }
+
     // By the third run, whatever is derived from the arguments is kept and used. The last owns its arguments.
     let cached = jit::compile(case.function.clone(), options)?.executable.clone();
     let many = |threads| Context { threads, ..Context::parallel() };
@@ -120,6 +128,18 @@ fn observe(executable: &Arc<Executable>, arguments: Vec<Buffer>, context: Contex
             }
         }
     }
+}
+
+/// The results, with them and the arguments in memory that has no slack on one side.
+fn observe_fenced(executable: &Arc<Executable>, case: &Case) -> Result<Vec<Observation>> {
+    let fence = |bytes: &[u8]| Fenced::new(bytes, !case.function.graph.nodes.len().is_multiple_of(4));
+    let arguments =
+        executable.parameter_types().zip(&case.arguments).map(|(ty, bytes)| Buffer::external(ty, fence(bytes)));
+    let mut results: Vec<_> = executable.result_types().map(|ty| fence(&vec![0xa5; ty.size()])).collect();
+    let mut destinations: Vec<_> = results.iter_mut().map(|result| Some(result.bytes_mut())).collect();
+    executable.run_into(arguments.collect::<Result<_>>()?, &mut destinations)?;
+    let observation = |(ty, result): (Type, &Fenced)| Observation { callback: None, ty, bytes: result.bytes().into() };
+    Ok(executable.result_types().zip(&results).map(observation).collect())
 }
 
 /// What has no tolerance must be equal. All NaNs are equal, and so are the zeros.

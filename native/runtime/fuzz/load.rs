@@ -1,0 +1,58 @@
+//! Gives a mutated file the right checksum, loads it, and runs whatever is small enough.
+//!
+//! Each kernel also runs alone on allocations of exactly its operands' sizes, because pooled memory would hide an
+//! access just outside them from the sanitizer.
+#![no_main]
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+
+use excubecl_cpu::{Context, Input, Output, Prepared};
+use excubecl_ir::{Kernel, Type};
+use excubecl_runtime::file::{DeviceKind, Exported, seal};
+use excubecl_runtime::{Buffer, Device, Run};
+
+/// These keep an input to a few milliseconds: the bytes of an operand, and estimated nanoseconds.
+const MAX_BYTES: usize = 64 << 10;
+const MAX_COST: u64 = 30_000;
+
+libfuzzer_sys::fuzz_target!(init: excubecl_runtime::set_thread_count(1), |data: &[u8]| {
+    let mut bytes = data.to_vec();
+    seal(&mut bytes);
+    let Ok(file) = Exported::copy_of(&bytes) else { return };
+    let _ = file.program(DeviceKind::Gpu);
+    let Ok(loaded) = file.load(Device::Cpu) else { return };
+    let program = loaded.executable.program();
+    // The file's own bytes serve as elements, so that the fuzzer can steer indices too.
+    let fill = |elements: &mut [u8]| elements.iter_mut().zip(data.iter().rev()).for_each(|(to, from)| *to = *from);
+    program.kernels.iter().take(16).for_each(|kernel| run_alone(kernel, fill));
+
+    if program.slots.iter().all(|slot| slot.size() <= MAX_BYTES) {
+        let argument = |ty: Type| {
+            let mut elements = vec![0; ty.size()];
+            fill(&mut elements);
+            Buffer::from_bytes(Device::Cpu, ty, &elements).unwrap()
+        };
+        let mut run = Run::new(loaded.executable.clone(), loaded.executable.parameter_types().map(argument)).unwrap();
+        let _ = run.resume_within(&mut { MAX_COST });
+    }
+});
+
+fn run_alone(kernel: &Kernel, fill: impl Fn(&mut [u8])) {
+    let (prepared, types) = (Prepared::new(kernel), || kernel.inputs.iter().chain(&kernel.outputs));
+    if prepared.cost() > MAX_COST || types().any(|ty| ty.size() > MAX_BYTES) {
+        return;
+    }
+    let layouts: Vec<_> = types().map(|ty| Layout::from_size_align(ty.size(), ty.dtype.size()).unwrap()).collect();
+    // SAFETY: no operand of a verified kernel is empty, and a failed allocation ends the fuzzer.
+    let allocate = |&layout: &Layout| unsafe { std::slice::from_raw_parts_mut(alloc_zeroed(layout), layout.size()) };
+    let mut operands: Vec<_> = layouts.iter().map(allocate).collect();
+    operands.iter_mut().for_each(|operand| fill(operand));
+    let (inputs, outputs) = operands.split_at_mut(kernel.inputs.len());
+    let inputs: Vec<_> = inputs.iter().map(|bytes| Input { bytes, derived: None }).collect();
+    let outputs: Vec<_> = outputs.iter_mut().map(|bytes| Output::new(bytes)).collect();
+    let _ = prepared.run(&Context::serial(), &inputs, &outputs);
+    for (operand, layout) in operands.into_iter().zip(layouts) {
+        // SAFETY: it was allocated above with this layout.
+        unsafe { dealloc(operand.as_mut_ptr(), layout) }
+    }
+}
