@@ -1,16 +1,28 @@
 # Each target sets up what it needs; scripts/setup.sh says what, and where it goes.
 
-.PHONY: help demo test test-elixir lint bench check-models example record-demo
+.PHONY: soak help demo test test-elixir lint bench check-models example record-demo
+.PHONY: test-c library android xcframework header cli kit bench-export cross fuzz
 
 help:
 	@echo 'make demo           compile a transformer block, explain it and time it'
 	@echo 'make test           run the Rust, C and Elixir tests'
 	@echo 'make test-elixir    run the Elixir tests alone; ARGS go to mix test'
+	@echo 'make soak           run the long production tests; ONLY=mixed MINUTES=5 for a short mixed run'
 	@echo 'make lint           check formatting, warnings, Clippy, Credo and Dialyzer'
 	@echo 'make bench          time programs beside XLA; ONLY="fused matmul" picks classes or names'
 	@echo 'make check-models   check real models against independent implementations'
 	@echo 'make example NAME=minilm_embeddings ARGS="--device gpu"'
 	@echo "make record-demo    record the demo's graph again, after a change to the tracer"
+	@echo 'make library        build the C library in _build/c; FEATURES="jit gpu" adds those'
+	@echo 'make android        build the Android libraries; takes FEATURES'
+	@echo "make xcframework    build the Swift package's framework; takes FEATURES"
+	@echo 'make header         generate ex_cubecl.h again'
+	@echo 'make test-c         run the C and JNI tests alone; LIBRARY names a static library to test'
+	@echo 'make cli            build the excubecl command in _build'
+	@echo 'make kit            put excubecl, recorded programs and an XLA timing script in _build/kit'
+	@echo 'make bench-export   time exported models from C beside jit and ONNX Runtime'
+	@echo 'make cross          build and test for other systems; ONLY="arm ios" picks steps'
+	@echo 'make fuzz           fuzz the loader of exported files; takes MINUTES'
 
 demo:
 	@scripts/demo.sh
@@ -20,6 +32,9 @@ test:
 
 test-elixir:
 	@scripts/test.sh elixir $(ARGS)
+
+soak:
+	@scripts/soak.sh $(ONLY)
 
 lint:
 	@scripts/lint.sh
@@ -35,3 +50,30 @@ example:
 
 record-demo:
 	@scripts/demo.sh --record
+
+library:
+	@scripts/library.sh c "$(FEATURES)"
+
+android xcframework:
+	@scripts/library.sh $@ "$(FEATURES)"
+
+header:
+	@bash -c 'source scripts/setup.sh && need_rust && EXCUBECL_UPDATE=1 cargo test -q --manifest-path native/ffi/header/Cargo.toml'
+
+test-c:
+	@scripts/test_c.sh $(LIBRARY)
+
+cli:
+	@scripts/cli.sh
+
+kit: cli
+	@scripts/bench.sh kit
+
+bench-export:
+	@scripts/bench.sh export
+
+cross:
+	@scripts/cross.sh $(ONLY)
+
+fuzz:
+	@scripts/fuzz.sh $(MINUTES)

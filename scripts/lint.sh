@@ -13,6 +13,7 @@ check() {
 
 check cargo fmt --all --check
 check cargo clippy --workspace --all-targets -- -D warnings
+check cargo clippy --package excubecl-ffi --no-default-features -- -D warnings
 check mix format --check-formatted
 check mix compile --force --warnings-as-errors
 check env MIX_ENV=test mix compile --force --warnings-as-errors

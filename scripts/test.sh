@@ -7,6 +7,9 @@ want_gpu_adapter
 [ "$nx" != none ] || leave_out "The tests in test/nx. $why_no_nx"
 
 status=0
-if [ "$1" = all ]; then cargo test --release --workspace --no-fail-fast || status=1; fi
+if [ "$1" = all ]; then
+  cargo test --release --workspace --no-fail-fast || status=1
+  scripts/test_c.sh || status=1
+fi
 mix test "${@:2}" || status=1
 exit "$status"
