@@ -8,6 +8,7 @@
 mod attention;
 mod axes;
 mod dots;
+mod finish;
 mod gather;
 mod operand;
 mod packed;

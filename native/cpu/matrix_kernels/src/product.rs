@@ -3,11 +3,11 @@
 mod run;
 mod summer;
 
-use excubecl_fused_kernels::FusedPlan;
 use excubecl_host::{Context, Input, OutOfMemory, Output};
 use excubecl_ir::{Lane, Product, Role, Type};
 
 use crate::axes::Parts;
+use crate::finish::FinishPlan;
 use crate::operand::Operand;
 use crate::stored::is_readable;
 use crate::tasks::is_balanced;
@@ -52,9 +52,7 @@ pub struct ProductPlan {
     segments: Parts,
     /// A quicker way, which is tried first.
     winograd: Option<Box<Winograd>>,
-    epilogue: FusedPlan,
-    /// The output and offset at which the results are stored densely and unchanged, if that is the whole epilogue.
-    plain_store: Option<(usize, usize)>,
+    finish: FinishPlan,
     cost: u64,
 }
 
@@ -82,23 +80,17 @@ impl ProductPlan {
         if is_swapped {
             (left, right) = (right, left);
         }
-        let epilogue = FusedPlan::new(&product.epilogue, inputs, outputs);
-        let plain_store = epilogue.is_plain_store().map(|store| &store.access).and_then(|access| {
-            let is_dense = access.lookups.is_empty() && access.layout.is_contiguous();
-            let keeps_type = outputs[access.operand].dtype == product.lane.dtype();
-            (is_dense && keeps_type).then_some((access.operand, access.layout.offset))
-        });
+        let finish = FinishPlan::new(product, inputs, outputs);
         ProductPlan {
             method: choose_method(&left, &right, product.lane),
             segments: choose_segments(&left, &right),
-            cost: estimate(&left, &right, product.lane).saturating_add(epilogue.cost()),
+            cost: estimate(&left, &right, product.lane).saturating_add(finish.cost()),
             winograd: Winograd::new(product, inputs).map(Box::new),
             lane: product.lane,
             left,
             right,
             is_swapped,
-            epilogue,
-            plain_store,
+            finish,
         }
     }
 
@@ -110,7 +102,7 @@ impl ProductPlan {
     /// The operands have the types that it was planned for.
     pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         if let Some(winograd) = &self.winograd
-            && winograd.run(context, &self.epilogue, inputs, outputs)?
+            && winograd.run(context, &self.finish, inputs, outputs)?
         {
             return Ok(());
         }

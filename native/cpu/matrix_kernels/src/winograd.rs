@@ -11,11 +11,11 @@ mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use excubecl_fused_kernels::FusedPlan;
 use excubecl_host::{Context, Input, OutOfMemory, Output};
 use excubecl_ir::{Lane, Layout, Product, Role, Type};
 
 use crate::axes::{Axes, Parts};
+use crate::finish::FinishPlan;
 use crate::operand::Operand;
 use crate::tasks::{is_balanced, share};
 use crate::tile::{MAX_TERMS, TILE_ROWS};
@@ -87,7 +87,7 @@ impl Winograd {
     pub fn run(
         &self,
         context: &Context,
-        epilogue: &FusedPlan,
+        finish: &FinishPlan,
         inputs: &[Input],
         outputs: &[Output],
     ) -> Result<bool, OutOfMemory> {
@@ -96,8 +96,8 @@ impl Winograd {
         let [squares, columns] = self.blocks(Widths::of::<f32>(context.level), context.threads);
         let has_failed = AtomicBool::new(false);
         share(context, context.threads, squares.count * columns.count, &|space, tasks| {
-            let epilogue = epilogue.epilogue(context, inputs, outputs);
-            let mut worker = Worker::new(self, context.level, &inputs[self.image_input], filters, epilogue, space);
+            let finisher = finish.finisher(context, inputs, outputs);
+            let mut worker = Worker::new(self, context.level, &inputs[self.image_input], filters, finisher, space);
             for task in tasks.take_while(|_| !has_failed.load(Ordering::Relaxed)) {
                 // SAFETY: the kernel was verified, and the tasks divide up its result.
                 if !unsafe { worker.convolve(squares.get(task / columns.count), columns.get(task % columns.count))? } {

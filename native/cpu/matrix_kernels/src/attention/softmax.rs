@@ -2,10 +2,11 @@
 //!
 //! A row gives NaN exactly when the whole-row form does: for a NaN or +inf score, or when every score is -inf.
 
+use std::f32::consts::{LN_2, LOG2_E};
+
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
-use excubecl_fused_kernels::exp;
 use excubecl_host::dispatch;
 
 use crate::tile::{Lines, Sums};
@@ -51,7 +52,7 @@ unsafe fn weigh_rows<S: Simd>(simd: S, scores: Scores, running: &mut [Running], 
         // SAFETY: the row exists, padded to whole vectors.
         let greatest = unsafe { scale_row(simd, rows.start.add(row * rows.stride), rows.columns, scores.scale, bias) };
         if sums.add && greatest > running.greatest {
-            let factor = exp::<S>(S::f32s::splat(simd, running.greatest - greatest));
+            let factor = weight_of(simd, S::f32s::splat(simd, running.greatest - greatest));
             running.total *= factor[0];
             for vector in 0..sums.columns.div_ceil(lanes) {
                 let at = sums.start.wrapping_add(row * sums.stride + vector * lanes);
@@ -67,13 +68,34 @@ unsafe fn weigh_rows<S: Simd>(simd: S, scores: Scores, running: &mut [Running], 
             let at = rows.start.wrapping_add(row * rows.stride + vector * lanes);
             // SAFETY: `scale_row` has written the whole padded row.
             unsafe {
-                let weight = exp::<S>(load::<S, S::f32s>(simd, at) - greatest);
+                let weight = weight_of(simd, load::<S, S::f32s>(simd, at) - greatest);
                 total += weight;
                 store(weight, at);
             }
         }
         running.total += total.reduce_sum();
     }
+}
+
+/// `exp(x)` for `x <= 0`, to a relative error of 3e-7 with fused multiply-add, and NaN for NaN.
+///
+/// Unlike the general function it gives 0 in place of a subnormal, which would count for nothing beside the row's
+/// weight of 1, and which many processors multiply a hundred times slower.
+#[inline(always)]
+fn weight_of<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    /// Adding it rounds to an integer, and leaves that integer in the low bits as a biased exponent.
+    const ROUNDER: f32 = ((3 << 22) + 127) as f32;
+    /// The minimax fit of `exp` within `ln(2) / 2` of 0, from the fifth power down.
+    const COEFFICIENTS: [f32; 6] = [0.008290285, 0.041898098, 0.16667637, 0.49999148, 0.9999997, 1.0];
+    let rounded = x.mul_add(LOG2_E, ROUNDER);
+    let rest = (rounded - ROUNDER).mul_add(-LN_2, x);
+    let mut series = S::f32s::splat(simd, COEFFICIENTS[0]);
+    for &coefficient in &COEFFICIENTS[1..] {
+        series = series.mul_add(rest, coefficient);
+    }
+    let (zero, vanishes) = (S::f32s::splat(simd, 0.0), x.simd_lt(-87.0));
+    let power = vanishes.select(zero, (rounded.bitcast::<S::u32s>() << 23).bitcast());
+    vanishes.select(zero, series) * power
 }
 
 /// Applies the scale and the bias, pads the row with -inf, and returns its greatest score.

@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use excubecl_fused_kernels::{Block, Epilogue};
+use excubecl_fused_kernels::Block;
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 
 use super::summer::{Piece, Summer};
 use super::{Blocks, Method, ProductPlan, SMALL_BYTES};
+use crate::finish::Finisher;
 use crate::operand::Reader;
 use crate::packed::Packed;
 use crate::tasks::{Shared, share, threads_for};
@@ -49,8 +50,8 @@ pub fn run<T: Real>(
     if plan.segments.count > 1 {
         let room = partial_sums.insert(Scratch::new(plan.segments.count * segment_len * size_of::<T>())?);
         run.direct = Some(Shared(room.start().cast()));
-    } else if let Some((output, offset)) = plan.plain_store.filter(|_| plan.padded(widths, columns) == columns) {
-        run.direct = Some(Shared(outputs[output].as_ptr().cast::<T>().wrapping_add(offset)));
+    } else if plan.padded(widths, columns) == columns {
+        run.direct = plan.finish.plain_target(outputs).map(|target| Shared(target.cast()));
     }
     share(context, threads, run.blocks.count() * plan.segments.count, &|space, tasks| run.work(space, tasks))?;
     if let Some(room) = partial_sums {
@@ -58,7 +59,9 @@ pub fn run<T: Real>(
         let sums = unsafe { std::slice::from_raw_parts_mut(room.start().cast(), plan.segments.count * segment_len) };
         add_segments::<T>(sums, segment_len);
         // SAFETY: the first segment now holds the whole result.
-        unsafe { run.finish(&mut None, sums.as_mut_ptr(), 0..rows, 0..columns) };
+        unsafe {
+            run.finish(&mut plan.finish.finisher(context, inputs, outputs), sums.as_mut_ptr(), 0..rows, 0..columns)
+        };
     }
     Ok(())
 }
@@ -97,7 +100,7 @@ fn add_segments<T: Real>(mut sums: &mut [T], segment_len: usize) {
     }
 }
 
-impl<'a, T: Real> Run<'a, T> {
+impl<T: Real> Run<'_, T> {
     fn work(&self, space: &mut Workspace, tasks: &mut dyn Iterator<Item = usize>) -> Result<(), OutOfMemory> {
         let (plan, level) = (self.plan, self.context.level);
         let Workspace { readers: [left, right, ..], buffers: [block, totals, ..], .. } = space;
@@ -108,7 +111,7 @@ impl<'a, T: Real> Run<'a, T> {
         };
         let mut summer =
             Summer { plan, level, widths: self.widths, left, right, packed: self.packed.as_deref(), totals };
-        let mut epilogue = None;
+        let mut finisher = self.direct.is_none().then(|| plan.finish.finisher(self.context, self.inputs, self.outputs));
         for task in tasks {
             let (segment, batches, mut piece) = self.locate(task);
             let first_row = batches.start * plan.left.lines.len + piece.rows.start;
@@ -129,9 +132,9 @@ impl<'a, T: Real> Run<'a, T> {
                 // SAFETY: there is room for the block's padded rows, which belong to this task alone.
                 unsafe { summer.sum(&piece, start.add(index * piece.rows.len() * stride), stride)? };
             }
-            if self.direct.is_none() {
+            if let Some(finisher) = &mut finisher {
                 // SAFETY: the block has just been written.
-                unsafe { self.finish(&mut epilogue, start, rows, piece.columns) };
+                unsafe { self.finish(finisher, start, rows, piece.columns) };
             }
         }
         Ok(())
@@ -153,13 +156,7 @@ impl<'a, T: Real> Run<'a, T> {
     ///
     /// # Safety
     /// `start` holds these rows, padded, and no other thread finishes the same elements.
-    unsafe fn finish(
-        &self,
-        epilogue: &mut Option<Epilogue<'a>>,
-        start: *mut T,
-        rows: Range<usize>,
-        columns: Range<usize>,
-    ) {
+    unsafe fn finish(&self, finisher: &mut Finisher, start: *mut T, rows: Range<usize>, columns: Range<usize>) {
         let pitch = self.plan.right.lines.len;
         let (first, mut row_stride) =
             (rows.start * pitch + columns.start, self.plan.padded(self.widths, columns.len()));
@@ -170,9 +167,7 @@ impl<'a, T: Real> Run<'a, T> {
                 close_gaps(start, rows, columns, row_stride);
                 row_stride = columns;
             }
-            let epilogue =
-                epilogue.get_or_insert_with(|| self.plan.epilogue.epilogue(self.context, self.inputs, self.outputs));
-            epilogue.apply(Block { product: start.cast(), row_stride, first, rows, columns, pitch });
+            finisher.apply(Block { product: start.cast(), row_stride, first, rows, columns, pitch });
         }
     }
 }

@@ -5,13 +5,14 @@ use std::ops::Range;
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
-use excubecl_fused_kernels::{Block, Epilogue};
+use excubecl_fused_kernels::Block;
 use excubecl_host::{Input, OutOfMemory, dispatch};
 use excubecl_ir::DType;
 
 use super::transforms::{Fill, transform_pixels, transform_sums};
 use super::{POINTS, Winograd};
 use crate::axes::{Parts, Steps};
+use crate::finish::Finisher;
 use crate::gather::{Source, gather};
 use crate::operand::Region;
 use crate::packed::Packed;
@@ -74,7 +75,7 @@ pub struct Worker<'a> {
     widths: Widths,
     image: &'a [u8],
     filters: &'a Packed,
-    epilogue: Epilogue<'a>,
+    finisher: Finisher<'a>,
     space: &'a mut Workspace,
     /// The squares whose points are in the first buffer.
     transformed: Range<usize>,
@@ -89,12 +90,12 @@ impl<'a> Worker<'a> {
         level: Level,
         image: &Input<'a>,
         filters: &'a Packed,
-        epilogue: Epilogue<'a>,
+        finisher: Finisher<'a>,
         space: &'a mut Workspace,
     ) -> Self {
         let channels = (0..plan.image.depth.len).map(|channel| plan.image.depth.offset(channel)).collect();
         let (widths, image, pixels, fills) = (Widths::of::<f32>(level), image.bytes, Vec::new(), Vec::new());
-        Worker { plan, level, widths, image, filters, epilogue, space, transformed: 0..0, channels, pixels, fills }
+        Worker { plan, level, widths, image, filters, finisher, space, transformed: 0..0, channels, pixels, fills }
     }
 
     /// Gives false if a window is too sparse, or not finite.
@@ -220,7 +221,7 @@ impl<'a> Worker<'a> {
                 }
             };
             // SAFETY: these results exist, and belong to this task.
-            unsafe { self.epilogue.apply(block) };
+            unsafe { self.finisher.apply(block) };
         }
         Ok(())
     }
