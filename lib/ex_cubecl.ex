@@ -32,6 +32,7 @@ defmodule ExCubecl do
 
   @typedoc "See `stats/0`."
   @type stats :: %{
+          optional(:traces) => %{entries: integer(), bytes: integer()},
           memory: %{Device.t() => %{live_bytes: integer(), pooled_bytes: integer()}},
           cache: %{entries: integer(), bytes: integer(), hits: integer(), misses: integer()}
         }
@@ -65,10 +66,15 @@ defmodule ExCubecl do
 
   `:memory` has an entry for the CPU and for each GPU in use. `:live_bytes` counts tensors, packed
   weights and running programs, and `:pooled_bytes` what is kept for reuse. `:cache` describes the
-  cache from graphs to programs, which a repeated call of a function does not reach.
+  cache from graphs to programs, and `:traces` the one in front of it, from closures and eager
+  operations, which is there only with Nx. A hit in either counts in `:hits`, and a miss is a compilation.
   """
   @spec stats() :: stats()
-  def stats, do: Native.stats()
+  if Code.ensure_loaded?(Nx) do
+    def stats, do: ExCubecl.Cache.add_stats(Native.stats())
+  else
+    def stats, do: Native.stats()
+  end
 
   @doc """
   Makes a buffer from a list of numbers, which may be nested, or from native-endian bytes.

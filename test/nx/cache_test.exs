@@ -33,6 +33,15 @@ defmodule ExCubecl.CacheTest do
     assert reports() == [:traced, :compiled]
   end
 
+  test "stats count a repeated call as a hit" do
+    fun = ExCubecl.jit(&Nx.negate/1)
+    fun.(1)
+    %{cache: %{hits: hits, misses: misses}, traces: %{entries: entries}} = ExCubecl.stats()
+    fun.(1)
+    assert %{cache: %{misses: ^misses} = cache, traces: %{entries: ^entries}} = ExCubecl.stats()
+    assert cache.hits == hits + 1 and entries > 0
+  end
+
   test "one eager program serves every value, constant and start" do
     Cache.clear(Cache.Ops)
     line = Nx.iota({9}, backend: Backend)

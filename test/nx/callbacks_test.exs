@@ -123,6 +123,20 @@ defmodule ExCubecl.CallbacksTest do
     end
   end
 
+  if function_exported?(Code.ensure_loaded!(Nx.Defn.Kernel), :create_token, 0) do
+    defn tokens(x) do
+      {token, _} = hook_token(create_token(), x + 1, :first)
+      {token, _} = hook_token(token, {x, report(x * 5, :inner)}, :unbound)
+      {token, _} = hook_token(token, x + 2, :second)
+      attach_token(token, {x, -x})
+    end
+
+    test "a token fires its hooks once, oldest first" do
+      hooks = Map.new([:first, :second], fn name -> {name, &send(self(), {name, plain(&1)})} end)
+      assert run(&tokens/1, [1], hooks: hooks) == {{1, -1}, first: 2, inner: 5, second: 3}
+    end
+  end
+
   describe "runtime_call" do
     def swap({a, b}, _opts), do: {ExCubecl.jit(&Nx.add(&1, 1)).(b), Nx.backend_copy(a)}
 

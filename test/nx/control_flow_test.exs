@@ -4,6 +4,8 @@ defmodule ExCubecl.ControlFlowTest do
   import ExCubecl.Test.Values
   import Nx.Defn
 
+  alias Nx.Defn.Expr
+
   describe "while" do
     defn collatz(n) do
       while {n, steps = 0}, n != 1 do
@@ -84,7 +86,7 @@ defmodule ExCubecl.ControlFlowTest do
     test "may have more clauses than branches may nest" do
       lookup = fn x ->
         clauses = for key <- 1..300, do: {Nx.equal(x, key), Nx.multiply(x, key)}
-        Nx.Defn.Expr.cond(clauses, Nx.negate(x))
+        Expr.cond(clauses, Nx.negate(x))
       end
 
       for {x, expected} <- [{1, 1}, {150, 22_500}, {300, 90_000}, {301, -301}],

@@ -12,6 +12,8 @@ defmodule ExCubecl.Cache do
 
   @type name :: __MODULE__.Functions | __MODULE__.Ops
 
+  @names [__MODULE__.Functions, __MODULE__.Ops]
+
   # Room for the functions and shapes of several large models, in each of the two caches.
   @max_entries 2048
   @max_bytes 128 * 1024 * 1024
@@ -22,7 +24,9 @@ defmodule ExCubecl.Cache do
 
   @spec children() :: [Supervisor.child_spec()]
   def children do
-    for name <- [__MODULE__.Functions, __MODULE__.Ops] do
+    :persistent_term.put(__MODULE__, :counters.new(1, [:write_concurrency]))
+
+    for name <- @names do
       %{id: name, start: {GenServer, :start_link, [__MODULE__, name, [name: name]]}}
     end
   end
@@ -33,7 +37,7 @@ defmodule ExCubecl.Cache do
     case lookup(name, key) do
       nil -> miss(name, key, build)
       :stopped -> elem(build.(), 0)
-      value -> value
+      value -> hit(value)
     end
   end
 
@@ -54,6 +58,19 @@ defmodule ExCubecl.Cache do
   @spec info(name()) :: %{entries: non_neg_integer(), bytes: non_neg_integer()}
   def info(name), do: GenServer.call(name, :info)
 
+  @doc "Adds both caches to the native figures."
+  @spec add_stats(map()) :: ExCubecl.stats()
+  def add_stats(stats) do
+    if Process.whereis(hd(@names)) do
+      hits = :counters.get(:persistent_term.get(__MODULE__), 1)
+      [functions, ops] = Enum.map(@names, &info/1)
+      stats = update_in(stats.cache.hits, &(&1 + hits))
+      Map.put(stats, :traces, Map.merge(functions, ops, fn _figure, a, b -> a + b end))
+    else
+      stats
+    end
+  end
+
   @spec clear(name()) :: :ok
   def clear(name), do: GenServer.call(name, :clear)
 
@@ -68,6 +85,11 @@ defmodule ExCubecl.Cache do
       Process.put(__MODULE__, Enum.take(recent, @max_recent))
       digest
     end
+  end
+
+  defp hit(value) do
+    :counters.add(:persistent_term.get(__MODULE__), 1, 1)
+    value
   end
 
   defp lookup(name, key) do

@@ -12,16 +12,20 @@ defmodule ExCubecl.Versions do
   What a node that is there for its side effect means, or `nil` for any other node.
 
     * `{:through, hook}` fires the hook and gives its data
+    * `{:beside, hook, data}` computes the data, fires the hook and gives the data
     * `{:fire, hooks}` fires each in turn
-    * `{:after, cause, data}` gives the data after `cause`, which is a node or a `{:fire, hooks}`
+    * `{:after, token, data}` computes the token and then gives the data
   """
   @spec effect(struct()) ::
-          {:through, hook()} | fire | {:after, T.t() | fire, Nx.Container.t()} | nil
-        when fire: {:fire, [hook()]}
+          {:through, hook()}
+          | {:beside, hook(), Nx.Container.t()}
+          | {:fire, [hook()]}
+          | {:after, T.t(), T.t()}
+          | nil
   # Some builds of Nx 0.13 name the node `:hook`, and keep tokens as a kind of hook.
   def effect(%Expr{op: op, args: [data, spec | _]}) when op in [:io_call, :hook] do
     case spec do
-      {:token_hook, shown, spec} -> {:after, {:fire, [hook(shown, spec)]}, data}
+      {:token_hook, shown, spec} -> {:beside, hook(shown, spec), data}
       spec -> {:through, hook(data, spec)}
     end
   end

@@ -38,7 +38,7 @@ defmodule ExCubecl.Test.Examples do
   @doc "Floats may differ by a few units in the last place of the largest in the result."
   @spec run(example()) :: :ok
   def run(%{steps: steps}) do
-    Enum.reduce(steps, {[], Code.env_for_eval([])}, &step/2)
+    {_binding, _env} = Enum.reduce(steps, {[], Code.env_for_eval([])}, &step/2)
     :ok
   end
 

@@ -3,6 +3,8 @@ defmodule ExCubecl.Test.Hooks do
 
   import Nx.Defn
 
+  alias Nx.Defn.Composite
+
   @doc "Sends `{name, data}` to the caller, with lists and numbers for tensors."
   deftransform report(data, name), do: named(data, name, &send(self(), {name, plain(&1)}))
 
@@ -30,7 +32,7 @@ defmodule ExCubecl.Test.Hooks do
   @doc "The container with lists and numbers for tensors."
   @spec plain(Nx.Container.t()) :: term()
   def plain(container) do
-    Nx.Defn.Composite.traverse(container, fn tensor ->
+    Composite.traverse(container, fn tensor ->
       tensor = Nx.devectorize(tensor)
       if tensor.shape == {}, do: Nx.to_number(tensor), else: Nx.to_list(tensor)
     end)

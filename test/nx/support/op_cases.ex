@@ -33,7 +33,7 @@ defmodule ExCubecl.Test.OpCases do
 
   defmacro __using__(opts) do
     quote bind_quoted: [opts: opts, cases: __MODULE__] do
-      for {name, _types, _operands, _fun, _opts} <- ExCubecl.Test.OpTable.rows() do
+      for {name, _types, _operands, _fun, _opts} <- OpTable.rows() do
         test "#{name}", do: unquote(cases).check(unquote(name), unquote(opts))
       end
     end

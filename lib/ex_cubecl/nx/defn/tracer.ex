@@ -6,8 +6,8 @@ defmodule ExCubecl.Defn.Tracer do
   # Each node is visited once per closed scope, so sharing survives. Branches share their parent's
   # scope; the frontend decides which branch each node belongs to.
 
-  alias ExCubecl.{Elements, Ops, Versions}
   alias ExCubecl.Defn.Callbacks
+  alias ExCubecl.{Elements, Ops, Versions}
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
 
@@ -176,12 +176,15 @@ defmodule ExCubecl.Defn.Tracer do
     {List.to_tuple(results), state}
   end
 
-  defp effect({:after, cause, data}, tensor, state) do
-    {awaited, state} =
-      if is_struct(cause), do: value(cause, state), else: effect(cause, nil, state)
+  defp effect({:after, token, data}, tensor, state) do
+    {[awaited, operand], state} = value_list([token, data], state)
+    emit(:after, [operand | Tuple.to_list(awaited)], tensor, state)
+  end
 
+  defp effect({:beside, hook, data}, tensor, state) do
     {operands, state} = values(data, state)
-    {results, state} = emit_all(:after, operands ++ Tuple.to_list(awaited), data, state)
+    {awaited, state} = fire(hook, state)
+    {results, state} = emit_all(:after, operands ++ awaited, data, state)
     {group(results, tensor), state}
   end
 
