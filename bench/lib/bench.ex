@@ -9,7 +9,7 @@ defmodule Bench do
   alias Bench.{Limits, Measurement, Peer, Program, Report}
 
   @modules Enum.map(
-             ~w(Fused Movement Loops Dense Linalg Calls Compiling Models Training),
+             ~w(Fused Movement Loops Dense Linalg Buffers Calls Compiling Models Training),
              &Module.concat(Bench.Programs, &1)
            )
 
@@ -35,8 +35,13 @@ defmodule Bench do
     if Enum.any?(results, & &1.failure), do: exit({:shutdown, 1}), else: :ok
   end
 
+  @doc "Every program whose packages are installed."
+  @spec programs() :: [Program.t()]
+  def programs,
+    do: for(module <- @modules, Code.ensure_loaded?(module), p <- module.programs(), do: p)
+
   defp select(filters) do
-    all = for module <- @modules, Code.ensure_loaded?(module), p <- module.programs(), do: p
+    all = programs()
 
     case Enum.filter(all, &Program.matches?(&1, filters)) do
       [] -> Mix.raise("No program matches. The classes are #{classes(all)}.")

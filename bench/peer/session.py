@@ -104,7 +104,7 @@ class Session:
 
     def versions(self, _tensors):
         return {
-            name: importlib.metadata.version(name) for name in ("jax", "numpy", "onnxruntime")
+            name: importlib.metadata.version(name) for name in ("jax", "numpy", "onnxruntime", "opencv-python-headless")
         }, []
 
     def download(self, _tensors, repository):

@@ -5,7 +5,7 @@ defmodule ExCubecl.Bridge do
 
   import ExCubecl.Outcome
 
-  alias ExCubecl.{Backend, Buffer, Storage}
+  alias ExCubecl.{Backend, Buffer, Pressure, Storage}
 
   @spec to_tensor(Buffer.t()) :: ExCubecl.outcome(Nx.Tensor.t())
   def to_tensor(buffer), do: of(fn -> {:ok, to_tensor!(buffer)} end)
@@ -15,7 +15,9 @@ defmodule ExCubecl.Bridge do
 
   @spec to_tensor!(Buffer.t()) :: Nx.Tensor.t()
   def to_tensor!(buffer) do
-    %{shape: shape, type: type, device: device} = Buffer.info!(buffer)
+    %{shape: shape, type: type, size: size, device: device} = Buffer.info!(buffer)
+    # Once the buffer moves on, only the tensor holds these contents.
+    Pressure.expect(size)
     data = %Backend{ref: Buffer.contents!(buffer), device: device}
     names = List.duplicate(nil, length(shape))
     %Nx.Tensor{data: data, type: type, shape: List.to_tuple(shape), names: names}
