@@ -18,11 +18,11 @@ defmodule ExCubecl.Application do
   end
 
   defp configure do
-    if count = setting(:threads, 1..1024), do: Native.set_threads(count)
-    if bytes = setting(:memory_limit, 1..(2 ** 62)), do: Native.set_memory_limit(bytes)
+    apply_setting(:threads, 1..1024, &Native.set_threads/1)
+    apply_setting(:memory_limit, 1..(2 ** 62), &Native.set_memory_limit/1)
   end
 
-  defp setting(key, range) do
+  defp apply_setting(key, range, set) do
     value = Application.get_env(:ex_cubecl, key)
 
     unless is_nil(value) or value in range do
@@ -30,6 +30,6 @@ defmodule ExCubecl.Application do
             "expected `config :ex_cubecl, #{key}:` to be in #{inspect(range)}, got: #{inspect(value)}"
     end
 
-    value
+    if value, do: set.(value)
   end
 end

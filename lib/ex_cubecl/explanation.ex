@@ -85,7 +85,8 @@ defmodule ExCubecl.Explanation do
     draw(explanation, {"flowchart TD", []}, fn
       {:outside, id, label} -> ~s{n#{id}(["#{mermaid_text(label)}"])}
       {:inside, id, label} -> ~s{  n#{id}["#{mermaid_text(label)}"]}
-      {:open, index, title} -> ~s{subgraph k#{index}["#{title}"]}
+      # Some versions read a label as Markdown, where a number and a full stop start a list.
+      {:open, index, title} -> ~s{subgraph k#{index}["#{String.replace(title, ".", ":")}"]}
       :close -> "end"
       {:edge, from, to} -> "n#{from} --> n#{to}"
     end)
@@ -156,7 +157,8 @@ defmodule ExCubecl.Explanation do
     Enum.map_join([head | body] ++ tail, &(&1 <> "\n"))
   end
 
-  defp mermaid_text(label), do: String.replace(label, ["\"", "<", ">"], &"##{:binary.first(&1)};")
+  defp mermaid_text(label),
+    do: String.replace(label, ["\"", "<", ">"], &"##{:binary.first(&1)};")
 
   defimpl String.Chars do
     def to_string(explanation) do

@@ -101,15 +101,13 @@ defmodule ExCubecl.RuntimeScenarios do
     traces = [Programs.multiply_add(2), Programs.callback(2), Programs.identity(2)]
 
     Enum.frequencies_by(1..rounds, fn _ ->
-      reason(fn ->
-        program = Programs.compile(mutate(Enum.random(traces)))
-
-        Recording.run(
-          program,
-          Enum.map(ExCubecl.Program.signature(program).inputs, fn _ -> <<0::64>> end)
-        )
-      end)
+      reason(fn -> try_trace(mutate(Enum.random(traces))) end)
     end)
+  end
+
+  defp try_trace(trace) do
+    program = Programs.compile(trace)
+    Recording.run(program, for(_ <- ExCubecl.Program.signature(program).inputs, do: <<0::64>>))
   end
 
   defp mutate(tuple) when is_tuple(tuple), do: List.to_tuple(mutate(Tuple.to_list(tuple)))

@@ -1,6 +1,6 @@
 //! The flow of data through a program, op by op, with each op assigned to its launch.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use excubecl_ir::{Access, Body, Function, Fused, Instruction, Kernel, Op, Program, Slot, Step};
 
@@ -12,7 +12,7 @@ pub struct Drawing {
     pub edges: BTreeSet<(usize, usize)>,
 }
 
-/// The nodes that a value may have come from: several, after a branch or a partial write.
+/// The nodes that a value may have come from: several, after partial writes.
 type Sources = Vec<usize>;
 
 impl Drawing {
@@ -22,6 +22,7 @@ impl Drawing {
         for (index, (&slot, ty)) in program.parameters.iter().zip(&function.inputs).enumerate() {
             slots[slot] = drawing.add(format!("input {index}: {ty}"), None, &[]);
         }
+        let joins = drawing.add_joins(program);
         let mut launches = 0..;
         for step in &program.steps {
             let read = |from: &[Slot]| from.iter().map(|&slot| slots[slot].clone()).collect::<Vec<_>>();
@@ -45,9 +46,14 @@ impl Drawing {
                 Step::Release(_) | Step::Jump(_) | Step::CountDown(_) => continue,
             };
             for (slot, sources) in written {
-                slots[slot].extend(sources);
-                slots[slot].sort_unstable();
-                slots[slot].dedup();
+                if let Some(&join) = joins.get(&slot) {
+                    drawing
+                        .edges
+                        .extend(sources.into_iter().filter(|&source| source != join).map(|source| (source, join)));
+                    slots[slot] = vec![join];
+                } else {
+                    slots[slot].extend(sources);
+                }
             }
         }
         for (index, (&slot, ty)) in program.results.iter().zip(&function.outputs).enumerate() {
@@ -61,6 +67,18 @@ impl Drawing {
         self.nodes.push((label, launch));
         self.edges.extend(sources.iter().map(|&source| (source, node)));
         vec![node]
+    }
+
+    /// A node for each slot where paths meet: a loop's state, or a branch's result.
+    fn add_joins(&mut self, program: &Program) -> BTreeMap<Slot, usize> {
+        let (mut assigned, mut joins) = (BTreeSet::new(), BTreeMap::new());
+        for step in &program.steps {
+            let Step::Assign(moves) = step else { continue };
+            for slot in moves.iter().map(|moved| moved.to).filter(|&slot| !assigned.insert(slot)) {
+                joins.entry(slot).or_insert_with(|| self.add(format!("join {}", program.slots[slot]), None, &[])[0]);
+            }
+        }
+        joins
     }
 
     /// Gives the sources of each output.

@@ -2,6 +2,7 @@ defmodule ExCubecl.Production.Limits do
   @moduledoc false
   # Requests that are too large, and ones that are only very large.
 
+  alias __MODULE__.Loop
   alias ExCubecl.Backend
 
   @doc "How each impossible request ends, and then how a small one does."
@@ -53,7 +54,7 @@ defmodule ExCubecl.Production.Limits do
   defp nest(count, 0), do: count
 
   defp nest(count, depth) do
-    ExCubecl.Production.Limits.Loop.once(count, body: &nest(Nx.add(&1, 1), depth - 1))
+    Loop.once(count, body: &nest(Nx.add(&1, 1), depth - 1))
   end
 
   defp outcome(request) do

@@ -3,6 +3,7 @@ defmodule ExCubecl.Production.Memory do
   # Ways to use up memory, each for a VM of its own. Figures are in megabytes.
 
   alias ExCubecl.{Backend, Cache, Watch}
+  alias ExCubecl.Production.Workloads
 
   @len 4_000_000
 
@@ -10,7 +11,10 @@ defmodule ExCubecl.Production.Memory do
   def churn(device, mode, count, lifetime) do
     heap = large_heap()
     make = maker(device, mode)
-    Enum.reduce(1..count, [], fn _, recent -> Enum.take([make.() | recent], lifetime) end)
+
+    _recent =
+      Enum.reduce(1..count, [], fn _, recent -> Enum.take([make.() | recent], lifetime) end)
+
     %{peak: Watch.peak_resident(), heap: length(heap)}
   end
 
@@ -69,7 +73,7 @@ defmodule ExCubecl.Production.Memory do
   @doc "The most live bytes in each half of a training run, and how the loss moved."
   def train(device, steps) do
     heap = large_heap()
-    {step, weights} = ExCubecl.Production.Workloads.trainer(device, 256)
+    {step, weights} = Workloads.trainer(device, 256)
 
     {samples, _weights} =
       Enum.map_reduce(1..steps, weights, fn _, weights ->

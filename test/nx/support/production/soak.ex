@@ -37,20 +37,16 @@ defmodule ExCubecl.Production.Soak do
   def cancellation(device) do
     endless = ExCubecl.jit(&Workloads.endless/1, device: device)
     zeros = Nx.broadcast(Nx.tensor(0.0, backend: {Backend, device: device}), {250_000})
-    idle = Watch.live_bytes()
+    percentiles(for _ <- 1..50, do: time_to_free(fn -> endless.(zeros) end))
+  end
 
-    percentiles(
-      for _ <- 1..50 do
-        pid = spawn(fn -> endless.(zeros) end)
-        true = Watch.eventually(fn -> Watch.live_bytes() > idle + 500_000 end)
-        Process.sleep(20 + :rand.uniform(10))
-        Process.exit(pid, :kill)
-
-        microseconds(fn ->
-          true = Watch.eventually(fn -> Watch.live_bytes() < idle + 500_000 end)
-        end)
-      end
-    )
+  defp time_to_free(work) do
+    threshold = Watch.live_bytes() + 500_000
+    pid = spawn(work)
+    true = Watch.eventually(fn -> Watch.live_bytes() > threshold end)
+    Process.sleep(20 + :rand.uniform(10))
+    Process.exit(pid, :kill)
+    microseconds(fn -> true = Watch.eventually(fn -> Watch.live_bytes() < threshold end) end)
   end
 
   defp heavy_jobs(device) do
