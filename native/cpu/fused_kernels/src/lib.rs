@@ -1,69 +1,66 @@
 //! The SIMD interpreter for fused kernels.
+//!
+//! [`plan`] cuts a kernel's indices into chunks that fit L1, and its instructions into steps over a chunk.
+//! Most of the work is in the steps that are [`chain`]s. [`execute`] runs the others, and shares out chunks.
 
-mod reference;
+mod chain;
+mod epilogue;
+mod execute;
+mod function;
+mod math;
+mod plan;
+mod scalar;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};
-use excubecl_ir::{Fused, Instruction, Store, Type};
+use excubecl_ir::{Fused, Type};
+use fearless_simd::Simd;
+
+pub use epilogue::{Block, Epilogue, EpiloguePlan};
 
 pub struct FusedPlan {
-    fused: Fused,
-    inputs: Vec<Type>,
-    outputs: Vec<Type>,
+    plan: plan::Plan,
+    signature: Signature,
 }
-
-/// A block of a product's results.
-#[derive(Clone, Copy, Debug)]
-pub struct Block {
-    pub product: *const u8,
-    /// Elements between the rows of `product`.
-    pub row_stride: usize,
-    /// The flat index of the block's first element.
-    pub first: usize,
-    pub rows: usize,
-    pub columns: usize,
-    /// Flat indices between its rows.
-    pub pitch: usize,
-}
-
-pub struct Epilogue<'a>(reference::Evaluator<'a>);
 
 impl FusedPlan {
+    /// The kernel must have passed verification.
     pub fn new(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> FusedPlan {
-        FusedPlan { fused: fused.clone(), inputs: inputs.into(), outputs: outputs.into() }
+        FusedPlan { plan: plan::Plan::new(fused, inputs, outputs), signature: Signature::new(inputs, outputs) }
     }
 
+    /// Roughly how many nanoseconds it takes on one thread.
     pub fn cost(&self) -> u64 {
-        (self.fused.element_count() as u64).saturating_mul(self.fused.instructions.len() as u64 * 10)
+        self.plan.cost
     }
 
-    pub fn run(&self, _: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
-        reference::Evaluator::new(&self.fused, (&self.inputs, inputs), (&self.outputs, outputs)).run();
-        Ok(())
-    }
-
-    pub fn epilogue<'a>(&'a self, _: &Context, inputs: &'a [Input<'a>], outputs: &'a [Output<'a>]) -> Epilogue<'a> {
-        Epilogue(reference::Evaluator::new(&self.fused, (&self.inputs, inputs), (&self.outputs, outputs)))
-    }
-
-    pub fn is_plain_store(&self) -> Option<&Store> {
-        let [store] = &self.fused.stores[..] else { return None };
-        (self.fused.instructions[store.value].0 == Instruction::Product).then_some(store)
+    /// # Panics
+    /// If the operands do not have the kernel's types.
+    pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
+        self.signature.check(inputs, outputs);
+        // SAFETY: the kernel is verified, and the operands have just been checked.
+        unsafe { execute::run(&self.plan, context, inputs, outputs) }
     }
 }
 
-impl Epilogue<'_> {
-    /// # Safety
-    /// The block is readable and inside the kernel's shape, and no other thread applies the same indices.
-    pub unsafe fn apply(&mut self, block: Block) {
-        for (row, column) in (0..block.rows).flat_map(|row| (0..block.columns).map(move |column| (row, column))) {
-            self.0.product = (block.product, row * block.row_stride + column);
-            self.0.run_row(&[block.first + row * block.pitch + column]);
-        }
-    }
-}
-
+/// `e` to the power of each lane, within 2 ULP.
 #[inline(always)]
-pub fn exp<S: fearless_simd::Simd>(mut x: S::f32s) -> S::f32s {
-    fearless_simd::SimdBase::as_mut_slice(&mut x).iter_mut().for_each(|x| *x = x.exp());
-    x
+pub fn exp<S: Simd>(x: S::f32s) -> S::f32s {
+    math::exp(math::Pack::<S, _, 1>::new([x])).0[0]
+}
+
+/// The bytes in each input, then in each output.
+struct Signature(Box<[usize]>);
+
+impl Signature {
+    fn new(inputs: &[Type], outputs: &[Type]) -> Signature {
+        Signature(inputs.iter().chain(outputs).map(|operand| operand.size()).collect())
+    }
+
+    #[inline]
+    fn check(&self, inputs: &[Input], outputs: &[Output]) {
+        let fits = self.0.len() == inputs.len() + outputs.len()
+            && inputs.iter().zip(&self.0).all(|(input, &size)| input.bytes.len() >= size)
+            && outputs.iter().zip(&self.0[inputs.len()..]).all(|(output, &size)| output.size() >= size);
+        assert!(fits, "the operands do not fit the kernel");
+    }
 }

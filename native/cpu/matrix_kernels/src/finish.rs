@@ -1,11 +1,11 @@
 //! Takes finished blocks of a product to the outputs.
 
-use excubecl_fused_kernels::{Block, Epilogue, FusedPlan};
-use excubecl_host::{Context, Input, Output};
-use excubecl_ir::{Product, Type};
+use excubecl_fused_kernels::{Block, Epilogue, EpiloguePlan};
+use excubecl_host::{Context, Input, OutOfMemory, Output};
+use excubecl_ir::{Product, Role, Type};
 
 pub struct FinishPlan {
-    epilogue: FusedPlan,
+    epilogue: EpiloguePlan,
     /// The output and byte offset at which results are stored densely and unchanged, if that is the whole epilogue.
     plain_store: Option<(usize, usize)>,
     element_size: usize,
@@ -13,8 +13,9 @@ pub struct FinishPlan {
 
 impl FinishPlan {
     pub fn new(product: &Product, inputs: &[Type], outputs: &[Type]) -> FinishPlan {
-        let (epilogue, element_size) = (FusedPlan::new(&product.epilogue, inputs, outputs), product.lane.size());
-        let plain_store = epilogue.is_plain_store().map(|store| &store.access).and_then(|access| {
+        let (epilogue, element_size) =
+            (EpiloguePlan::new(&product.epilogue, inputs, outputs, product.size(Role::Column)), product.lane.size());
+        let plain_store = epilogue.plain_store().and_then(|access| {
             let is_dense = access.lookups.is_empty() && access.layout.is_contiguous();
             let keeps_type = outputs[access.operand].dtype == product.lane.dtype();
             (is_dense && keeps_type).then_some((access.operand, access.layout.offset * element_size))
@@ -34,14 +35,19 @@ impl FinishPlan {
 
     /// For one thread.
     #[inline]
-    pub fn finisher<'a>(&'a self, context: &'a Context, inputs: &'a [Input], outputs: &'a [Output]) -> Finisher<'a> {
-        match self.plain_target(outputs) {
+    pub fn finisher<'a>(
+        &'a self,
+        context: &'a Context,
+        inputs: &'a [Input],
+        outputs: &'a [Output],
+    ) -> Result<Finisher<'a>, OutOfMemory> {
+        Ok(match self.plain_target(outputs) {
             Some(target) => Finisher { epilogue: None, target, element_size: self.element_size },
             None => {
-                let epilogue = Some(self.epilogue.epilogue(context, inputs, outputs));
+                let epilogue = Some(self.epilogue.bind(context, inputs, outputs)?);
                 Finisher { epilogue, target: std::ptr::null_mut(), element_size: self.element_size }
             }
-        }
+        })
     }
 }
 

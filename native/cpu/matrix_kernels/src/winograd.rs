@@ -25,7 +25,7 @@ use worker::Worker;
 /// The transformed elements of a square of 2x2 results, each of which takes part in a product of its own.
 const POINTS: usize = 16;
 /// With fewer channels or filters, the transforms cost what the products save.
-const MIN_CHANNELS: usize = 16;
+const MIN_CHANNELS: usize = 32;
 /// Keeps the sums short enough to need no wider type.
 const MAX_CHANNELS: usize = 16 * MAX_TERMS;
 /// With fewer squares, reading the larger filters costs what the products save.
@@ -96,7 +96,7 @@ impl Winograd {
         let [squares, columns] = self.blocks(Widths::of::<f32>(context.level), context.threads);
         let has_failed = AtomicBool::new(false);
         share(context, context.threads, squares.count * columns.count, &|space, tasks| {
-            let finisher = finish.finisher(context, inputs, outputs);
+            let finisher = finish.finisher(context, inputs, outputs)?;
             let mut worker = Worker::new(self, context.level, &inputs[self.image_input], filters, finisher, space);
             for task in tasks.take_while(|_| !has_failed.load(Ordering::Relaxed)) {
                 // SAFETY: the kernel was verified, and the tasks divide up its result.

@@ -60,7 +60,7 @@ pub fn run<T: Real>(
         add_segments::<T>(sums, segment_len);
         // SAFETY: the first segment now holds the whole result.
         unsafe {
-            run.finish(&mut plan.finish.finisher(context, inputs, outputs), sums.as_mut_ptr(), 0..rows, 0..columns)
+            run.finish(&mut plan.finish.finisher(context, inputs, outputs)?, sums.as_mut_ptr(), 0..rows, 0..columns)
         };
     }
     Ok(())
@@ -111,7 +111,8 @@ impl<T: Real> Run<'_, T> {
         };
         let mut summer =
             Summer { plan, level, widths: self.widths, left, right, packed: self.packed.as_deref(), totals };
-        let mut finisher = self.direct.is_none().then(|| plan.finish.finisher(self.context, self.inputs, self.outputs));
+        let mut finisher =
+            self.direct.is_none().then(|| plan.finish.finisher(self.context, self.inputs, self.outputs)).transpose()?;
         for task in tasks {
             let (segment, batches, mut piece) = self.locate(task);
             let first_row = batches.start * plan.left.lines.len + piece.rows.start;

@@ -1,47 +1,40 @@
 //! The meaning of a fused kernel, one element at a time.
 
-use excubecl_host::{Input, Output};
-use excubecl_ir::{Access, Binary, Compare, Fused, Instruction, Lane, Layout, Level, Scalar, Type, Unary};
+use excubecl_ir::{Access, Binary, Compare, Fused, Instruction, Lane, Layout, Level, Scalar, Unary};
 
-pub struct Evaluator<'a> {
+use super::Case;
+
+/// Writes the outputs. An epilogue's product is the last input.
+pub fn evaluate(case: &Case, outputs: &mut [Vec<u8>]) {
+    let fused = &case.fused;
+    let values = vec![Vec::new(); fused.instructions.len()];
+    let mut evaluator = Evaluator { case, fused, levels: fused.levels(), values };
+    let flat = Layout::contiguous(&fused.shape);
+    let [kept, reduced] =
+        [false, true].map(|wanted| flat.select((0..flat.rank()).filter(|&axis| fused.reduced[axis] == wanted)));
+    for row in 0..kept.len() {
+        let indices: Vec<_> = (0..reduced.len()).map(|at| kept.position(row) + reduced.position(at)).collect();
+        evaluator.run_row(&indices, outputs);
+    }
+}
+
+struct Evaluator<'a> {
+    case: &'a Case,
     fused: &'a Fused,
     levels: Vec<Level>,
-    inputs: (&'a [Type], &'a [Input<'a>]),
-    outputs: (&'a [Type], &'a [Output<'a>]),
-    pub product: (*const u8, usize),
+    /// For each register, its values along the current row.
     values: Vec<Vec<Scalar>>,
 }
 
-impl<'a> Evaluator<'a> {
-    pub fn new(
-        fused: &'a Fused,
-        inputs: (&'a [Type], &'a [Input<'a>]),
-        outputs: (&'a [Type], &'a [Output<'a>]),
-    ) -> Self {
-        let values = vec![Vec::new(); fused.instructions.len()];
-        Evaluator { fused, levels: fused.levels(), inputs, outputs, product: (std::ptr::null(), 0), values }
-    }
-
-    pub fn run(&mut self) {
-        let flat = Layout::contiguous(&self.fused.shape);
-        let [kept, reduced] = [false, true]
-            .map(|wanted| flat.select((0..flat.rank()).filter(|&axis| self.fused.reduced[axis] == wanted)));
-        let mut indices = Vec::new();
-        for row in 0..kept.len() {
-            indices.clear();
-            indices.extend((0..reduced.len()).map(|at| kept.position(row) + reduced.position(at)));
-            self.run_row(&indices);
-        }
-    }
-
+impl Evaluator<'_> {
     fn read(&self, input: usize, position: usize) -> Scalar {
-        let dtype = self.inputs.0[input].dtype;
-        Scalar::read(&self.inputs.1[input].bytes[position * dtype.size()..], dtype)
+        let dtype = self.case.inputs[input].dtype;
+        Scalar::read(&self.case.data[input][position * dtype.size()..], dtype)
     }
 
     fn position(&self, access: &Access, index: usize) -> usize {
         access.lookups.iter().fold(access.layout.position(index), |position, lookup| {
-            let lane = self.inputs.0[lookup.input].dtype.lane();
+            let lane = self.case.inputs[lookup.input].dtype.lane();
             let found = self.read(lookup.input, lookup.layout.position(index)).to_integer(lane);
             position + lookup.axis.stride * found.clamp(0, lookup.axis.limit as i128) as usize
         })
@@ -51,7 +44,7 @@ impl<'a> Evaluator<'a> {
         self.values[register][at.min(self.values[register].len() - 1)]
     }
 
-    pub fn run_row(&mut self, indices: &[usize]) {
+    fn run_row(&mut self, indices: &[usize], outputs: &mut [Vec<u8>]) {
         for register in 0..self.values.len() {
             let mut values = std::mem::take(&mut self.values[register]);
             let count = if self.levels[register] == Level::Element { indices.len() } else { 1 };
@@ -60,7 +53,7 @@ impl<'a> Evaluator<'a> {
             self.values[register] = values;
         }
         for store in &self.fused.stores {
-            let dtype = self.outputs.0[store.access.operand].dtype;
+            let dtype = self.case.outputs[store.access.operand].dtype;
             let count = if self.fused.stores_per_row(store) { 1 } else { indices.len() };
             for (at, &index) in indices[..count].iter().enumerate() {
                 let mut bits = self.value(store.value, at).0;
@@ -68,9 +61,8 @@ impl<'a> Evaluator<'a> {
                     bits = dtype.encode(f32::from_bits(bits as u32)).into();
                 }
                 let offset = self.position(&store.access, index) * dtype.size();
-                let target = self.outputs.1[store.access.operand].as_ptr();
-                // SAFETY: the kernel is verified.
-                unsafe { target.add(offset).copy_from(bits.to_le_bytes().as_ptr(), dtype.size()) }
+                outputs[store.access.operand][offset..][..dtype.size()]
+                    .copy_from_slice(&bits.to_le_bytes()[..dtype.size()]);
             }
         }
     }
@@ -84,11 +76,7 @@ impl<'a> Evaluator<'a> {
             Instruction::Constant(constant) => constant,
             Instruction::Load(ref access) => self.read(access.operand, self.position(access, indices[at])),
             Instruction::Position(ref layout) => Scalar(layout.position(indices[at]) as u64),
-            Instruction::Product => {
-                let start = self.product.0.wrapping_add(self.product.1 * lane.size());
-                // SAFETY: the caller of the epilogue vouches for the block.
-                Scalar::read(unsafe { std::slice::from_raw_parts(start, lane.size()) }, dtype)
-            }
+            Instruction::Product => self.read(self.case.inputs.len() - 1, indices[at]),
             Instruction::Unary(op, a) if lane.is_float() => {
                 Scalar::from_float(float_unary(op, value(a).to_float(lane)), dtype)
             }

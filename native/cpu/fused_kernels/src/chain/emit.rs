@@ -1,0 +1,262 @@
+//! Writes a run of nodes as ops on the accumulator, spilling only the values that are read from memory.
+
+use std::ops::Range;
+
+use excubecl_ir::{Binary, Compare, Lane, Unary};
+use smallvec::{SmallVec, smallvec};
+
+use super::{Chain, Code, Op};
+use crate::function::Function;
+use crate::plan::Plan;
+use crate::plan::node::{self, Domain, Id};
+
+/// For each node, those that read it, in order and once for each time.
+pub type Readers = Vec<SmallVec<[Id; 2]>>;
+
+/// An op whose operands are still nodes.
+struct Draft {
+    code: Code,
+    operands: SmallVec<[Id; 4]>,
+    /// A call's function, and whether its arguments are exchanged.
+    call: Option<(Function, bool)>,
+    /// The node that it computes.
+    result: Option<Id>,
+}
+
+/// Gives the chain, and how many temporaries it needs.
+pub fn emit(plan: &Plan, ids: Range<Id>, readers: &Readers) -> (Chain, usize) {
+    let emitter = Emitter { plan, domain: plan.nodes[ids.start].domain, ids, readers };
+    emitter.assemble(&emitter.drafts())
+}
+
+struct Emitter<'a> {
+    plan: &'a Plan,
+    ids: Range<Id>,
+    domain: Domain,
+    readers: &'a Readers,
+}
+
+impl Emitter<'_> {
+    fn is_scalar(&self, id: Id) -> bool {
+        self.plan.is_scalar(id, self.domain)
+    }
+
+    fn drafts(&self) -> Vec<Draft> {
+        let mut drafts = Vec::with_capacity(self.ids.len() + 2);
+        let (mut id, mut held) = (self.ids.start, None);
+        while id < self.ids.end {
+            let (input, draft) = self.mix(id).unwrap_or_else(|| self.draft(id, held));
+            if held != Some(input) {
+                drafts.push(Draft { code: Code::Load, operands: smallvec![input], call: None, result: None });
+            }
+            held = draft.result;
+            id = held.unwrap_or(id) + 1;
+            drafts.push(draft);
+        }
+        drafts
+    }
+
+    /// The operand that the accumulator must hold, and the op on it.
+    fn draft(&self, id: Id, held: Option<Id>) -> (Id, Draft) {
+        let node = &self.plan.nodes[id];
+        let mut operands: SmallVec<[Id; 4]> = node.operands[..].into();
+        let at = operands.iter().position(|&operand| Some(operand) == held);
+        let at = at.or_else(|| operands.iter().position(|&operand| !self.is_scalar(operand))).unwrap_or(0);
+        let input = operands.remove(at);
+        let mut call = None;
+        let code = match node.op {
+            node::Op::Unary(op, lane) => unary(op, lane).unwrap_or_else(|| {
+                call = Some((Function::Unary(op, lane), false));
+                Code::CallUnary
+            }),
+            node::Op::Binary(Binary::Multiply, lane) if lane.is_float() && operands[0] == input => {
+                operands.clear();
+                Code::Square
+            }
+            node::Op::Binary(op, lane) => binary(op, lane, at == 1, self.is_scalar(operands[0])).unwrap_or_else(|| {
+                call = Some((Function::Binary(op, lane), at == 1));
+                Code::CallBinary
+            }),
+            node::Op::Compare(op, lane) => compare(op, lane, at == 1),
+            node::Op::Select => [Code::Select, Code::KeepIf, Code::ReplaceIf][at],
+            node::Op::Convert(Lane::S32 | Lane::S64, _) => Code::FromSigned,
+            node::Op::Convert(Lane::U32 | Lane::U64, _) => Code::FromUnsigned,
+            node::Op::Convert(_, Lane::S32 | Lane::S64) => Code::ToSigned,
+            node::Op::Convert(..) => Code::ToUnsigned,
+            node::Op::MultiplyAdd { negates_product: true, .. } => {
+                [Code::MultiplySubtractFrom, Code::SubtractProduct][at / 2]
+            }
+            node::Op::MultiplyAdd { negates_term: true, .. } => {
+                [Code::MultiplySubtract, Code::SubtractFromProduct][at / 2]
+            }
+            node::Op::MultiplyAdd { .. } => [Code::MultiplyAdd, Code::AddProduct][at / 2],
+            node::Op::Rotate => Code::Rotate,
+            _ => unreachable!("{node:?} is a step of its own"),
+        };
+        (input, Draft { code, operands, call, result: Some(id) })
+    }
+
+    /// Matches the three nodes from `first` on as a sum and a rotation of one value, and the xor of the two.
+    fn mix(&self, first: Id) -> Option<(Id, Draft)> {
+        let (nodes, xor) = (&self.plan.nodes, first + 2);
+        if xor >= self.ids.end || !matches!(nodes[xor].op, node::Op::Binary(Binary::BitwiseXor, _)) {
+            return None;
+        }
+        let (sum, rotation) =
+            if matches!(nodes[first].op, node::Op::Rotate) { (first + 1, first) } else { (first, first + 1) };
+        let (node::Op::Binary(Binary::Add, Lane::U32 | Lane::U64), node::Op::Rotate) =
+            (&nodes[sum].op, &nodes[rotation].op)
+        else {
+            return None;
+        };
+        let &[input, left, right] = &nodes[rotation].operands[..] else { return None };
+        let term = nodes[sum].operands[1 - nodes[sum].operands.iter().position(|&operand| operand == input)?];
+        let is_round = input < first && self.readers[rotation][..] == [xor] && nodes[xor].operands.contains(&sum);
+        let stays_inside = self.readers[sum].iter().all(|reader| self.ids.contains(reader));
+        let draft =
+            Draft { code: Code::Mix, operands: smallvec![left, right, term, sum], call: None, result: Some(xor) };
+        (is_round && stays_inside && !self.is_scalar(term)).then_some((input, draft))
+    }
+
+    fn assemble(&self, drafts: &[Draft]) -> (Chain, usize) {
+        let local = |id: Id| self.ids.contains(&id).then(|| id - self.ids.start);
+        let mut last_reads = vec![None; self.ids.len()];
+        for (index, draft) in drafts.iter().enumerate() {
+            draft.operands.iter().filter_map(|&id| local(id)).for_each(|local| last_reads[local] = Some(index));
+        }
+        let is_wide = self.plan.nodes[self.ids.start].size == 8;
+        let mut chain =
+            Chain { is_wide, ops: Vec::with_capacity(drafts.len() + 4), functions: Vec::new(), results: Vec::new() };
+        let mut temporaries = Temporaries { first: self.plan.nodes.len(), count: 0, free: Vec::new() };
+        let mut held_in: Vec<Option<Id>> = vec![None; self.ids.len()];
+        for (index, draft) in drafts.iter().enumerate() {
+            if draft.code == Code::Mix {
+                held_in[draft.operands[3] - self.ids.start] = Some(temporaries.take());
+            }
+            let mut op = Op::new(draft.code, 0);
+            for (at, &id) in draft.operands.iter().enumerate() {
+                op.opcode += u32::from(self.is_scalar(id)) << at;
+                op.operands[at] = local(id).and_then(|local| held_in[local]).unwrap_or(id) as u32;
+            }
+            if let Some((function, is_exchanged)) = draft.call {
+                (op.operands[2], op.operands[3]) = (chain.functions.len() as u32, is_exchanged.into());
+                chain.functions.push(function);
+            }
+            chain.ops.push(op);
+            for local in
+                draft.operands.iter().filter_map(|&id| local(id)).filter(|&local| last_reads[local] == Some(index))
+            {
+                temporaries.free.extend(held_in[local].take());
+            }
+            if let Some(id) = draft.result
+                && !self.export(id, &mut chain)
+                && last_reads[id - self.ids.start].is_some()
+            {
+                let temporary = *held_in[id - self.ids.start].insert(temporaries.take());
+                chain.ops.push(Op::new(Code::Spill, temporary));
+            }
+        }
+        chain.ops.push(Op::new(Code::End, 0));
+        (chain, temporaries.count)
+    }
+
+    /// Writes the accumulator for the node's readers outside the chain. Says whether it now has a slot.
+    fn export(&self, id: Id, chain: &mut Chain) -> bool {
+        let mut needs_slot = false;
+        for &reader in self.readers[id].iter().filter(|reader| !self.ids.contains(reader)) {
+            if self.plan.homes[reader].is_fed {
+                chain.ops.push(Op::new(Code::Store, reader));
+                chain.results.push(reader);
+            } else {
+                needs_slot = true;
+            }
+        }
+        if needs_slot {
+            let is_one_row = self.plan.space.is_flat || self.domain == Domain::Kept;
+            chain.ops.push(Op::new(if is_one_row { Code::Spill } else { Code::Store }, id));
+            chain.results.push(id);
+        }
+        needs_slot
+    }
+}
+
+struct Temporaries {
+    first: usize,
+    count: usize,
+    free: Vec<usize>,
+}
+
+impl Temporaries {
+    fn take(&mut self) -> usize {
+        self.free.pop().unwrap_or_else(|| {
+            self.count += 1;
+            self.first + self.count - 1
+        })
+    }
+}
+
+impl Op {
+    fn new(code: Code, place: usize) -> Op {
+        Op { opcode: code as u32 * 4, operands: [place as u32, 0, 0, 0] }
+    }
+}
+
+/// The one of `[float, signed, unsigned]` that fits the lane.
+fn by_class<T: Copy>(lane: Lane, choices: [T; 3]) -> T {
+    match lane {
+        Lane::F32 | Lane::F64 => choices[0],
+        Lane::S32 | Lane::S64 => choices[1],
+        Lane::U32 | Lane::U64 => choices[2],
+    }
+}
+
+fn unary(op: Unary, lane: Lane) -> Option<Code> {
+    use Code::*;
+    match op {
+        Unary::Abs => by_class(lane, [Some(Abs), Some(AbsInteger), None]),
+        Unary::Negate => Some(by_class(lane, [Negate, NegateInteger, NegateInteger])),
+        Unary::Sign => lane.is_float().then_some(Sign),
+        Unary::Ceil => Some(Ceil),
+        Unary::Floor => Some(Floor),
+        Unary::Round => Some(Round),
+        Unary::Sqrt => Some(Sqrt),
+        Unary::Rsqrt => Some(Rsqrt),
+        Unary::BitwiseNot => Some(Not),
+        _ => None,
+    }
+}
+
+/// `is_swapped` when the accumulator holds the second operand.
+fn binary(op: Binary, lane: Lane, is_swapped: bool, other_is_scalar: bool) -> Option<Code> {
+    use Code::*;
+    let shifts = other_is_scalar && !is_swapped;
+    let choices = match (op, is_swapped) {
+        (Binary::Add, _) => [Add, AddInteger, AddInteger],
+        (Binary::Subtract, false) => [Subtract, SubtractInteger, SubtractInteger],
+        (Binary::Subtract, true) => [SubtractFrom, SubtractIntegerFrom, SubtractIntegerFrom],
+        (Binary::Multiply, _) => [Multiply, MultiplyInteger, MultiplyInteger],
+        (Binary::Divide, _) if lane.is_float() => [if is_swapped { DivideInto } else { Divide }; 3],
+        (Binary::Min, _) => [if is_swapped { MinSwapped } else { Min }, MinSigned, MinUnsigned],
+        (Binary::Max, _) => [if is_swapped { MaxSwapped } else { Max }, MaxSigned, MaxUnsigned],
+        (Binary::BitwiseAnd, _) => [And; 3],
+        (Binary::BitwiseOr, _) => [Or; 3],
+        (Binary::BitwiseXor, _) => [Xor; 3],
+        (Binary::LeftShift, _) if shifts => [ShiftLeft; 3],
+        (Binary::RightShift, _) if shifts => [ShiftRightSigned, ShiftRightSigned, ShiftRightUnsigned],
+        _ => return None,
+    };
+    Some(by_class(lane, choices))
+}
+
+fn compare(op: Compare, lane: Lane, is_swapped: bool) -> Code {
+    use Code::*;
+    let choices = match (op, is_swapped) {
+        (Compare::Equal, _) => [Equal, EqualInteger, EqualInteger],
+        (Compare::NotEqual, _) => [NotEqual, NotEqualInteger, NotEqualInteger],
+        (Compare::Less, false) => [Less, LessSigned, LessUnsigned],
+        (Compare::Less, true) => [Greater, GreaterSigned, GreaterUnsigned],
+        (Compare::LessEqual, false) => [LessEqual, LessEqualSigned, LessEqualUnsigned],
+        (Compare::LessEqual, true) => [GreaterEqual, GreaterEqualSigned, GreaterEqualUnsigned],
+    };
+    by_class(lane, choices)
+}

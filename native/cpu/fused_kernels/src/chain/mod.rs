@@ -1,0 +1,163 @@
+//! Chains: runs of elementwise ops of the form `accumulator = op(accumulator, operands)`.
+//!
+//! The accumulator is a *tile* of eight vectors that stays in registers from op to op, so decoding an op
+//! costs less than doing it. A chain handles one width, 32 or 64 bits, whatever the lanes' types.
+//!
+//! A chain reads whole tiles, and so up to [`overread`] elements past the end of each row. It writes only
+//! the row.
+
+mod emit;
+mod run;
+
+pub use emit::{Readers, emit};
+
+use crate::function::Function;
+
+/// Vectors in a tile. Eight leave AVX2 as many registers again for operands.
+const TILE: usize = 8;
+/// Vectors in the tile for tiny kernels and short tails.
+const SHORT_TILE: usize = 2;
+/// The bytes in a tile of the widest vectors.
+pub const TILE_BYTES: usize = TILE * 64;
+/// The tiles that a chain needs for calls and tails.
+pub const BUFFER_BYTES: usize = 3 * TILE_BYTES;
+
+/// Where a value's rows are.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub start: *mut u8,
+    /// In bytes.
+    pub row_stride: isize,
+    /// All ones, or 0 for a temporary that holds just the current tile.
+    pub column_mask: usize,
+}
+
+#[derive(Debug)]
+pub struct Chain {
+    pub is_wide: bool,
+    /// Ends with [`Code::End`].
+    ops: Vec<Op>,
+    functions: Vec<Function>,
+    /// The nodes whose places it writes.
+    pub results: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Op {
+    /// Four times the [`Code`], plus 1 if the first operand is a scalar, plus 2 if the second is.
+    opcode: u32,
+    /// Indices of places.
+    operands: [u32; 4],
+}
+
+/// In the comments, `x` is the accumulator, and `a` and `b` are the operands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Code {
+    End,
+    Load,
+    Store,
+    /// Stores a whole tile, even past the end of the row.
+    Spill,
+    /// `functions[c](x)`
+    CallUnary,
+    /// `functions[c](x, a)`, with the arguments exchanged if `d` is not 0.
+    CallBinary,
+
+    Abs,
+    Negate,
+    Sign,
+    Square,
+    Sqrt,
+    Rsqrt,
+    Floor,
+    Ceil,
+    Round,
+    FromSigned,
+    FromUnsigned,
+    ToSigned,
+    ToUnsigned,
+    AbsInteger,
+    NegateInteger,
+    Not,
+
+    Add,
+    Subtract,
+    SubtractFrom,
+    Multiply,
+    Divide,
+    DivideInto,
+    Min,
+    MinSwapped,
+    Max,
+    MaxSwapped,
+    Equal,
+    NotEqual,
+    Less,
+    LessEqual,
+    Greater,
+    GreaterEqual,
+
+    AddInteger,
+    SubtractInteger,
+    SubtractIntegerFrom,
+    MultiplyInteger,
+    And,
+    Or,
+    Xor,
+    EqualInteger,
+    NotEqualInteger,
+    MinSigned,
+    MaxSigned,
+    LessSigned,
+    LessEqualSigned,
+    GreaterSigned,
+    GreaterEqualSigned,
+    MinUnsigned,
+    MaxUnsigned,
+    LessUnsigned,
+    LessEqualUnsigned,
+    GreaterUnsigned,
+    GreaterEqualUnsigned,
+
+    /// Shift counts are scalars.
+    ShiftLeft,
+    ShiftRightSigned,
+    ShiftRightUnsigned,
+    /// `x << a | x >> b`
+    Rotate,
+    /// One round of an add-rotate-xor cipher: `d = x + c`, then `(x << a | x >> b) ^ d`.
+    Mix,
+
+    /// `x a + b`
+    MultiplyAdd,
+    /// `x a - b`
+    MultiplySubtract,
+    /// `b - x a`
+    MultiplySubtractFrom,
+    /// `x + a b`
+    AddProduct,
+    /// `x - a b`
+    SubtractProduct,
+    /// `a b - x`
+    SubtractFromProduct,
+    /// `if x { a } else { b }`
+    Select,
+    /// `if a { x } else { b }`
+    KeepIf,
+    /// `if a { b } else { x }`
+    ReplaceIf,
+}
+
+/// How many elements of a row go in whole tiles. The rest fit a short one.
+#[inline(always)]
+fn tiled_len(len: usize, lanes: usize) -> usize {
+    let rest = len & (TILE * lanes - 1);
+    if rest <= SHORT_TILE * lanes { len - rest } else { len }
+}
+
+/// How many elements a chain reads past a row of `len`, with a power of two of `lanes` in a vector.
+#[inline(always)]
+pub fn overread(len: usize, lanes: usize) -> usize {
+    let vectors = if tiled_len(len, lanes) == len { TILE } else { SHORT_TILE };
+    len.wrapping_neg() & (vectors * lanes - 1)
+}

@@ -1,0 +1,284 @@
+//! The steps that move elements between operands and places.
+
+use excubecl_host::dispatch;
+
+use super::copy::{Axes, Axis, Copier, copy_run, with_piece};
+use super::machine::Machine;
+use super::{uniform, vector_bytes};
+use crate::chain::{Place, overread};
+use crate::plan::node::{Domain, Id, Op, View};
+use crate::scalar::Number;
+
+/// One side of a copy.
+#[derive(Clone, Copy)]
+enum Side<'a> {
+    View(&'a View),
+    /// A value of this domain, with this many bytes between its rows.
+    Place(Domain, isize),
+}
+
+impl Machine<'_> {
+    /// The position of the chunk's first element in a view. `shift` may name a uniform offset.
+    #[inline(always)]
+    fn offset(&self, view: &View, shift: Option<&Id>) -> usize {
+        // SAFETY: a uniform node's place is its word.
+        let shift = shift.map_or(0, |&id| unsafe { *self.place(id).start.cast::<u64>() } as usize);
+        let moved: isize = self.origin.iter().zip(&view.strides).map(|(&index, &stride)| index as isize * stride).sum();
+        (view.offset + shift).wrapping_add_signed(moved)
+    }
+
+    /// The elements between the chunk's rows in a view, if the view can serve as a place.
+    #[inline(always)]
+    fn row_stride(&self, view: &View, domain: Domain) -> Option<isize> {
+        let space = &self.plan.space;
+        let (axes, extent, strides) = (space.axes(domain), &self.extent[..], &view.strides[..]);
+        let split = if domain == Domain::Element && !space.is_flat { space.split } else { axes.start };
+        let mut expected = 1;
+        let mut row_stride = None;
+        for axis in axes.rev().filter(|&axis| extent[axis] > 1) {
+            if axis < split && row_stride.is_none() {
+                expected = *row_stride.insert(strides[axis]);
+            } else if strides[axis] != expected {
+                return None;
+            }
+            expected *= extent[axis] as isize;
+        }
+        Some(row_stride.unwrap_or(self.columns as isize))
+    }
+
+    /// Whether the node's readers stay before `end` when its rows start at `start`.
+    #[inline(always)]
+    fn can_read_in_place(&self, id: Id, start: *const u8, row_stride: isize, end: *const u8) -> bool {
+        if !self.plan.homes[id].is_overread {
+            return true;
+        }
+        let node = &self.plan.nodes[id];
+        let (rows, columns) = self.size(node.domain);
+        let lanes = vector_bytes(self.level) >> node.size.trailing_zeros();
+        let by_chains = overread(if self.plan.space.is_flat { rows * columns } else { columns }, lanes);
+        let reach = columns + by_chains.max(columns.wrapping_neg() & (lanes - 1));
+        start.addr() + (rows - 1) * row_stride.max(0) as usize + reach * node.size <= end.addr()
+    }
+
+    /// A copy along these axes of the chunk.
+    fn copier(&self, axes: std::ops::Range<usize>, size: usize, from: Side, to: Side) -> Copier {
+        let space = &self.plan.space;
+        let mut dense = [size as isize; 2];
+        let mut list = Axes::new();
+        for axis in axes.rev() {
+            let len = self.extent[axis];
+            let [from, to] = [0, 1].map(|at| match [from, to][at] {
+                Side::View(view) => view.strides[axis] * size as isize,
+                Side::Place(domain, _) if !space.axes(domain).contains(&axis) => 0,
+                Side::Place(domain, row_stride) => {
+                    let starts_rows = domain == Domain::Element && axis + 1 == space.split;
+                    let stride = if starts_rows { row_stride } else { dense[at] };
+                    dense[at] = stride * len as isize;
+                    stride
+                }
+            });
+            list.push(Axis { len, from, to });
+        }
+        list.reverse();
+        Copier::new(self.level, size, list)
+    }
+
+    /// Copies the chunk into the node's slot. Rows that are all alike are copied once, if chains allow it.
+    #[inline(never)]
+    unsafe fn copy_to_slot(&self, id: Id, start: *const u8, from: Side) {
+        let (node, space) = (&self.plan.nodes[id], &self.plan.space);
+        let (place, mut axes) = (self.in_slot(id), space.axes(node.domain));
+        let is_repeated = match from {
+            Side::View(view) => view.strides[..space.split].iter().all(|&stride| stride == 0),
+            Side::Place(domain, _) => domain == Domain::Uniform,
+        };
+        if is_repeated && node.domain == Domain::Element && !space.is_flat {
+            axes.start = space.split;
+            self.set_place(id, place.start, 0);
+        }
+        // SAFETY: the caller vouches for the source, and the slot holds a chunk.
+        unsafe {
+            self.copier(axes, node.size, from, Side::Place(node.domain, place.row_stride)).copy(start, place.start)
+        }
+    }
+
+    #[inline(always)]
+    fn input_start(&self, id: Id, view: &View) -> *const u8 {
+        let node = &self.plan.nodes[id];
+        self.inputs[view.operand].bytes.as_ptr().wrapping_add(self.offset(view, node.operands.first()) * node.size)
+    }
+
+    #[inline(always)]
+    fn output_start(&self, id: Id, view: &View) -> *mut u8 {
+        let node = &self.plan.nodes[id];
+        self.outputs[view.operand].as_ptr().wrapping_add(self.offset(view, node.operands.get(1)) * node.size)
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn load(&self, id: Id, view: &View) {
+        let node = &self.plan.nodes[id];
+        let (start, end) = (self.input_start(id, view), self.inputs[view.operand].bytes.as_ptr_range().end);
+        match self.row_stride(view, node.domain).map(|stride| stride * node.size as isize) {
+            Some(stride) if self.can_read_in_place(id, start, stride, end) => {
+                _ = self.set_place(id, start.cast_mut(), stride)
+            }
+            // SAFETY: the view is in bounds.
+            _ => unsafe { self.copy_to_slot(id, start, Side::View(view)) },
+        }
+    }
+
+    pub(super) unsafe fn load_product(&self, id: Id) {
+        let (Place { start, row_stride, .. }, end) = self.product;
+        let is_dense = self.rows == 1 || row_stride == (self.columns * self.plan.nodes[id].size) as isize;
+        if (is_dense || !self.plan.space.is_flat) && self.can_read_in_place(id, start, row_stride, end) {
+            self.set_place(id, start, row_stride);
+        } else {
+            // SAFETY: the epilogue's caller vouches for the block.
+            unsafe { self.copy_to_slot(id, start, Side::Place(Domain::Element, row_stride)) }
+        }
+    }
+
+    pub(super) unsafe fn expand(&self, id: Id) {
+        let operand = self.plan.nodes[id].operands[0];
+        // SAFETY: the operand's step has run.
+        unsafe { self.copy_to_slot(id, self.place(operand).start, Side::Place(self.plan.nodes[operand].domain, 0)) }
+    }
+
+    /// Sets the place that a step is about to write. A store's is in its output, if the layout allows.
+    #[inline(always)]
+    pub(super) fn claim(&self, id: Id) -> Place {
+        let node = &self.plan.nodes[id];
+        match &node.op {
+            Op::Store(view) if let Some(stride) = self.row_stride(view, node.domain) => {
+                self.set_place(id, self.output_start(id, view), stride * node.size as isize)
+            }
+            _ => self.in_slot(id),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn store(&self, id: Id, view: &View) {
+        let home = &self.plan.homes[id];
+        if !home.is_fed || self.place(id).start == self.slot(id) {
+            // SAFETY: the caller's promise.
+            unsafe { self.copy_out(id, view) }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn copy_out(&self, id: Id, view: &View) {
+        let (plan, node) = (self.plan, &self.plan.nodes[id]);
+        let source = if plan.homes[id].is_fed { id } else { node.operands[0] };
+        let (start, from) = match &plan.nodes[source].op {
+            Op::Load(loaded) if plan.homes[source].is_moved => (self.input_start(source, loaded), Side::View(loaded)),
+            _ => {
+                let place = self.place(source);
+                (place.start.cast_const(), Side::Place(plan.nodes[source].domain, place.row_stride))
+            }
+        };
+        // SAFETY: the views are in bounds, and no output is an input.
+        unsafe {
+            self.copier(plan.space.axes(node.domain), node.size, from, Side::View(view))
+                .copy(start, self.output_start(id, view))
+        }
+    }
+
+    pub(super) unsafe fn gather(&self, id: Id, view: &View) {
+        let (plan, node) = (self.plan, &self.plan.nodes[id]);
+        let (index, size) = (&plan.nodes[node.operands[0]], node.size);
+        let source = self.inputs[view.operand].bytes.as_ptr().wrapping_add(self.offset(view, None).wrapping_mul(size));
+        let (offsets, place) = (self.place(node.operands[0]), self.claim(plan.homes[id].owner));
+        let (rows, columns) = self.size(node.domain);
+        // SAFETY: the offsets are clamped, so verification bounds them, and the places hold the chunk.
+        unsafe {
+            if index.domain == node.domain {
+                let (rows, columns) = if plan.space.is_flat { (1, rows * columns) } else { (rows, columns) };
+                let gather = match index.size {
+                    4 => [pick::<u32, u8>, pick::<u32, u16>, pick::<u32, u32>, pick::<u32, u64>],
+                    _ => [pick::<u64, u8>, pick::<u64, u16>, pick::<u64, u32>, pick::<u64, u64>],
+                }[size.ilog2() as usize];
+                for row in 0..rows as isize {
+                    gather(
+                        source,
+                        offsets.start.offset(row * offsets.row_stride),
+                        place.start.offset(row * place.row_stride),
+                        columns,
+                    );
+                }
+                return;
+            }
+            let ends = |row: usize| {
+                let offset = uniform::read(offsets.start.add(row * index.size), index.size) as usize;
+                (source.wrapping_add(offset * size), place.start.offset(row as isize * place.row_stride))
+            };
+            let copier = self.copier(
+                plan.space.split..self.extent.len(),
+                size,
+                Side::View(view),
+                Side::Place(Domain::Element, 0),
+            );
+            match copier.run_bytes() {
+                Some(bytes) => dispatch!(self.level, _simd => with_piece!(bytes, Piece => for row in 0..rows {
+                    let (from, to) = ends(row);
+                    copy_run::<Piece>(from, 1, to, bytes);
+                })),
+                None => (0..rows).map(ends).for_each(|(from, to)| copier.copy(from, to)),
+            }
+        }
+    }
+
+    pub(super) unsafe fn position(&self, id: Id, view: &View) {
+        let (node, space) = (&self.plan.nodes[id], &self.plan.space);
+        let (start, mut axes) = (self.in_slot(id).start, space.axes(node.domain));
+        if node.domain == Domain::Element
+            && !space.is_flat
+            && view.strides[..space.split].iter().all(|&stride| stride == 0)
+        {
+            axes.start = space.split;
+            self.set_place(id, start, 0);
+        }
+        let (first, extent, strides) = (self.offset(view, None), &self.extent[axes.clone()], &view.strides[axes]);
+        // SAFETY: the slot holds a chunk.
+        dispatch!(self.level, _simd => unsafe {
+            match node.size {
+                4 => count::<u32>(start.cast(), first, extent, strides),
+                _ => count::<u64>(start.cast(), first, extent, strides),
+            }
+        })
+    }
+}
+
+unsafe fn pick<Offset: Number, T: Copy>(source: *const u8, offsets: *const u8, target: *mut u8, len: usize) {
+    for at in 0..len {
+        // SAFETY: the caller vouches for the runs and for every offset.
+        unsafe {
+            *target.cast::<T>().add(at) =
+                *source.cast::<T>().add((*offsets.cast::<Offset>().add(at)).to_word() as usize)
+        }
+    }
+}
+
+/// Fills a dense box with its positions: a ramp, and then copies of what is there, moved on.
+#[inline(always)]
+unsafe fn count<T: Number>(target: *mut T, first: usize, extent: &[usize], strides: &[isize]) {
+    let add = |position: T, steps: isize| position.binary(excubecl_ir::Binary::Add, T::from_word(steps as u64));
+    let (mut filled, step) = (extent[extent.len() - 1], strides[strides.len() - 1]);
+    let mut position = T::from_word(first as u64);
+    // SAFETY: `filled` never passes the size of the box.
+    unsafe {
+        for at in 0..filled {
+            *target.add(at) = position;
+            position = add(position, step);
+        }
+        for (&len, &stride) in extent.iter().zip(strides).rev().skip(1) {
+            let (total, mut shift) = (filled * len, stride);
+            while filled < total {
+                let (done, rest) = std::slice::from_raw_parts_mut(target, total).split_at_mut(filled);
+                for (next, &position) in rest.iter_mut().zip(&*done) {
+                    *next = add(position, shift);
+                }
+                (filled, shift) = ((2 * filled).min(total), 2 * shift);
+            }
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! Copies a box of elements from one strided arrangement to another.
+//!
+//! Every load, store, broadcast and transposition that cannot be done in place comes here. Nothing outside
+//! the box is read or written.
+
+use excubecl_host::dispatch;
+use fearless_simd::Level;
+use fearless_simd::prelude::*;
+use smallvec::SmallVec;
+
+use super::transpose::{Element, transpose};
+
+/// Strides are in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Axis {
+    pub len: usize,
+    pub from: isize,
+    pub to: isize,
+}
+
+pub type Axes = SmallVec<[Axis; 6]>;
+
+/// From here on the system's `memcpy` is quicker than a plain loop.
+const LONG_RUN: usize = 2048;
+
+/// A copy that is ready to be made between any two addresses.
+pub struct Copier {
+    level: Level,
+    size: usize,
+    /// The axes around the plane.
+    outer: Axes,
+    rows: Axis,
+    columns: Axis,
+}
+
+/// Two axes and two addresses.
+#[derive(Clone, Copy)]
+pub struct Plane {
+    pub from: *const u8,
+    pub to: *mut u8,
+    pub rows: Axis,
+    pub columns: Axis,
+}
+
+impl Copier {
+    /// For elements of `size` bytes.
+    #[inline]
+    pub fn new(level: Level, size: usize, mut axes: Axes) -> Copier {
+        let step = size as isize;
+        let unit = Axis { len: 1, from: step, to: step };
+        axes.retain(|axis| axis.len > 1);
+        if axes.len() > 1 {
+            axes.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.to.unsigned_abs()));
+            axes.dedup_by(|inner, outer| {
+                let continues =
+                    (outer.from, outer.to) == (inner.from * inner.len as isize, inner.to * inner.len as isize);
+                if continues {
+                    *outer = Axis { len: outer.len * inner.len, ..*inner };
+                }
+                continues
+            });
+        }
+        let columns = axes.pop().unwrap_or(unit);
+        let is_transposed = columns.from.abs() > step;
+        let partner = axes.iter().rposition(|axis| is_transposed && axis.from == step).or_else(|| {
+            let last = axes.len().checked_sub(1)?;
+            let is_tiny = axes[last].len * columns.len < 64;
+            if is_tiny { (0..axes.len()).max_by_key(|&at| axes[at].len) } else { Some(last) }
+        });
+        let rows = partner.map_or(unit, |at| axes.remove(at));
+        Copier { level, size, outer: axes, rows, columns }
+    }
+
+    /// The length in bytes, if it is one contiguous run on both sides.
+    pub fn run_bytes(&self) -> Option<usize> {
+        let step = self.size as isize;
+        (self.rows.len == 1 && self.columns.from == step && self.columns.to == step)
+            .then_some(self.columns.len * self.size)
+    }
+
+    /// # Safety
+    /// Both boxes are in bounds and aligned to their elements, and they do not overlap.
+    #[inline]
+    pub unsafe fn copy(&self, from: *const u8, to: *mut u8) {
+        // SAFETY: the caller vouches for the boxes.
+        unsafe {
+            match self.run_bytes() {
+                Some(bytes) => to.copy_from_nonoverlapping(from, bytes),
+                None => self.copy_planes(&self.outer, from, to),
+            }
+        }
+    }
+
+    /// Recurses once for each axis, and a kernel has fewer than 57.
+    unsafe fn copy_planes(&self, outer: &[Axis], from: *const u8, to: *mut u8) {
+        // SAFETY: the planes divide up the boxes.
+        unsafe {
+            if let Some((axis, inner)) = outer.split_first() {
+                for at in 0..axis.len as isize {
+                    self.copy_planes(inner, from.offset(at * axis.from), to.offset(at * axis.to));
+                }
+                return;
+            }
+            let plane = Plane { from, to, rows: self.rows, columns: self.columns };
+            match self.size {
+                1 => dispatch!(self.level, simd => plane.copy::<_, u8>(simd)),
+                2 => dispatch!(self.level, simd => plane.copy::<_, u16>(simd)),
+                4 => dispatch!(self.level, simd => plane.copy::<_, u32>(simd)),
+                _ => dispatch!(self.level, simd => plane.copy::<_, u64>(simd)),
+            }
+        }
+    }
+}
+
+/// Evaluates `$body` with `$Piece` as the largest type of up to 32 bytes that fits a run of `$bytes`.
+macro_rules! with_piece {
+    ($bytes:expr, $Piece:ident => $body:expr) => {
+        with_piece!($bytes, $Piece, $body, 32.. => [u64; 4], 16.. => [u64; 2], 8.. => u64, 4.. => u32, 2.. => u16, _ => u8)
+    };
+    ($bytes:expr, $Piece:ident, $body:expr, $($range:pat => $type:ty),*) => {
+        match $bytes {
+            $($range => {
+                type $Piece = $type;
+                $body
+            })*
+        }
+    };
+}
+pub(super) use with_piece;
+
+/// Copies a run of at least one piece. The last piece overlaps the one before. With `moves` at 0, every piece
+/// is the first.
+#[inline(always)]
+pub unsafe fn copy_run<Piece>(from: *const u8, moves: usize, to: *mut u8, bytes: usize) {
+    let last = bytes - size_of::<Piece>();
+    // SAFETY: no piece starts after `last`.
+    let copy = |at: usize| unsafe {
+        to.add(at).cast::<Piece>().write_unaligned(from.add(at * moves).cast::<Piece>().read_unaligned())
+    };
+    copy(0);
+    if size_of::<Piece>() == 32 {
+        if moves == 1 && bytes >= LONG_RUN {
+            // SAFETY: the caller vouches for the run.
+            return unsafe { to.copy_from_nonoverlapping(from, bytes) };
+        }
+        let mut at = 32;
+        while at < last {
+            // The `min` does nothing, except keep the compiler from making the loop a call.
+            copy(at.min(last));
+            copy((at + 32).min(last));
+            at += 64;
+        }
+    }
+    copy(last);
+}
+
+impl Plane {
+    #[inline(always)]
+    pub fn at(&self, row: usize, column: usize) -> (*const u8, *mut u8) {
+        let (row, column) = (row as isize, column as isize);
+        let from = self.from.wrapping_offset(row * self.rows.from + column * self.columns.from);
+        (from, self.to.wrapping_offset(row * self.rows.to + column * self.columns.to))
+    }
+
+    #[inline(always)]
+    unsafe fn copy<S: Simd, T: Element>(self, simd: S) {
+        let (step, bytes) = (size_of::<T>() as isize, self.columns.len * size_of::<T>());
+        let Plane { rows, columns, .. } = self;
+        // SAFETY: each way covers the same plane.
+        unsafe {
+            if columns.to != step {
+                self.strided::<T>();
+            } else if columns.from == step && rows.from == 0 && rows.to == bytes as isize {
+                self.repeat(bytes);
+            } else if columns.from == step {
+                with_piece!(bytes, Piece => for row in 0..rows.len {
+                    let (from, to) = self.at(row, 0);
+                    copy_run::<Piece>(from, 1, to, bytes);
+                });
+            } else if columns.from == 0 {
+                with_piece!(bytes, Piece => for row in 0..rows.len {
+                    let (from, to) = self.at(row, 0);
+                    let pattern = [from.cast::<T>().read(); 32];
+                    copy_run::<Piece>(pattern.as_ptr().cast(), 0, to, bytes);
+                });
+            } else if rows.from != step || rows.len == 1 || !transpose::<S, T>(simd, self) {
+                self.strided::<T>();
+            }
+        }
+    }
+
+    /// Fills a dense plane with one row, doubling what is there.
+    unsafe fn repeat(self, bytes: usize) {
+        let (total, mut filled) = (bytes * self.rows.len, bytes);
+        // SAFETY: each copy is from the part that is filled to the part that is not.
+        unsafe {
+            self.to.copy_from_nonoverlapping(self.from, bytes);
+            while filled < total {
+                self.to.add(filled).copy_from_nonoverlapping(self.to, filled.min(total - filled));
+                filled *= 2;
+            }
+        }
+    }
+
+    /// Gives the strides that can be vectorised loops of their own.
+    #[inline(always)]
+    unsafe fn strided<T: Element>(mut self) {
+        if self.columns.len < 8 && self.rows.len > self.columns.len {
+            std::mem::swap(&mut self.rows, &mut self.columns);
+        }
+        let (step, len) = (size_of::<T>() as isize, self.columns.len);
+        // SAFETY: every arm is the same plane.
+        unsafe {
+            match (self.columns.from / step, self.columns.to / step) {
+                (-1, 1) => Plane { columns: Axis { len, from: -step, to: step }, ..self }.one_by_one::<T>(),
+                (2, 1) => Plane { columns: Axis { len, from: 2 * step, to: step }, ..self }.one_by_one::<T>(),
+                (3, 1) => Plane { columns: Axis { len, from: 3 * step, to: step }, ..self }.one_by_one::<T>(),
+                _ => self.one_by_one::<T>(),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn one_by_one<T: Element>(self) {
+        for row in 0..self.rows.len {
+            let (from, to) = self.at(row, 0);
+            for column in 0..self.columns.len as isize {
+                // SAFETY: the element is in the plane.
+                unsafe {
+                    *to.offset(column * self.columns.to).cast::<T>() =
+                        *from.offset(column * self.columns.from).cast::<T>()
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Computes the values that are the same for every index, one scalar at a time.
+//!
+//! A kernel of one element, such as a loop's counter, has no others.
+
+use excubecl_host::{Input, Output};
+use fearless_simd::Level;
+
+use crate::function::Function;
+use crate::plan::node::{Node, Op};
+use crate::scalar::{Number, convert, with_lane};
+
+/// Leaves each node's bits in its word, with zeros above them.
+///
+/// # Safety
+/// The nodes are uniform, and come from a verified kernel that the operands fit. There is a word for each.
+#[inline]
+pub unsafe fn evaluate(level: Level, nodes: &[Node], inputs: &[Input], outputs: &[Output], words: *mut u64) {
+    for (id, node) in nodes.iter().enumerate() {
+        let operands = &node.operands[..];
+        // SAFETY: operands come before their readers, and verification bounds every access.
+        unsafe {
+            let operand = |at: usize| operands.get(at).map_or(0, |&id| *words.add(id));
+            let call = |function: Function| {
+                function.of_scalars(level, operand(0), operand(1)) & (u64::MAX >> (64 - 8 * node.size))
+            };
+            *words.add(id) = match node.op {
+                Op::Constant(word) => word,
+                Op::Load(ref view) => read(
+                    inputs[view.operand].bytes.as_ptr().add((view.offset + operand(0) as usize) * node.size),
+                    node.size,
+                ),
+                Op::Store(ref view) => {
+                    let target = outputs[view.operand].as_ptr().add((view.offset + operand(1) as usize) * node.size);
+                    write(target, node.size, operand(0));
+                    0
+                }
+                Op::Cast(cast) => cast.of_scalar(level, operand(0)),
+                Op::Convert(from, to) => convert(from, to, operand(0)),
+                Op::Select => operand(if operand(0) != 0 { 1 } else { 2 }),
+                Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => call(Function::Unary(op, lane)),
+                Op::Binary(op, lane) if Function::Binary(op, lane).is_approximated() => {
+                    call(Function::Binary(op, lane))
+                }
+                Op::Unary(op, lane) => with_lane!(lane, T => T::from_word(operand(0)).unary(op).to_word()),
+                Op::Binary(op, lane) => {
+                    with_lane!(lane, T => T::from_word(operand(0)).binary(op, T::from_word(operand(1))).to_word())
+                }
+                Op::Compare(op, lane) => {
+                    with_lane!(lane, T => T::from_word(operand(0)).compare(op, T::from_word(operand(1))).into())
+                }
+                _ => unreachable!("{node:?} is not uniform"),
+            };
+        }
+    }
+}
+
+#[inline(always)]
+pub unsafe fn read(source: *const u8, size: usize) -> u64 {
+    // SAFETY: the caller vouches for an aligned element of this size.
+    unsafe {
+        match size {
+            4 => source.cast::<u32>().read().into(),
+            8 => source.cast::<u64>().read(),
+            1 => source.read().into(),
+            _ => source.cast::<u16>().read().into(),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn write(target: *mut u8, size: usize, word: u64) {
+    // SAFETY: as in `read`.
+    unsafe {
+        match size {
+            4 => target.cast::<u32>().write(word as u32),
+            8 => target.cast::<u64>().write(word),
+            1 => target.write(word as u8),
+            _ => target.cast::<u16>().write(word as u16),
+        }
+    }
+}

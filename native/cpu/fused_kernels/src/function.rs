@@ -1,0 +1,224 @@
+//! The ops that are too long to sit in the chain interpreter's loop, as calls on a tile in memory.
+
+use excubecl_host::dispatch;
+use excubecl_ir::{Binary, Lane, Unary};
+use fearless_simd::Level;
+use fearless_simd::prelude::*;
+
+use crate::math::{self, Float, Pack, Real, each};
+use crate::scalar::{Number, with_lane};
+
+/// Functions take this many vectors at a time. More would not fit AVX2's sixteen registers.
+const PACK: usize = 4;
+/// The bytes in a pack of the widest vectors.
+pub const PACK_BYTES: usize = PACK * 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Function {
+    Unary(Unary, Lane),
+    Binary(Binary, Lane),
+}
+
+/// Three runs that do not overlap, each with room for `len` elements rounded up to a pack.
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub x: *const u8,
+    pub y: *const u8,
+    pub result: *mut u8,
+    pub len: usize,
+}
+
+impl Function {
+    /// Whether it has a vector form whose last bits the scalar library would not match.
+    pub fn is_approximated(self) -> bool {
+        use Unary::*;
+        match self {
+            Function::Unary(Abs | Negate | Sign | Ceil | Floor | Round | Sqrt | Rsqrt, _) => false,
+            Function::Unary(_, lane) | Function::Binary(Binary::Pow | Binary::Atan2, lane) => lane.is_float(),
+            Function::Binary(..) => false,
+        }
+    }
+
+    pub fn of_scalars(self, level: Level, x: u64, y: u64) -> u64 {
+        let mut runs = [[0; PACK_BYTES / 8]; 3];
+        (runs[0][0], runs[1][0]) = (x, y);
+        let [x, y, result] = runs.each_mut().map(|run| run.as_mut_ptr().cast::<u8>());
+        // SAFETY: each run is a whole pack.
+        dispatch!(level, simd => unsafe { self.call(simd, &Arguments { x, y, result, len: 1 }) });
+        runs[2][0]
+    }
+
+    /// # Safety
+    /// The arguments are as [`Arguments`] says.
+    #[inline(never)]
+    pub unsafe fn call<S: Simd>(self, simd: S, arguments: &Arguments) {
+        let (Function::Unary(_, lane) | Function::Binary(_, lane)) = self;
+        // Without a fused multiply-add the formulas are long, and one vector at a time keeps them small.
+        let is_sse2 = cfg!(target_arch = "x86_64") && size_of::<S::f32s>() == 16;
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            match (self, lane) {
+                (Function::Binary(Binary::Pow, _), Lane::F32) => single_pow(simd, *arguments),
+                (_, Lane::F32) if is_sse2 => self.call_float::<S, S::f32s, 1>(simd, *arguments),
+                (_, Lane::F64) if is_sse2 => self.call_float::<S, S::f64s, 1>(simd, *arguments),
+                (_, Lane::F32) => self.call_float::<S, S::f32s, PACK>(simd, *arguments),
+                (_, Lane::F64) => self.call_float::<S, S::f64s, PACK>(simd, *arguments),
+                (Function::Binary(op @ (Binary::Divide | Binary::Remainder), _), Lane::S32 | Lane::U32) => {
+                    divide(simd, op, lane, *arguments)
+                }
+                _ => with_lane!(lane, T => self.call_integer::<S, T>(simd, *arguments)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn call_float<S, V, const K: usize>(self, simd: S, arguments: Arguments)
+    where
+        S: Simd,
+        V: SimdFloat<S, Element: Float + Number>,
+    {
+        let Arguments { x, y, result, len } = arguments;
+        let (x, y, result) = (x.cast::<Pack<S, V, K>>(), y.cast::<Pack<S, V, K>>(), result.cast::<Pack<S, V, K>>());
+        macro_rules! packs {
+            ($coverage:ident $function:ident($($operand:ident),*)) => {
+                separately(simd, #[inline(always)] || {
+                    let mut is_complete = true;
+                    for at in 0..len.div_ceil(K * V::LEN) {
+                        let value = math::$function($($operand.add(at).read_unaligned()),*);
+                        result.add(at).write_unaligned(value);
+                        is_complete &= packs!($coverage value);
+                    }
+                    if !is_complete {
+                        self.one_by_one::<V::Element>(arguments, true);
+                    }
+                })
+            };
+            (total $value:ident) => { true };
+            (partial $value:ident) => { Pack::<S, V, K>::all($value.equals($value)) };
+        }
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            match self {
+                Function::Unary(Unary::Exp, _) => packs!(total exp(x)),
+                Function::Unary(Unary::Expm1, _) => packs!(total expm1(x)),
+                Function::Unary(Unary::Log, _) => packs!(total log(x)),
+                Function::Unary(Unary::Log1p, _) => packs!(total log1p(x)),
+                Function::Unary(Unary::Sigmoid, _) => packs!(total sigmoid(x)),
+                Function::Unary(Unary::Tanh, _) => packs!(total tanh(x)),
+                Function::Unary(Unary::Erf, _) => packs!(total erf(x)),
+                Function::Unary(Unary::ErfInv, _) => packs!(total erf_inv(x)),
+                Function::Unary(Unary::Asin, _) => packs!(total asin(x)),
+                Function::Unary(Unary::Acos, _) => packs!(total acos(x)),
+                Function::Unary(Unary::Atan, _) => packs!(total atan(x)),
+                Function::Unary(Unary::Atanh, _) => packs!(total atanh(x)),
+                Function::Unary(Unary::Sin, _) => packs!(partial sin(x)),
+                Function::Unary(Unary::Cos, _) => packs!(partial cos(x)),
+                Function::Unary(Unary::Tan, _) => packs!(partial tan(x)),
+                Function::Unary(Unary::Sinh, _) => packs!(partial sinh(x)),
+                Function::Unary(Unary::Cosh, _) => packs!(partial cosh(x)),
+                Function::Unary(Unary::Asinh, _) => packs!(partial asinh(x)),
+                Function::Unary(Unary::Acosh, _) => packs!(partial acosh(x)),
+                Function::Binary(Binary::Atan2, _) => packs!(partial atan2(x, y)),
+                Function::Binary(Binary::Remainder, _) => packs!(partial remainder(x, y)),
+                _ => self.one_by_one::<V::Element>(arguments, false),
+            }
+        }
+    }
+
+    /// Gives the ops that can be vectorised loops of their own.
+    #[inline(always)]
+    unsafe fn call_integer<S: Simd, T: Number>(self, simd: S, arguments: Arguments) {
+        // SAFETY: the caller vouches for the arguments.
+        simd.vectorize(
+            #[inline(always)]
+            || unsafe {
+                match self {
+                    Function::Unary(Unary::Sign, _) => arguments.map(|x: T, _| x.unary(Unary::Sign)),
+                    Function::Unary(Unary::PopulationCount, _) => {
+                        arguments.map(|x: T, _| x.unary(Unary::PopulationCount))
+                    }
+                    Function::Binary(Binary::LeftShift, _) => arguments.map(|x: T, y| x.binary(Binary::LeftShift, y)),
+                    Function::Binary(Binary::RightShift, _) => arguments.map(|x: T, y| x.binary(Binary::RightShift, y)),
+                    _ => self.one_by_one::<T>(arguments, false),
+                }
+            },
+        )
+    }
+
+    #[inline(never)]
+    unsafe fn one_by_one<T: Number>(self, arguments: Arguments, only_nans: bool) {
+        let (x, y, result) = (arguments.x.cast::<T>(), arguments.y.cast::<T>(), arguments.result.cast::<T>());
+        for at in 0..arguments.len {
+            // SAFETY: the caller vouches for the arguments.
+            unsafe {
+                let result = &mut *result.add(at);
+                match self {
+                    _ if only_nans && (*result).partial_cmp(result).is_some() => {}
+                    Function::Unary(op, _) => *result = (*x.add(at)).unary(op),
+                    Function::Binary(op, _) => *result = (*x.add(at)).binary(op, *y.add(at)),
+                }
+            }
+        }
+    }
+}
+
+impl Arguments {
+    #[inline(always)]
+    unsafe fn map<T: Copy>(self, op: impl Fn(T, T) -> T) {
+        for at in 0..self.len {
+            // SAFETY: the caller vouches for the arguments.
+            unsafe { *self.result.cast::<T>().add(at) = op(*self.x.cast::<T>().add(at), *self.y.cast::<T>().add(at)) }
+        }
+    }
+}
+
+/// Compiles `work` as a function of its own, so that it has the registers to itself.
+#[inline(never)]
+pub fn separately<S: Simd, R>(simd: S, work: impl FnOnce() -> R) -> R {
+    simd.vectorize(work)
+}
+
+unsafe fn single_pow<S: Simd>(simd: S, Arguments { x, y, result, len }: Arguments) {
+    const K: usize = PACK;
+    type Singles<S> = [<S as Simd>::f32s; K / 2];
+    // SAFETY: the caller vouches for the arguments.
+    separately(
+        simd,
+        #[inline(always)]
+        || unsafe {
+            for at in 0..len.div_ceil(K * S::f64s::LEN) {
+                let (x, y) =
+                    (x.cast::<Singles<S>>().add(at).read_unaligned(), y.cast::<Singles<S>>().add(at).read_unaligned());
+                let base = Pack::<S, _, K>::new(each!(k => <[S::f64s; 2]>::from(x[k / 2].widen())[k % 2]));
+                let power = Pack::new(each!(k => <[S::f64s; 2]>::from(y[k / 2].widen())[k % 2]));
+                let [a, b, c, d] = math::pow(base, power).0;
+                result.cast::<Singles<S>>().add(at).write_unaligned([a.narrow(b), c.narrow(d)]);
+            }
+        },
+    )
+}
+
+/// No vector unit divides integers, but the f64 quotient of 32-bit ones truncates to the right answer.
+unsafe fn divide<S: Simd>(simd: S, op: Binary, lane: Lane, arguments: Arguments) {
+    #[inline(always)]
+    unsafe fn run<T: Number + Into<f64>>(op: Binary, arguments: Arguments) {
+        const ROUNDER: f64 = (3u64 << 51) as f64;
+        let quotient = |x: T, y: T| {
+            let whole = ((x.into() / y.into()).trunc() + ROUNDER).to_bits();
+            T::from_word(if y == T::default() { !0 } else { whole })
+        };
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            match op {
+                Binary::Divide => arguments.map(quotient),
+                _ => arguments.map(|x: T, y| x.binary(Binary::Subtract, quotient(x, y).binary(Binary::Multiply, y))),
+            }
+        }
+    }
+    // SAFETY: as above.
+    separately(
+        simd,
+        #[inline(always)]
+        || unsafe { if lane == Lane::S32 { run::<i32>(op, arguments) } else { run::<u32>(op, arguments) } },
+    )
+}

@@ -1,0 +1,47 @@
+//! Estimates that size chunks and decide on threads. The figures are from one Zen 3 core with AVX2.
+
+use excubecl_ir::{Binary, Fused, Instruction, Lane, Type, Unary};
+
+use super::node::{Domain, Node, Op};
+use super::space::Space;
+use crate::function::Function;
+
+/// How many elements a chunk should have: enough to pay for its steps, and few enough that its slots stay in L1.
+pub fn chunk_budget(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> usize {
+    let only_reads =
+        |(instruction, _): &(Instruction, Lane)| matches!(instruction, Instruction::Load(_) | Instruction::Reduce(..));
+    let is_wide = inputs.iter().chain(outputs).any(|operand| operand.dtype == excubecl_ir::DType::F64);
+    let bytes = if fused.instructions.iter().all(only_reads) { 16 << 10 } else { 8 << 10 };
+    bytes / if is_wide { 8 } else { 4 }
+}
+
+/// Nanoseconds on one thread.
+pub fn estimate(nodes: &[Node], space: &Space) -> u64 {
+    let count = |domain| space.shape[space.axes(domain)].iter().product::<usize>() as u64;
+    let (kept, elements) = (count(Domain::Kept), count(Domain::Element));
+    let picoseconds = nodes.iter().map(|node| {
+        let count = match (&node.op, node.domain) {
+            (Op::Reduce(..), _) | (_, Domain::Element) => elements,
+            (_, Domain::Kept) => kept,
+            (_, Domain::Uniform) => 0,
+        };
+        count.saturating_mul(picoseconds_per_element(node, space)).saturating_add(3000)
+    });
+    picoseconds.fold(0, u64::saturating_add) / 1000
+}
+
+fn picoseconds_per_element(node: &Node, space: &Space) -> u64 {
+    let for_four_bytes = match node.op {
+        Op::Load(ref view) | Op::Store(ref view) if view.strides.last().is_some_and(|&stride| stride.abs() > 1) => 250,
+        Op::Load(_) | Op::Store(_) | Op::Gather(_) if space.is_flat && space.split > 0 => 150,
+        Op::Gather(ref view) if view.strides.iter().all(|&stride| stride == 0) => 800,
+        Op::Load(_) | Op::Store(_) | Op::Gather(_) => 70,
+        Op::Unary(Unary::Cbrt | Unary::Erfc, _) | Op::Binary(Binary::Pow, Lane::F64) => 12_000,
+        Op::Binary(Binary::Pow, _) => 3000,
+        Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => 400,
+        Op::Binary(Binary::Divide, lane) | Op::Unary(Unary::Sqrt | Unary::Rsqrt, lane) if lane.is_float() => 150,
+        Op::Binary(Binary::Divide | Binary::Remainder | Binary::Atan2, _) => 800,
+        _ => 25,
+    };
+    for_four_bytes * node.size.max(2) as u64 / 4
+}

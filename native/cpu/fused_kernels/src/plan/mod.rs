@@ -1,0 +1,222 @@
+//! Turns a kernel into steps over a chunk, and gives their values slots in one block of scratch memory.
+//!
+//! Planning takes time in proportion to the instructions, whatever the sizes.
+
+mod cost;
+mod lower;
+pub mod node;
+mod order;
+pub mod space;
+
+use std::ops::Range;
+
+use excubecl_ir::{Fused, Type};
+use smallvec::{SmallVec, smallvec};
+
+use crate::chain::{self, BUFFER_BYTES, Chain, Place, Readers, TILE_BYTES};
+use node::{Domain, Id, Node, Op};
+use order::{Section, Turn};
+use space::{Orientation, Space};
+
+/// An epilogue takes a block in chunks of at most this many rows.
+pub const MAX_EPILOGUE_ROWS: usize = 256;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub space: Space,
+    /// In the order that they run.
+    pub nodes: Vec<Node>,
+    /// For each node.
+    pub homes: Vec<Home>,
+    /// The uniform nodes come first, and are no steps.
+    pub uniform_count: usize,
+    pub steps: Vec<Step>,
+    /// The steps for each chunk. Others come before and after, if rows are streamed.
+    pub body: Range<usize>,
+    /// The most elements in a chunk, and the most kept indices.
+    pub capacity: usize,
+    pub kept_capacity: usize,
+    pub is_one_chunk: bool,
+    pub scratch: ScratchMap,
+    /// Rough nanoseconds on one thread.
+    pub cost: u64,
+}
+
+#[derive(Debug)]
+pub enum Step {
+    Node(Id),
+    Chain(Chain, Domain),
+}
+
+/// Where a node's value goes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Home {
+    /// The node whose place it is written to: its own, or that of the store that alone reads it.
+    pub owner: Id,
+    /// The offset in scratch memory of room for it, for when it cannot be used where it lies.
+    pub slot: usize,
+    /// It is read in whole vectors.
+    pub is_overread: bool,
+    /// A load that its store copies straight from the input.
+    pub is_moved: bool,
+    /// A store whose value is produced in its place.
+    pub is_fed: bool,
+}
+
+/// Offsets in a thread's scratch memory. A chain's buffer comes first, then its temporaries.
+#[derive(Debug, Default)]
+pub struct ScratchMap {
+    pub temporary_count: usize,
+    /// A [`Place`] for each node, then for each temporary.
+    pub places: usize,
+    /// A word for each uniform node.
+    pub words: usize,
+    pub size: usize,
+}
+
+impl Plan {
+    pub fn new(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> Plan {
+        let revisits_rows = fused.reduced.contains(&true) && fused.revisits_rows();
+        let space = Space::new(fused, revisits_rows, cost::chunk_budget(fused, inputs, outputs), widest_lanes(fused));
+        let capacities = [Domain::Element, Domain::Kept].map(|domain| space.chunk_len(space.axes(domain)));
+        let streams = space.orientation != Orientation::Map && !revisits_rows;
+        Plan::on(space, capacities, streams, fused, inputs, outputs)
+    }
+
+    pub fn for_epilogue(fused: &Fused, inputs: &[Type], outputs: &[Type], columns: usize) -> Plan {
+        let space = Space::for_epilogue(fused, columns, widest_lanes(fused));
+        let capacity = cost::chunk_budget(fused, inputs, outputs).min(fused.element_count());
+        Plan::on(space, [capacity, capacity.min(MAX_EPILOGUE_ROWS)], false, fused, inputs, outputs)
+    }
+
+    fn on(
+        space: Space,
+        capacities: [usize; 2],
+        streams: bool,
+        fused: &Fused,
+        inputs: &[Type],
+        outputs: &[Type],
+    ) -> Plan {
+        let (nodes, turns) = order::order(lower::lower(fused, &space, inputs, outputs), streams);
+        let mut plan = Plan {
+            cost: cost::estimate(&nodes, &space),
+            is_one_chunk: space.chunk == space.shape,
+            homes: (0..nodes.len()).map(|owner| Home { owner, ..Home::default() }).collect(),
+            uniform_count: turns.partition_point(|turn| turn.section == Section::Uniform),
+            space,
+            nodes,
+            steps: Vec::new(),
+            body: 0..0,
+            capacity: capacities[0],
+            kept_capacity: capacities[1],
+            scratch: ScratchMap::default(),
+        };
+        if plan.uniform_count < plan.nodes.len() {
+            let mut readers: Readers = vec![SmallVec::new(); plan.nodes.len()];
+            for (id, node) in plan.nodes.iter().enumerate() {
+                node.operands.iter().for_each(|&operand| readers[operand].push(id));
+            }
+            plan.choose_homes(&turns, &readers);
+            let ends = plan.make_steps(&turns, &readers);
+            plan.assign_slots(&ends, &readers);
+        }
+        plan
+    }
+
+    fn choose_homes(&mut self, turns: &[Turn], readers: &Readers) {
+        for (id, node) in self.nodes.iter().enumerate().skip(self.uniform_count) {
+            for &reader_id in &readers[id] {
+                let reader = &self.nodes[reader_id];
+                self.homes[id].is_overread |= reader.op.is_chained() || matches!(reader.op, Op::Reduce(..));
+                if !matches!(reader.op, Op::Store(_)) {
+                    continue;
+                }
+                let is_only_reader = readers[id].len() == 1;
+                let can_feed = reader.domain == node.domain && turns[reader_id].section == turns[id].section;
+                match node.op {
+                    Op::Load(_) => self.homes[id].is_moved = is_only_reader,
+                    Op::Gather(_) | Op::Cast(_) if can_feed && is_only_reader => {
+                        self.homes[id].owner = reader_id;
+                        self.homes[reader_id].is_fed = true;
+                    }
+                    _ => self.homes[reader_id].is_fed = can_feed && node.op.is_chained(),
+                }
+            }
+        }
+    }
+
+    /// Gives the node that follows each step.
+    fn make_steps(&mut self, turns: &[Turn], readers: &Readers) -> Vec<Id> {
+        let mut ends = Vec::new();
+        let mut start = self.uniform_count;
+        while let Some(node) = self.nodes.get(start) {
+            let mut end = start + 1;
+            let step = if node.op.is_chained() {
+                end = start + turns[start..].partition_point(|&turn| turn == turns[start]);
+                let (chain, temporary_count) = chain::emit(self, start..end, readers);
+                self.scratch.temporary_count = self.scratch.temporary_count.max(temporary_count);
+                Step::Chain(chain, node.domain)
+            } else {
+                Step::Node(start)
+            };
+            if !self.homes[start].is_moved {
+                self.steps.push(step);
+                ends.push(end);
+                self.body.start += usize::from(turns[start].section < Section::Body);
+                self.body.end += usize::from(turns[start].section <= Section::Body);
+            }
+            start = end;
+        }
+        ends
+    }
+
+    /// A slot of elements is reused once its last reader has run. Kept values outlive the body's repeats.
+    fn assign_slots(&mut self, ends: &[Id], readers: &Readers) {
+        let map = &mut self.scratch;
+        map.places = BUFFER_BYTES + map.temporary_count * TILE_BYTES;
+        map.words = map.places + (self.nodes.len() + map.temporary_count) * size_of::<Place>();
+        map.size = (map.words + self.uniform_count * size_of::<u64>()).next_multiple_of(64);
+
+        let mut free: [SmallVec<[usize; 4]>; 4] = Default::default();
+        let mut released_after: Vec<SmallVec<[Id; 2]>> = vec![SmallVec::new(); self.steps.len()];
+        for (index, step) in self.steps.iter().enumerate() {
+            let written: SmallVec<[Id; 4]> = match *step {
+                Step::Chain(ref chain, _) => chain.results[..].into(),
+                Step::Node(id) if matches!(self.nodes[id].op, Op::Store(_)) => smallvec![],
+                Step::Node(id) => smallvec![self.homes[id].owner],
+            };
+            for id in written {
+                let Node { size, domain, .. } = self.nodes[id];
+                let is_element = domain == Domain::Element;
+                let reused = if is_element { free[size.ilog2() as usize].pop() } else { None };
+                let capacity = if is_element { self.capacity } else { self.kept_capacity };
+                self.homes[id].slot = reused.unwrap_or(map.size);
+                if reused.is_none() {
+                    map.size += (capacity * size).next_multiple_of(64) + TILE_BYTES;
+                }
+                if is_element {
+                    let last_reader = readers[id].last().copied().unwrap_or(id);
+                    released_after[ends.partition_point(|&end| end <= last_reader)].push(id);
+                }
+            }
+            for &id in &released_after[index] {
+                free[self.nodes[id].size.ilog2() as usize].push(self.homes[id].slot);
+            }
+        }
+    }
+
+    /// Whether a chain in `domain` reads this node as one scalar for each row.
+    pub fn is_scalar(&self, id: Id, domain: Domain) -> bool {
+        match self.nodes[id].domain {
+            Domain::Uniform => true,
+            Domain::Kept => domain == Domain::Element && self.space.orientation != Orientation::Vertical,
+            Domain::Element => false,
+        }
+    }
+}
+
+/// How many of the kernel's widest elements fit a vector.
+fn widest_lanes(fused: &Fused) -> usize {
+    let has_doubles = fused.instructions.iter().any(|(_, lane)| *lane == excubecl_ir::Lane::F64);
+    crate::execute::vector_bytes(excubecl_host::level()) / if has_doubles { 8 } else { 4 }
+}

@@ -1,0 +1,84 @@
+//! A kernel's instructions, in the finer pieces that the interpreter runs.
+//!
+//! A node's value is untyped: so many bytes for each element. Ops carry the lane that they read them as.
+
+use excubecl_ir::{Binary, Compare, DType, Lane, Reduction, Strides, Unary};
+use smallvec::SmallVec;
+
+/// The index of a node.
+pub type Id = usize;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub operands: SmallVec<[Id; 3]>,
+    /// Bytes in an element of its value.
+    pub size: usize,
+    pub domain: Domain,
+}
+
+/// What a value varies with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Domain {
+    Uniform,
+    /// Only the space's kept axes.
+    Kept,
+    Element,
+}
+
+/// A layout on the axes of the space, in elements of an operand.
+#[derive(Clone, Debug)]
+pub struct View {
+    pub operand: usize,
+    pub offset: usize,
+    pub strides: Strides,
+}
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    Constant(u64),
+    /// Elements as they are stored. An operand, if there is one, is a uniform offset.
+    Load(View),
+    /// From the offsets that its operand gives. If those are one per row, the view walks along the row.
+    Gather(View),
+    /// Of its first operand. A second is a uniform offset.
+    Store(View),
+    Product,
+    Position(View),
+    /// Repeats a value for each element.
+    Expand,
+    Cast(Cast),
+    Reduce(Reduction, Lane),
+
+    Unary(Unary, Lane),
+    Binary(Binary, Lane),
+    /// Gives 0 or 1 in the operands' width.
+    Compare(Compare, Lane),
+    /// The predicate has the width of the choices.
+    Select,
+    /// Between a float and an integer of one width.
+    Convert(Lane, Lane),
+    /// `± a b ± c`, with at most one minus.
+    MultiplyAdd {
+        negates_product: bool,
+        negates_term: bool,
+    },
+    /// `a << b | a >> c`, for uniform counts.
+    Rotate,
+}
+
+/// A change of size.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cast {
+    Widen(DType),
+    Narrow(DType),
+    Lanes(Lane, Lane),
+}
+
+impl Op {
+    /// Whether it runs inside a chain, not as a step of its own.
+    pub fn is_chained(&self) -> bool {
+        use Op::*;
+        matches!(self, Unary(..) | Binary(..) | Compare(..) | Select | Convert(..) | MultiplyAdd { .. } | Rotate)
+    }
+}
