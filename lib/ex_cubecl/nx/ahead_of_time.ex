@@ -29,6 +29,11 @@ defmodule ExCubecl.AheadOfTime do
     end)
   end
 
+  def run(%Program{}, other),
+    do: Outcome.of(fn -> Outcome.expected!("a list of tensors", other) end)
+
+  def run(other, _tensors), do: Outcome.of(fn -> Outcome.expected!("a program", other) end)
+
   defp frozen(%T{data: %Nx.TemplateBackend{}}), do: nil
 
   defp frozen(tensor) do
