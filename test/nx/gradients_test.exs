@@ -50,6 +50,13 @@ defmodule ExCubecl.GradientsTest do
     end
   end
 
+  test "conv: every alignment of a dilated input with the kernel" do
+    for dilation <- [2, 3], taps <- [1, 2, 5], low <- [-1, 0, 1, 4], high <- [-1, 2] do
+      opts = [input_dilation: [dilation, 2], padding: [{low, high}, {1, 0}], feature_group_size: 2]
+      assert_like_nx(&Nx.conv(&1, &2, opts), [noise({2, 2, 4, 3}), noise({4, 1, taps, 3})])
+    end
+  end
+
   test "conv: vectorized" do
     vectorized = for shape <- [{3, 1, 4, 5}, {3, 2, 4, 2}], do: Nx.vectorize(noise(shape), :batch)
     assert_like_nx(&Nx.conv/2, vectorized)

@@ -8,6 +8,7 @@ mod control;
 mod elementwise;
 mod indexing;
 mod movement;
+mod phases;
 
 use std::cell::RefCell;
 use std::sync::Arc;

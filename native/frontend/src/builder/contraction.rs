@@ -103,6 +103,9 @@ impl<'b> Tensor<'b> {
             && [conv.strides.len(), conv.padding.len(), conv.kernel_dilation.len()] == [rank.checked_sub(2)?; 3]
             && kernel.rank() == rank;
         fits.then_some(())?;
+        if let Some(result) = self.conv_by_phases(kernel, conv, dtype) {
+            return Some(result);
+        }
 
         let mut padding = vec![Padding::default(); rank];
         conv.input_permutation[2..].iter().zip(&conv.padding).for_each(|(&axis, &edges)| padding[axis] = edges);

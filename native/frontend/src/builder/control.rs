@@ -38,7 +38,10 @@ impl Builder {
         if !next.iter().map(|next| next.tensor_type()).eq(initial.iter().map(|initial| initial.tensor_type())) {
             self.fail(format!("a loop turns its state {initial:?} into {next:?}"));
         }
-        self.results(self.push_tuple(Op::While(Arc::new(While { condition, body, is_counted: false })), &operands), initial)
+        self.results(
+            self.push_tuple(Op::While(Arc::new(While { condition, body, is_counted: false })), &operands),
+            initial,
+        )
     }
 
     /// Runs `then` if the predicate, of one element, is not 0, and else `otherwise`.
