@@ -100,6 +100,7 @@ enum Keys<'a> {
 struct Worker<'a> {
     plan: &'a AttentionPlan,
     level: Level,
+    inputs: &'a [Input<'a>],
     query: Reader<'a, f32>,
     key: Reader<'a, f32>,
     value: Reader<'a, f32>,
@@ -109,13 +110,14 @@ struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    fn new(plan: &'a AttentionPlan, level: Level, inputs: &[Input<'a>], space: &'a mut Workspace) -> Self {
+    fn new(plan: &'a AttentionPlan, level: Level, inputs: &'a [Input<'a>], space: &'a mut Workspace) -> Self {
         let Workspace { readers: [query, key, value, bias], buffers, steps } = space;
         // SAFETY: the kernel was verified, and `attend` asks only for regions of its operands.
         let reader = |operand, input: usize, space| unsafe { Reader::new(level, operand, &inputs[input], space) };
         Worker {
             plan,
             level,
+            inputs,
             query: reader(&plan.query, 0, query),
             key: reader(&plan.key, 1, key),
             value: reader(&plan.value, 2, value),
@@ -141,7 +143,8 @@ impl<'a> Worker<'a> {
         let query_lines =
             self.query.lines(&Region { batch, lines: queries.clone(), depth: 0..depth }, plan.uses_dots)?;
         let is_few = count <= TILE_ROWS;
-        for keys in Parts::within(plan.key.lines.len, 4 * MAX_LANES, MAX_TERMS).from(0) {
+        let all_keys = plan.key.lines.len;
+        for keys in Parts::within(all_keys, 4 * MAX_LANES, MAX_TERMS).from(0) {
             let region = Region { batch, lines: keys.clone(), depth: 0..depth };
             let key_block = match plan.uses_dots {
                 true => Keys::Lines(self.key.stored_lines(&region)?),
@@ -151,7 +154,19 @@ impl<'a> Worker<'a> {
             let region = Region { batch, lines: queries.clone(), depth: keys.clone() };
             let bias = self.bias.as_mut().map(|bias| bias.lines(&region, true)).transpose()?;
             let stride = widths.padded(keys.len());
-            for group in Parts::within(count, TILE_ROWS, GROUP_QUERIES).from(0) {
+            let groups = Parts::within(count, TILE_ROWS, GROUP_QUERIES);
+            // The groups share out the fetching of the next keys and values, which may be the next batch's first.
+            let (next_batch, first) = if keys.end < all_keys { (batch, keys.end) } else { (batch + 1, 0) };
+            let next = Parts { len: keys.len().min(all_keys - first), unit: 1, count: groups.count };
+            for (group, next) in groups.from(0).zip(next.from(first)) {
+                if groups.count > 1 {
+                    plan.key.prefetch(
+                        self.inputs[1].bytes,
+                        &Region { batch: next_batch, lines: next.clone(), depth: 0..depth },
+                    );
+                    plan.value
+                        .prefetch(self.inputs[2].bytes, &Region { batch: next_batch, lines: 0..width, depth: next });
+                }
                 let scores = Sums { start: scores, stride, columns: keys.len(), add: false };
                 let start = sums.wrapping_add(group.start * sum_stride);
                 let sums = Sums { start, stride: sum_stride, columns: width, add: keys.start > 0 };

@@ -12,7 +12,7 @@ use crate::axes::{Axes, Steps, Table};
 use crate::gather::{Source, gather};
 use crate::stored::is_readable;
 use crate::tile::{Lines, Panels};
-use crate::vector::{Real, Widths};
+use crate::vector::{CACHE_LINE, Real, Widths, prefetch};
 use crate::workspace::Buffer;
 
 /// A batch of matrices in one input. Its lines are the rows of a left operand, or the columns of a right one.
@@ -29,6 +29,33 @@ impl Operand {
     pub fn new(layout: &Layout, dtype: DType, roles: [Range<usize>; 3]) -> Operand {
         let [batch, lines, depth] = roles.map(|axes| Axes::new(layout, axes));
         Operand { dtype, offset: layout.offset, batch, lines, depth }
+    }
+
+    #[inline]
+    fn position(&self, batch: usize) -> isize {
+        self.offset as isize + self.batch.offset(batch)
+    }
+
+    #[inline]
+    fn start(&self, input: &[u8], batch: usize) -> *const u8 {
+        input.as_ptr().wrapping_offset(self.position(batch) * self.dtype.size() as isize)
+    }
+
+    /// Starts bringing a region into cache, if it is contiguous one way or the other. The region may be empty.
+    pub fn prefetch(&self, input: &[u8], region: &Region) {
+        let Operand { dtype, lines, depth, .. } = self;
+        let [(outer, runs), (inner, run)] = match depth.stride {
+            1 => [(lines, &region.lines), (depth, &region.depth)],
+            _ => [(depth, &region.depth), (lines, &region.lines)],
+        };
+        if inner.is_contiguous(run) {
+            let (start, size) = (self.start(input, region.batch), dtype.size());
+            for index in runs.clone() {
+                let first = start.wrapping_offset((outer.offset(index) + inner.offset(run.start)) * size as isize);
+                (0..(run.len() * size).div_ceil(CACHE_LINE))
+                    .for_each(|line| prefetch(first.wrapping_add(line * CACHE_LINE)));
+            }
+        }
     }
 
     /// How many elements it reads, counting repeats.
@@ -74,22 +101,12 @@ impl<'a, T: Real> Reader<'a, T> {
         Reader { level, widths: Widths::of::<T>(level), lane: PhantomData, operand, bytes: input.bytes, space }
     }
 
-    #[inline]
-    fn position(&self, batch: usize) -> isize {
-        self.operand.offset as isize + self.operand.batch.offset(batch)
-    }
-
-    #[inline]
-    fn start(&self, batch: usize) -> *const u8 {
-        self.bytes.as_ptr().wrapping_offset(self.position(batch) * self.operand.dtype.size() as isize)
-    }
-
     /// The region as lines, which are contiguous if that is asked for.
     #[inline]
     pub fn lines(&mut self, region: &Region, contiguous: bool) -> Result<Lines<'_, T>, OutOfMemory> {
         let in_place =
             self.operand.dtype == T::DTYPE && (!contiguous || self.operand.depth.is_contiguous(&region.depth));
-        let (start, operand, space) = (self.start(region.batch), self.operand, &mut *self.space);
+        let (start, operand, space) = (self.operand.start(self.bytes, region.batch), self.operand, &mut *self.space);
         let lines = space.lines.of(&operand.lines, &region.lines);
         let depth = space.depth.of(&operand.depth, &region.depth);
         if in_place {
@@ -111,7 +128,7 @@ impl<'a, T: Real> Reader<'a, T> {
         if !is_readable(self.operand.dtype, T::DTYPE) || !self.operand.depth.is_contiguous(&region.depth) {
             return self.lines(region, true).map(Source::from);
         }
-        let (start, operand) = (self.start(region.batch), self.operand);
+        let (start, operand) = (self.operand.start(self.bytes, region.batch), self.operand);
         let rows = self.space.lines.of(&operand.lines, &region.lines);
         Ok(Source { start, dtype: operand.dtype, rows, columns: self.space.depth.of(&operand.depth, &region.depth) })
     }
@@ -119,7 +136,7 @@ impl<'a, T: Real> Reader<'a, T> {
     /// The region where it lies, with a row for each step of the depth.
     #[inline]
     pub fn stored_rows(&mut self, region: &Region) -> Source<'_> {
-        let (start, operand) = (self.start(region.batch), self.operand);
+        let (start, operand) = (self.operand.start(self.bytes, region.batch), self.operand);
         let rows = self.space.depth.of(&operand.depth, &region.depth);
         Source { start, dtype: operand.dtype, rows, columns: self.space.lines.of(&operand.lines, &region.lines) }
     }
@@ -145,7 +162,8 @@ impl<'a, T: Real> Reader<'a, T> {
         if *dtype != T::DTYPE || !lines.is_contiguous(&region.lines) || !depth.is_evenly_spaced(&region.depth) {
             return None;
         }
-        let first = self.position(region.batch) + lines.offset(region.lines.start) + depth.offset(region.depth.start);
+        let first =
+            self.operand.position(region.batch) + lines.offset(region.lines.start) + depth.offset(region.depth.start);
         let highest = first + ((region.depth.len() - 1) as isize * depth.stride).max(0);
         // The last vector of a row may take in other elements of the input, whose products are ignored.
         let fits = highest as usize + widths.padded(region.lines.len()) <= self.bytes.len() / size_of::<T>();

@@ -155,7 +155,7 @@ fn convolutions_agree_with_the_reference() {
 fn convolutions_large_enough_for_winograd_agree_with_the_reference() {
     let mut rng = Rng::with_seed(7);
     for [images, height, width, filters, channels] in
-        [[1, 8, 8, 16, 16], [3, 7, 9, 21, 19], [2, 5, 45, 32, 32], [1, 7, 7, 150, 24], [1, 9, 6, 17, 270]]
+        [[1, 8, 8, 32, 32], [3, 7, 9, 37, 35], [2, 5, 45, 32, 48], [1, 7, 7, 150, 40], [1, 9, 6, 33, 270]]
     {
         for _ in 0..4 {
             check_convolution(&mut rng, [images, height, width, filters, 3, 3, channels], 1);
@@ -165,24 +165,24 @@ fn convolutions_large_enough_for_winograd_agree_with_the_reference() {
 
 #[test]
 fn sparse_and_non_finite_convolutions_keep_their_accuracy() {
-    let shape = [8, 8, 16, 3, 3, 16];
-    let windows = Layout::from_axes(shape.into_iter().zip([160, 16, 0, 160, 16, 1]), 0);
-    let weights = Layout::from_axes(shape.into_iter().zip([0, 0, 1, 768, 256, 16]), 0);
+    let shape = [8, 8, 32, 3, 3, 32];
+    let windows = Layout::from_axes(shape.into_iter().zip([320, 32, 0, 320, 32, 1]), 0);
+    let weights = Layout::from_axes(shape.into_iter().zip([0, 0, 1, 3072, 1024, 32]), 0);
     type Change = fn(usize, f64) -> f64;
     let keep: Change = |_, value| value;
     let changes: [(Change, Change); 8] = [
         (|at, value| if at == 900 { value } else { 0.0 }, |_, value| value.powi(5)),
         (|at, value| if at == 900 { 1e9 } else { value }, |_, value| value.powi(5)),
         (|at, value| if at == 900 { f64::INFINITY } else { value }, keep),
-        (|at, value| if at < 800 { 0.0 } else { value }, keep),
+        (|at, value| if at < 1600 { 0.0 } else { value }, keep),
         (|_, value| value.signum() * 3e38, |_, value| value * 1e-9),
-        (|_, value| value.max(0.0), |at, value| if at / 256 == 4 && at % 256 % 17 == 0 { value } else { 0.0 }),
-        (|at, value| if at < 320 { 0.0 } else { value }, |at, value| if at < 1024 { value } else { 0.0 }),
+        (|_, value| value.max(0.0), |at, value| if at / 1024 == 4 && at % 1024 % 33 == 0 { value } else { 0.0 }),
+        (|at, value| if at < 640 { 0.0 } else { value }, |at, value| if at < 4096 { value } else { 0.0 }),
         (keep, |at, value| if at == 300 { f64::NEG_INFINITY } else { value }),
     ];
     let mut rng = Rng::with_seed(8);
     for (change_image, change_weights) in changes {
-        let [lhs, rhs] = [(1600, change_image), (2304, change_weights)]
+        let [lhs, rhs] = [(3200, change_image), (9216, change_weights)]
             .map(|(len, change)| Tensor::new(DType::F32, (0..len).map(|at| change(at, 2.0 * rng.f64() - 1.0))));
         check(product_of(windows.clone(), weights.clone(), [0, 2, 1], Lane::F32, false), &lhs, &rhs);
     }
