@@ -7,9 +7,9 @@ defmodule Examples.Demo do
   @moduledoc false
 
   alias ExCubecl.{Explanation, Program, Recording}
+  alias Nx.Defn.Composite
 
-  @compile {:no_warn_undefined, [Nx, Nx.Defn.Composite, ExCubecl, Recording]}
-  @compile {:no_warn_undefined, Examples.TransformerBlock}
+  @compile {:no_warn_undefined, [Nx, Composite, ExCubecl, Recording, Examples.TransformerBlock]}
 
   @recording Path.join(__DIR__, "support/transformer_block.graph")
   @runs 15
@@ -46,7 +46,7 @@ defmodule Examples.Demo do
     end
 
     :rand.seed(:exsss, 1)
-    args = Enum.map(templates, &Nx.Defn.Composite.traverse(&1, fill))
+    args = Enum.map(templates, &Composite.traverse(&1, fill))
     jitted = ExCubecl.jit(forward, opts)
     measure(ExCubecl.explain(forward, args, opts), fn -> Nx.to_binary(apply(jitted, args)) end)
   end

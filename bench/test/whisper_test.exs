@@ -31,8 +31,8 @@ defmodule Bench.WhisperTest do
     {:ok, config} = Bumblebee.load_generation_config(Pretrained.repository(:whisper))
     # Bumblebee counts the forced part of the prompt among the new tokens. The audio has no
     # speech, so without a minimum the model would stop after one word.
-    count = length(@prompt) - 1 + @new_tokens
-    config = Bumblebee.configure(config, min_new_tokens: count, max_new_tokens: count)
+    total = length(@prompt) + @new_tokens
+    config = Bumblebee.configure(config, min_length: total, max_new_tokens: total - 1)
 
     %{chunks: [%{text: text}]} =
       model
@@ -40,7 +40,8 @@ defmodule Bench.WhisperTest do
         language: "en",
         defn_options: [compiler: ExCubecl]
       )
-      |> Nx.Serving.run(audio)
+      # The serving frees the tensor that it is given.
+      |> Nx.Serving.run(Nx.backend_copy(audio, Nx.BinaryBackend))
 
     reference = Peer.bind("whisper.transcribe", [audio, Nx.s32(@prompt), Nx.s32(@new_tokens)])
     [ids] = Peer.outputs(reference)

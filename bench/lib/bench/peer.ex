@@ -7,6 +7,8 @@ defmodule Bench.Peer do
 
   use Agent
 
+  alias Nx.Defn.Composite
+
   @project Path.expand("../..", __DIR__)
 
   @typedoc "A Python function bound to its arguments. Each Python module keeps only its latest."
@@ -56,7 +58,7 @@ defmodule Bench.Peer do
 
   @doc "A container's tensors, in the order in which they are sent."
   @spec leaves(Nx.Container.t()) :: [Nx.Tensor.t()]
-  def leaves(container), do: Nx.Defn.Composite.flatten_list([container])
+  def leaves(container), do: Composite.flatten_list([container])
 
   defp open do
     Port.open({:spawn_executable, System.fetch_env!("BENCH_PYTHON")}, [
