@@ -110,6 +110,11 @@ impl Gpu {
         GpuKernel::new(kernel, self.limits)
     }
 
+    /// For an op that meets ever new shapes: it passes over the faster shaders that only some shapes can use.
+    pub fn prepare_general(&self, kernel: &Kernel) -> Result<GpuKernel, Unsupported> {
+        crate::plan::plan(kernel, self.limits, true)
+    }
+
     /// Queues a kernel. It blocks to compile a shader on first use, and while the device is far behind.
     pub fn launch(&self, kernel: &GpuKernel, inputs: &[&GpuBuffer], outputs: &[&GpuBuffer]) -> Result<(), Error> {
         let fit = |buffers: &[&GpuBuffer], types: &[_]| {

@@ -64,7 +64,7 @@ impl Hash for Shader {
 impl GpuKernel {
     /// Plans a verified kernel for any device that allows `limits`.
     pub fn new(kernel: &Kernel, limits: Limits) -> Result<GpuKernel, Unsupported> {
-        crate::plan::plan(kernel, limits)
+        crate::plan::plan(kernel, limits, false)
     }
 
     /// The WGSL of each dispatch, in order.

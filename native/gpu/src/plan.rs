@@ -17,9 +17,9 @@ mod scatter;
 mod sort;
 mod team;
 
-use excubecl_ir::{Body, Instruction, Kernel, Lane, Routine, Type};
+use excubecl_ir::{Binary, Body, DType, Instruction, Kernel, Lane, Routine, Type};
 
-use crate::kernel::{Command, MAX_ARGUMENTS, Span};
+use crate::kernel::{Command, MAX_ARGUMENTS, Span, padded_words};
 use crate::shader::{self, THREADS, Value};
 use crate::{GpuKernel, Limits, Unsupported};
 use frame::{Frame, Packing};
@@ -31,6 +31,8 @@ const BUSY_WORKGROUPS: usize = 1024;
 
 struct Plan {
     limits: Limits,
+    /// Whether work of every size takes the general shaders.
+    general: bool,
     operands: Vec<Type>,
     commands: Vec<Command>,
 }
@@ -47,10 +49,13 @@ fn refuse(reason: &str) -> Refusal {
     Refusal::Other(Unsupported(reason.into()))
 }
 
-pub fn plan(kernel: &Kernel, limits: Limits) -> Result<GpuKernel, Unsupported> {
+pub fn plan(kernel: &Kernel, limits: Limits, general: bool) -> Result<GpuKernel, Unsupported> {
     let Kernel { inputs, outputs, .. } = kernel;
     let operands = [&inputs[..], outputs].concat();
-    let mut plan = Plan { limits: limits.meet(Limits::WIDEST), operands, commands: Vec::new() };
+    if operands.iter().any(|&ty| u32::try_from(padded_words(ty)).is_err()) {
+        return Err(Unsupported("an operand has 2^32 words or more, and GPUs index in 32 bits".into()));
+    }
+    let mut plan = Plan { limits: limits.meet(Limits::WIDEST), general, operands, commands: Vec::new() };
     plan.kernel(kernel).map_err(|refusal| match refusal {
         Refusal::Other(unsupported) => unsupported,
         Refusal::TooManyBuffers => Unsupported(format!(
@@ -62,25 +67,24 @@ pub fn plan(kernel: &Kernel, limits: Limits) -> Result<GpuKernel, Unsupported> {
     Ok(GpuKernel { inputs: inputs.clone(), outputs: outputs.clone(), scratch, commands: plan.commands })
 }
 
-/// WGSL has no f64, and where an adapter adds it, its functions are wrong. Its bits can still be moved and sorted.
+/// WGSL has no f64, and where an adapter adds it, its functions are wrong. It can still be moved, cast and ordered.
 fn computes_in_f64(kernel: &Kernel) -> bool {
-    let is_f64 = |ty: &Type| ty.dtype.lane() == Lane::F64;
-    let in_code = kernel.fused().is_some_and(|fused| {
-        use Instruction::{Bitcast, Constant, Load, Select};
-        fused.instructions.iter().any(|(instruction, lane)| {
-            !matches!(instruction, Constant(_) | Load(_) | Select(..) | Bitcast(_))
-                && (*lane == Lane::F64 || instruction.operands().any(|at| fused.instructions[at].1 == Lane::F64))
-        })
-    });
-    in_code
-        || match &kernel.body {
-            Body::Product(product) => product.lane == Lane::F64 || kernel.inputs[..2].iter().any(is_f64),
-            Body::Routine(Routine::Scatter(scatter)) => scatter.add && is_f64(&kernel.outputs[0]),
-            Body::Routine(Routine::Scan { .. } | Routine::Fft { .. } | Routine::RealFft { .. }) => {
-                is_f64(&kernel.outputs[0])
-            }
-            _ => false,
-        }
+    let only_orders = |op: Binary| matches!(op, Binary::Min | Binary::Max);
+    let computes = |(instruction, lane): &(Instruction, Lane)| match *instruction {
+        _ if *lane != Lane::F64 => false,
+        Instruction::Unary(..) | Instruction::Product => true,
+        Instruction::Binary(op, ..) => !only_orders(op),
+        Instruction::Reduce(reduction, _) => !only_orders(reduction.binary()),
+        _ => false,
+    };
+    match &kernel.body {
+        Body::Fused(fused) => fused.instructions.iter().any(computes),
+        Body::Product(product) => product.epilogue.instructions.iter().any(computes),
+        _ if kernel.outputs[0].dtype != DType::F64 => false,
+        Body::Routine(Routine::Scatter(scatter)) => scatter.add,
+        Body::Routine(Routine::Scan { reduction, .. }) => !only_orders(reduction.binary()),
+        body => !matches!(body, Body::Routine(Routine::Sort { .. })),
+    }
 }
 
 impl Plan {
@@ -108,6 +112,10 @@ impl Plan {
         }
     }
 
+    fn is_general(&self, elements: usize) -> bool {
+        self.general || elements < SMALL
+    }
+
     /// A new operand that lives as long as one launch.
     fn scratch(&mut self, lane: Lane, len: usize) -> usize {
         self.operands.push(Type::new(lane.dtype(), len));
@@ -116,6 +124,23 @@ impl Plan {
 
     fn lane(&self, operand: usize) -> Lane {
         self.operands[operand].dtype.lane()
+    }
+
+    /// Plans `whole`, or if that binds too many buffers, `parts` instead.
+    fn or_in_parts(
+        &mut self,
+        whole: impl FnOnce(&mut Plan) -> Planned,
+        parts: impl FnOnce(&mut Plan) -> Planned,
+    ) -> Planned {
+        let (commands, operands) = (self.commands.len(), self.operands.len());
+        match whole(self) {
+            Err(Refusal::TooManyBuffers) => {
+                self.commands.truncate(commands);
+                self.operands.truncate(operands);
+                parts(self)
+            }
+            planned => planned,
+        }
     }
 
     /// Runs `body` once for each index below `count`.

@@ -11,6 +11,7 @@ mod value;
 use std::sync::{Arc, LazyLock};
 
 pub(crate) use code::{Array, Atomic, Binding, Code, Recorder, THREADS, Variable};
+pub(crate) use ops::Op;
 use quick_cache::sync::Cache;
 pub(crate) use value::{Condition, Value};
 

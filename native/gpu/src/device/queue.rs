@@ -98,6 +98,9 @@ impl Gpu {
     }
 
     fn submit(&self, mut queue: MutexGuard<Queue>) -> Result<wgpu::SubmissionIndex, Error> {
+        if let (Some(latest), true) = (queue.in_flight.back(), queue.pending.is_empty()) {
+            return self.check().map(|()| latest.clone());
+        }
         let submitted = self.guarded(|| queue.submit(&self.device, &self.arguments));
         let index = submitted.map_err(|error| self.lose(error))?;
         queue.in_flight.push_back(index.clone());

@@ -127,13 +127,7 @@ fn plan_in_steps(plan: &mut Plan, attention: &Attention, output: usize) -> Plann
             let strides = axes.map(|axis| axis.map_or(0, |axis| layout.strides[batch.len() + axis]));
             Layout::from_axes(layout.axes().take(batch.len()).chain(sizes.into_iter().zip(strides)), layout.offset)
         });
-        let layout = Layout::contiguous(&[dense(sizes[1]).len()]);
-        let epilogue = Fused {
-            shape: layout.shape.clone(),
-            reduced: vec![false],
-            instructions: vec![(Instruction::Product, Lane::F32)],
-            stores: vec![Store { value: 0, access: access(result, layout) }],
-        };
+        let epilogue = product::plain_store(result, dense(sizes[1]).len());
         (Product { lhs, rhs, ranks: [batch.len(), 1, 1], lane: Lane::F32, epilogue }, operands)
     };
     let by_row = [Some(0), None, Some(1)];

@@ -6,7 +6,7 @@ use std::ops::{Add, Mul, Sub};
 use excubecl_ir::{Binary, Lane};
 
 use super::frame::{Frame, Mode};
-use super::{Plan, Planned, SMALL, refuse};
+use super::{Plan, Planned, refuse};
 use crate::shader::Value;
 
 /// A pass costs its radix in terms for each element. Beyond this, three longer transforms cost less.
@@ -92,7 +92,7 @@ impl Transform {
             let left = radices.len() - 1 - at;
             let to = if left.is_multiple_of(2) { output } else { spare };
             let pass = Transform { scale: if left == 0 { self.scale } else { 1.0 }, ..self };
-            if radix == 4 && count >= SMALL {
+            if radix == 4 && !plan.is_general(count) {
                 plan.for_each(count / 4, |frame, thread| pass.butterfly(frame, thread, done, [from, to]))?;
             } else {
                 plan.for_each(count, |frame, thread| pass.sum(frame, thread, done, radix, [from, to]))?;

@@ -1,15 +1,17 @@
 //! Fused kernels: those without reductions, and the reshaping that all of them share.
 
-use excubecl_ir::{Access, Fused, Instruction, Layout, Splits};
+use excubecl_ir::{Access, Fused, Instruction, Lane, Layout, Splits};
 use smallvec::smallvec;
 
 use super::evaluate::Evaluator;
 use super::frame::{Frame, Lanes};
-use super::{Plan, Planned, Refusal, SMALL, reduce};
-use crate::shader::Value;
+use super::{Plan, Planned, Refusal, reduce};
+use crate::shader::{Op, Value};
 
 /// A longer kernel is bound by arithmetic, and four copies of it would only compile slowly.
-const MAX_VECTOR_INSTRUCTIONS: usize = 64;
+const MAX_VECTOR_INSTRUCTIONS: usize = 96;
+/// What a function such as `exp` counts for.
+const LONG_INSTRUCTION: usize = 16;
 /// Small kernels are all given this many axes, so that their rank does not choose their shader.
 const GENERAL_RANK: usize = 4;
 /// A transposing kernel visits tiles of this size, so that 32 threads read and write whole 32-byte sectors.
@@ -24,35 +26,35 @@ pub fn with_outputs_from(fused: &Fused, first: usize) -> Fused {
 
 /// A kernel whose operands span too many buffers is halved until each part's do not.
 pub fn plan(plan: &mut Plan, fused: &Fused) -> Planned {
-    let before = (plan.commands.len(), plan.operands.len());
-    let planned = if fused.reduced.contains(&true) { reduce::plan(plan, fused, None) } else { plan_map(plan, fused) };
+    let whole = |plan: &mut Plan| {
+        if fused.reduced.contains(&true) { reduce::plan(plan, fused, None) } else { plan_map(plan, fused) }
+    };
+    plan.or_in_parts(whole, |plan| plan_halves(plan, fused))
+}
+
+fn plan_halves(plan: &mut Plan, fused: &Fused) -> Planned {
     let reach = |axis: usize| accesses(fused).map(|access| access.layout.strides[axis].unsigned_abs()).max();
     let axes = (0..fused.shape.len()).filter(|&axis| !fused.reduced[axis] && fused.shape[axis] > 1);
-    match (planned, axes.max_by_key(|&axis| reach(axis))) {
-        // The most operands that a kernel has can all be packed from parts of this size.
-        (Err(Refusal::TooManyBuffers), Some(axis)) if fused.element_count() > plan.limits.buffer_words() / 256 => {
-            plan.commands.truncate(before.0);
-            plan.operands.truncate(before.1);
-            let (size, half) = (fused.shape[axis], fused.shape[axis].next_power_of_two() / 2);
-            [(0, half), (half, size - half)].into_iter().try_for_each(|(start, len)| {
-                let part = reshape(fused, |layout| {
-                    let offset = layout.offset.wrapping_add_signed(start as isize * layout.strides[axis]);
-                    let mut part = Layout { offset, ..layout.clone() };
-                    part.shape[axis] = len;
-                    part
-                });
-                self::plan(plan, &Fused { reduced: fused.reduced.clone(), ..part })
-            })
-        }
-        (planned, _) => planned,
-    }
+    // The most operands that a kernel has can all be packed from parts of this size, so smaller ones cannot help.
+    let is_large = fused.element_count() > plan.limits.buffer_words() / 256;
+    let axis = axes.max_by_key(|&axis| reach(axis)).filter(|_| is_large).ok_or(Refusal::TooManyBuffers)?;
+    let (size, half) = (fused.shape[axis], fused.shape[axis].next_power_of_two() / 2);
+    [(0, half), (half, size - half)].into_iter().try_for_each(|(start, len)| {
+        let part = reshape(fused, |layout| {
+            let offset = layout.offset.wrapping_add_signed(start as isize * layout.strides[axis]);
+            let mut part = Layout { offset, ..layout.clone() };
+            part.shape[axis] = len;
+            part
+        });
+        self::plan(plan, &Fused { reduced: fused.reduced.clone(), ..part })
+    })
 }
 
 fn plan_map(plan: &mut Plan, fused: &Fused) -> Planned {
     let count = fused.element_count();
     let (fused, width) = match as_dense(plan, fused) {
         Some(dense) => (dense, vector_width(fused, 4)),
-        None if count < SMALL => (with_general_rank(fused), 1),
+        None if plan.is_general(count) => (with_general_rank(fused), 1),
         None => {
             let tiled = tiled(fused);
             let width = vector_width(&tiled, tiled.shape[tiled.shape.len() - 1]);
@@ -79,7 +81,13 @@ pub fn run<'a>(frame: &'a Frame<'a>, fused: &Fused, flat: Value<'a>, width: usiz
 
 /// How many neighbours a thread takes along an axis of this size.
 pub fn vector_width(fused: &Fused, size: usize) -> usize {
-    if size.is_multiple_of(4) && fused.instructions.len() <= MAX_VECTOR_INSTRUCTIONS { 4 } else { 1 }
+    let is_long = |(instruction, lane): &&(Instruction, Lane)| match *instruction {
+        Instruction::Unary(op, _) => Op::Unary(op, *lane).is_long(),
+        Instruction::Binary(op, ..) => Op::Binary(op, *lane).is_long(),
+        _ => false,
+    };
+    let length = fused.instructions.len() + fused.instructions.iter().filter(is_long).count() * (LONG_INSTRUCTION - 1);
+    if size.is_multiple_of(4) && length <= MAX_VECTOR_INSTRUCTIONS { 4 } else { 1 }
 }
 
 /// The kernel on one axis, if it reads whole operands or single elements, and writes whole outputs. Its last

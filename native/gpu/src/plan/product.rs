@@ -3,10 +3,10 @@
 //! A workgroup computes one tile of the result. With too few rows or columns for a tile, each element is a
 //! reduction instead. Too few tiles to fill the device are also cut along the depth.
 
-use excubecl_ir::{Binary, Fused, Instruction, Lane, Layout, Product, Reduction, Role};
+use excubecl_ir::{Binary, Fused, Instruction, Lane, Layout, Product, Reduction, Role, Store};
 
 use super::frame::{Frame, Lanes, Mode};
-use super::fused::{access, reshape, run, vector_width, with_general_rank, with_rank};
+use super::fused::{self, access, reshape, run, vector_width, with_general_rank, with_rank};
 use super::panel::{DEPTH, Loader, Matrix, Panel, multiply, zeros};
 use super::reduce::{self, Epilogue};
 use super::{BUSY_WORKGROUPS, Plan, Planned};
@@ -55,35 +55,65 @@ struct Tiling {
     part_len: usize,
 }
 
+/// An epilogue whose operands span too many buffers runs after the product, as a kernel that can be halved.
 pub fn plan(plan: &mut Plan, product: &Product, operands: [usize; 2], epilogue: &Fused) -> Planned {
+    plan.or_in_parts(
+        |plan| plan_whole(plan, product, operands, epilogue),
+        |plan| {
+            let result = plan.scratch(Lane::F32, epilogue.element_count());
+            plan_whole(plan, product, operands, &plain_store(result, epilogue.element_count()))?;
+            let mut rest = epilogue.clone();
+            for (instruction, _) in
+                rest.instructions.iter_mut().filter(|(instruction, _)| *instruction == Instruction::Product)
+            {
+                *instruction = Instruction::Load(access(result, Layout::contiguous(&epilogue.shape)));
+            }
+            fused::plan(plan, &rest)
+        },
+    )
+}
+
+/// The epilogue that only writes the product.
+pub fn plain_store(output: usize, len: usize) -> Fused {
+    Fused {
+        shape: [len][..].into(),
+        reduced: vec![false],
+        instructions: vec![(Instruction::Product, Lane::F32)],
+        stores: vec![Store { value: 0, access: access(output, Layout::contiguous(&[len])) }],
+    }
+}
+
+fn plan_whole(plan: &mut Plan, product: &Product, operands: [usize; 2], epilogue: &Fused) -> Planned {
     let [batch, rows, columns, depth] =
         [Role::Batch, Role::Row, Role::Column, Role::Depth].map(|role| product.size(role));
     let count = batch * rows * columns;
     let tiles = |tile: Tile| batch * rows.div_ceil(tile.rows()) * columns.div_ceil(tile.columns());
     let small = tiles(Tile::SQUARE).saturating_mul(depth.div_ceil(DEPTH)) <= SMALL_STEPS;
-    let epilogue = &if small { with_general_rank(epilogue) } else { reshape(epilogue, |layout| with_rank(layout, 1)) };
+    let general = small || plan.general;
+    let epilogue =
+        &if general { with_general_rank(epilogue) } else { reshape(epilogue, |layout| with_rank(layout, 1)) };
     if !small && rows.min(columns) < MIN_TILED {
         let factors = [(operands[0], product.lhs.clone()), (operands[1], product.rhs.clone())];
         return sum_products(plan, &factors, product.axes(Role::Depth).start, epilogue);
     }
     let tile = match () {
-        _ if small => Tile::SQUARE,
+        _ if general => Tile::SQUARE,
         _ if columns <= Tile::TALL.columns() => Tile::TALL,
         _ if rows <= Tile::WIDE.rows() => Tile::WIDE,
         _ if rows >= Tile::LARGE.rows() && tiles(Tile::LARGE) >= BUSY_WORKGROUPS / 4 => Tile::LARGE,
         _ => Tile::SQUARE,
     };
-    let wanted_parts = if small { 1 } else { (BUSY_WORKGROUPS / 4 / tiles(tile)).min(depth / BLOCK_DEPTH).max(1) };
+    let wanted_parts = if general { 1 } else { (BUSY_WORKGROUPS / 4 / tiles(tile)).min(depth / BLOCK_DEPTH).max(1) };
     let part_len = depth.div_ceil(wanted_parts).next_multiple_of(DEPTH).min(MAX_DEPTH);
     let parts = depth.div_ceil(part_len);
     let matrix = |operand, layout: &Layout, outer| {
         let [batch, outer, depth] = [Role::Batch, outer, Role::Depth]
-            .map(|role| with_rank(&layout.select(product.axes(role)), if small { 3 } else { 1 }));
+            .map(|role| with_rank(&layout.select(product.axes(role)), if general { 3 } else { 1 }));
         Matrix { operand, batch, outer: Layout { offset: 0, ..outer }, depth: Layout { offset: 0, ..depth } }
     };
     let matrices = [matrix(operands[0], &product.lhs, Role::Row), matrix(operands[1], &product.rhs, Role::Column)];
     let tiling = Tiling { matrices, tile, part_len };
-    let is_aligned = !small && columns.is_multiple_of(4);
+    let is_aligned = !general && columns.is_multiple_of(4);
     if parts == 1 {
         let width = if is_aligned { vector_width(epilogue, epilogue.shape[epilogue.shape.len() - 1]) } else { 1 };
         return plan.dispatch(tiles(tile), |frame, workgroup| {

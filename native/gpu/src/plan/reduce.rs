@@ -7,7 +7,7 @@ use super::evaluate::{Evaluator, lane};
 use super::frame::{Buffer, Frame, Lanes, Mode};
 use super::fused::{accesses, reshape, run, vector_width, with_rank};
 use super::team::{Share, Team, Teams};
-use super::{Lane, Plan, Planned, SMALL};
+use super::{Lane, Plan, Planned};
 use crate::shader::{Value, Variable};
 
 /// A product's epilogue, which takes a row's `value` at that row's `index`.
@@ -39,16 +39,18 @@ struct Total<'a> {
 }
 
 pub fn plan(plan: &mut Plan, fused: &Fused, epilogue: Option<Epilogue>) -> Planned {
-    let small = fused.element_count() < SMALL;
-    let rows = Rows::new(fused, small, epilogue);
-    let width = if small { 1 } else { vector_width(fused, rows.fused.shape[rows.vector_axis()]) };
+    let general = plan.is_general(fused.element_count());
+    let rows = Rows::new(fused, general, epilogue);
+    let width = if general { 1 } else { vector_width(fused, rows.fused.shape[rows.vector_axis()]) };
     let (len, count) = (fused.row_len(), fused.shape.iter().zip(&fused.reduced).filter(|(_, reduced)| !**reduced));
     let count: usize = count.map(|(size, _)| size).product();
     let [rows_each, elements_each] = rows.widths(width);
     let whole = Teams::new(count / rows_each, len / elements_each, rows.across);
-    let teams = if small || fused.revisits_rows() { whole } else { whole.cut() };
+    let may_cut = !fused.revisits_rows() && (plan.general || !general);
+    let teams = if may_cut { whole.cut() } else { whole };
     let words: usize = rows.reductions(1).map(|(_, _, _, lane)| lane.size() / 4).sum();
-    if teams.parts == 1 || words == 0 {
+    // A general plan has both stages even for one part, so that a longer row needs no other shaders.
+    if !may_cut || words == 0 || (teams.parts == 1 && !plan.general) {
         return plan.dispatch(teams.workgroups(), |frame, workgroup| {
             let (team, share) = teams.join(frame, workgroup);
             let mut evaluator = rows.evaluator(frame, width, &share);
@@ -109,7 +111,7 @@ impl<'a> Total<'a> {
 }
 
 impl<'k> Rows<'k> {
-    fn new(fused: &Fused, small: bool, epilogue: Option<Epilogue<'k>>) -> Rows<'k> {
+    fn new(fused: &Fused, general: bool, epilogue: Option<Epilogue<'k>>) -> Rows<'k> {
         // The axis along which the largest operand is closest together comes last among its kind.
         let largest = accesses(fused).map(|access| &access.layout).max_by_key(|layout| layout.distinct_len());
         let gap = |axis: &usize| largest.map(|layout| layout.strides[*axis].unsigned_abs().wrapping_sub(1));
@@ -119,7 +121,7 @@ impl<'k> Rows<'k> {
             axes.sort_by_key(|&axis| Some(axis) == closest);
             axes
         });
-        let least_rank = if small { 2 } else { 1 };
+        let least_rank = if general { 2 } else { 1 };
         let mut ordered = reshape(fused, |layout| {
             let [kept, reduced] =
                 [&kept, &reduced].map(|axes| with_rank(&layout.select(axes.iter().copied()), least_rank));

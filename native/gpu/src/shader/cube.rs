@@ -1,7 +1,8 @@
 //! Builds recorded code as a CubeCL kernel, and has CubeCL optimise it and write its WGSL.
 
 use cubecl::frontend::branch::{WhileBuilder, if_expand};
-use cubecl::ir::dialect::{atomic, bitwise, cmp, general, math, memory, vector};
+use cubecl::ir::OpInserter;
+use cubecl::ir::dialect::{atomic, bitwise, branch, cmp, general, math, memory, vector};
 use cubecl::ir::pliron::r#type::{TypeHandle, Typed};
 use cubecl::ir::pliron::value::Value;
 use cubecl::ir::settings::Dim3;
@@ -114,6 +115,9 @@ impl Builder {
             Expression::Builtin(which) => builtin(scope, which).read_value(scope),
             Expression::Native(op) => native(scope, op, operands),
             Expression::Select => operation!(scope, general::SelectOp, operand(0), operand(1), operand(2)),
+            Expression::Op(op) if op.is_long() => {
+                in_own_block(scope, |scope| ops::expand(scope, op, operands, self.zero))
+            }
             Expression::Op(op) => ops::expand(scope, op, operands, self.zero),
             Expression::FromBits => reinterpret_value(scope, operand(0), f32::__expand_as_type(scope)),
             Expression::ToBits => reinterpret_value(scope, operand(0), u32::__expand_as_type(scope)),
@@ -144,6 +148,21 @@ impl Builder {
             }
         }
     }
+}
+
+/// CubeCL compares each operation with every earlier one that is in scope, so a kernel of forty functions took
+/// 16 s to compile. A block that always runs takes their operations out of scope again, and drivers remove it.
+fn in_own_block(scope: &Scope, build: impl FnOnce(&Scope) -> Value) -> Value {
+    let always = branch::IfOp::new(scope.ctx_mut(), scope.const_bool(true));
+    let [then, otherwise] = [always.then_block(scope.ctx()), always.else_block(scope.ctx())]
+        .map(|block| scope.child(OpInserter::new_at_block_end(block)));
+    let value = build(&then);
+    let result = scope.create_local_mut(value.get_type(scope.ctx()), None);
+    then.register(&memory::StoreOp::new(scope.ctx_mut(), result, value));
+    then.terminate_yield();
+    otherwise.terminate_yield();
+    scope.register(&always);
+    operation!(scope, memory::LoadOp, result)
 }
 
 fn builtin(scope: &Scope, builtin: Builtin) -> NativeExpand<u32> {

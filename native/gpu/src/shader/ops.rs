@@ -5,6 +5,7 @@
 //! algebraic rewriting.
 
 mod convert;
+mod double;
 mod float;
 mod functions;
 mod integer;
@@ -14,7 +15,7 @@ use cubecl::ir::pliron::value::Value;
 use cubecl::prelude::{ReadValue, Scope};
 use excubecl_ir::{Binary, Compare, DType, Lane, Unary};
 
-/// A lane is that of the operands. Of these, f64 has only a sort key.
+/// A lane is that of the operands. f64 has only conversions and what follows from its order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     Unary(Unary, Lane),
@@ -26,6 +27,23 @@ pub enum Op {
     Decode(DType),
     SortKey(Lane),
     Turn,
+}
+
+impl Op {
+    /// Whether it takes dozens of the device's operations, or hundreds.
+    pub fn is_long(self) -> bool {
+        match self {
+            Op::Unary(op, lane) => {
+                use Unary::{Abs, Ceil, Floor, Negate, Round, Rsqrt, Sign, Sqrt};
+                lane.is_float() && !matches!(op, Abs | Negate | Sign | Ceil | Floor | Round | Sqrt | Rsqrt)
+            }
+            Op::Binary(Binary::Divide, Lane::F32) => false,
+            Op::Binary(op, _) => matches!(op, Binary::Divide | Binary::Remainder | Binary::Pow | Binary::Atan2),
+            Op::Convert(from, to) => (from.is_float() || to.is_float()) && from.size().max(to.size()) == 8,
+            Op::Encode(_) | Op::Decode(_) | Op::Turn => true,
+            Op::Compare(..) | Op::SortKey(_) => false,
+        }
+    }
 }
 
 pub fn expand(scope: &Scope, op: Op, operands: &[Value], zero: Value) -> Value {
@@ -40,12 +58,22 @@ pub fn expand(scope: &Scope, op: Op, operands: &[Value], zero: Value) -> Value {
         Op::Unary(op, Lane::F32) => call!(float::unary(a, zero; op)),
         Op::Unary(op, lane) if lane.size() == 4 => call!(integer::unary(a; op, signed(lane))),
         Op::Unary(op, lane) => call!(wide::unary(a; op, signed(lane))),
+        Op::Binary(op, Lane::F64) => call!(double::extreme(a, b; op == Binary::Max)),
         Op::Binary(op, Lane::F32) => call!(float::binary(a, b, zero; op)),
         Op::Binary(op, lane) if lane.size() == 4 => call!(integer::binary(a, b; op, signed(lane))),
         Op::Binary(op, lane) => call!(wide::binary(a, b; op, signed(lane))),
+        Op::Compare(op, Lane::F64) => call!(double::compare(a, b; op)),
         Op::Compare(op, Lane::F32) => call!(float::compare(a, b; op)),
         Op::Compare(op, lane) if lane.size() == 4 => call!(integer::compare(a, b; op, signed(lane))),
         Op::Compare(op, lane) => call!(wide::compare(a, b; op, signed(lane))),
+        Op::Convert(Lane::F64, Lane::F32) => call!(double::to_float(a, zero)),
+        Op::Convert(Lane::F64, to) if to.size() == 4 => call!(double::to_word(a; signed(to))),
+        Op::Convert(Lane::F64, to) => call!(double::to_wide(a; signed(to))),
+        Op::Convert(Lane::F32, Lane::F64) => call!(double::from_float(a)),
+        Op::Convert(from, Lane::F64) if from.size() == 4 => {
+            call!(double::from_wide(call!(wide::extend(a; signed(from))); signed(from)))
+        }
+        Op::Convert(from, Lane::F64) => call!(double::from_wide(a; signed(from))),
         Op::Convert(Lane::F32, to) if to.size() == 4 => call!(convert::float_to_word(a; signed(to))),
         Op::Convert(Lane::F32, to) => call!(convert::float_to_wide(a; signed(to))),
         Op::Convert(from, Lane::F32) if from.size() == 4 => call!(convert::word_to_float(a, zero; signed(from))),
@@ -56,7 +84,7 @@ pub fn expand(scope: &Scope, op: Op, operands: &[Value], zero: Value) -> Value {
         Op::Encode(dtype) => call!(convert::encode(a; convert::Format::of(dtype))),
         Op::Decode(dtype) => call!(convert::decode(a, zero; convert::Format::of(dtype))),
         Op::SortKey(Lane::F32) => call!(convert::float_key(a)),
-        Op::SortKey(Lane::F64) => call!(convert::double_key(a)),
+        Op::SortKey(Lane::F64) => call!(double::key(a)),
         Op::SortKey(lane) if lane.size() == 4 => call!(integer::key(a; signed(lane))),
         Op::SortKey(lane) => call!(wide::key(a; signed(lane))),
         Op::Turn => call!(functions::turn(a, b)),

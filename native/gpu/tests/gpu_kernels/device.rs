@@ -40,7 +40,7 @@ fn every_type_survives_upload_copy_and_download() {
 }
 
 #[test]
-fn an_op_on_a_new_shape_compiles_no_shader() {
+fn a_general_op_on_a_new_shape_compiles_no_shader() {
     let Some(gpu) = open(Limits::WIDEST) else { return };
     let run_ops = |[a, b, c]: [usize; 3]| {
         let axis = Axis { outer: a, len: b, inner: c };
@@ -61,12 +61,13 @@ fn an_op_on_a_new_shape_compiles_no_shader() {
             let values =
                 |types: &[Type]| types.iter().map(|&ty| random(&mut Rng::with_seed(1), ty)).collect::<Vec<_>>();
             let [inputs, outputs] = [&kernel.inputs, &kernel.outputs].map(|types| upload(&gpu, types, &values(types)));
-            gpu.launch(&gpu.prepare(&kernel).unwrap(), &Vec::from_iter(&inputs), &Vec::from_iter(&outputs)).unwrap();
+            gpu.launch(&gpu.prepare_general(&kernel).unwrap(), &Vec::from_iter(&inputs), &Vec::from_iter(&outputs))
+                .unwrap();
         }
         gpu.usage().shaders_compiled
     };
     let compiled = run_ops([2, 3, 5]);
-    for shape in [[4, 8, 16], [3, 17, 31], [7, 100, 2], [2, 2, 2]] {
+    for shape in [[4, 8, 16], [3, 17, 31], [7, 100, 2], [2, 2, 2], [8, 256, 64], [3, 301, 417]] {
         assert_eq!(run_ops(shape), compiled, "{shape:?}");
     }
 }

@@ -1,6 +1,6 @@
 //! Every elementwise op and cast, on the values where GPUs and their compilers go wrong.
 
-use excubecl_ir::{Binary, Compare, DType, Lane, Scalar, Unary};
+use excubecl_ir::{Binary, Compare, DType, Scalar, Unary};
 use fastrand::Rng;
 
 use crate::harness::{Check, Tolerance, floats};
@@ -94,13 +94,26 @@ fn binary_ops_and_comparisons_match() {
 }
 
 #[test]
+fn f64_is_ordered() {
+    let len = pairs(DType::F64)[0].len();
+    Check::new("ordering f64", Tolerance::Function(1e-300)).portable().with(pairs(DType::F64)).run(|b| {
+        let (x, y) = (b.parameter(DType::F64, &[len]), b.parameter(DType::F64, &[len]));
+        Compare::ALL.iter().map(|&op| x.compare(op, y)).chain([x.min(y), x.max(y)]).collect()
+    });
+}
+
+#[test]
 fn casts_match() {
-    let types = || DType::ALL.into_iter().filter(|dtype| dtype.lane() != Lane::F64);
-    for from in types() {
-        let values = singles(from);
+    for from in DType::ALL {
+        let mut values = singles(from);
+        if from == DType::F64 {
+            let beyond_f32 =
+                [1e300, -1e39, 1e-300, 3.4028235677973366e38, 1.0 + 0.5f64.powi(24), 2147483647.5, -2147483648.5];
+            values.extend(beyond_f32.map(|value| Scalar::from_float(value, from)));
+        }
         let len = values.len();
         // A narrow type is its lane's once loaded, so only its own load and the way back need trying.
-        let targets: Vec<_> = types().filter(|to| !from.is_narrow() || *to == DType::F32).collect();
+        let targets: Vec<_> = DType::ALL.into_iter().filter(|to| !from.is_narrow() || *to == DType::F32).collect();
         let check = Check::new(format!("casting {from:?}"), Tolerance::Exact).portable().with(vec![values]);
         check.run(|b| {
             let x = b.parameter(from, &[len]);
@@ -144,4 +157,13 @@ fn no_identity_is_applied_that_loses_a_special_value() {
             n / zero,
         ]
     });
+}
+
+#[test]
+fn a_long_chain_of_functions_is_one_shader() {
+    let kernels = Check::new("a chain", Tolerance::Sum).portable().run(|b| {
+        let powers = (50..70).map(|hundredths| f64::from(hundredths) / 100.0);
+        vec![powers.fold(b.parameter(DType::F32, &[100]), |x, power| x.unary(Unary::Cos).binary(Binary::Pow, power))]
+    });
+    assert_eq!(kernels.len(), 1);
 }

@@ -97,3 +97,12 @@ fn attention_matches_under_any_mask() {
         assert!(queries < 32 || kernels.iter().all(|kernel| matches!(kernel.body, Body::Attention(_))));
     }
 }
+
+#[test]
+fn an_epilogue_of_too_many_buffers_still_runs() {
+    let kernels = Check::new("a large epilogue", Tolerance::Sum).tight().run(|b| {
+        let product = b.parameter(F32, &[100, 10]).matmul(b.parameter(F32, &[10, 100]));
+        vec![(0..3).fold(product, |sum, _| sum + b.parameter(F32, &[100, 100]))]
+    });
+    assert_eq!(kernels.len(), 1);
+}

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use excubecl_ir::DType;
 
-use super::float::{INFINITY, MAGNITUDE, NAN, abs_bits, bits, from_bits, is_nan, is_negative, power_of_two};
+use super::float::{INFINITY, NAN, abs_bits, bits, from_bits, is_nan, is_negative, power_of_two};
 use super::integer::{self, ONES, SIGN};
 use super::wide::{self, Wide, high, low, pair};
 
@@ -105,11 +105,4 @@ pub fn decode(a: u32, zero: u32, #[comptime] format: Format) -> f32 {
 #[cube]
 pub fn float_key(x: f32) -> u32 {
     select(is_nan(x), ONES, integer::negate_if(abs_bits(x), integer::sign_fill(bits(x), true)) ^ SIGN)
-}
-
-#[cube]
-pub fn double_key(x: Wide) -> Wide {
-    let size = pair(low(x), high(x) & MAGNITUDE);
-    let ordered = wide::key(wide::negate_if(size, wide::sign_fill(x, true)), true);
-    select(wide::less(pair(0u32, 0x7ff0_0000u32), size, false), pair(ONES, ONES), ordered)
 }

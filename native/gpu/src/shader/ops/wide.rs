@@ -25,10 +25,7 @@ pub fn unary(a: Wide, #[comptime] op: Unary, #[comptime] signed: bool) -> Wide {
 #[cube]
 pub fn binary(a: Wide, b: Wide, #[comptime] op: Binary, #[comptime] signed: bool) -> Wide {
     match op {
-        Binary::Add => {
-            let sum = low(a) + low(b);
-            pair(sum, high(a) + high(b) + u32::cast_from(sum < low(a)))
-        }
+        Binary::Add => add(a, b),
         Binary::Subtract => subtract(a, b),
         Binary::Multiply => multiply(a, b),
         Binary::Divide => {
@@ -120,6 +117,12 @@ pub fn magnitude(a: Wide, #[comptime] signed: bool) -> Wide {
 #[cube]
 pub fn leading_zeros(a: Wide) -> u32 {
     select(high(a) == 0u32, 32u32 + u32::leading_zeros(low(a)), u32::leading_zeros(high(a)))
+}
+
+#[cube]
+pub fn add(a: Wide, b: Wide) -> Wide {
+    let sum = low(a) + low(b);
+    pair(sum, high(a) + high(b) + u32::cast_from(sum < low(a)))
 }
 
 #[cube]
