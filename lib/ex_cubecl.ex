@@ -34,7 +34,8 @@ defmodule ExCubecl do
   @type stats :: %{
           optional(:traces) => %{entries: integer(), bytes: integer()},
           memory: %{Device.t() => %{live_bytes: integer(), pooled_bytes: integer()}},
-          cache: %{entries: integer(), bytes: integer(), hits: integer(), misses: integer()}
+          cache: %{entries: integer(), bytes: integer(), hits: integer(), misses: integer()},
+          shaders_compiled: integer()
         }
 
   @doc "Whether the native library is loaded."
@@ -68,6 +69,7 @@ defmodule ExCubecl do
   weights and running programs, and `:pooled_bytes` what is kept for reuse. `:cache` describes the
   cache from graphs to programs, and `:traces` the one in front of it, from closures and eager
   operations, which is there only with Nx. A hit in either counts in `:hits`, and a miss is a compilation.
+  `:shaders_compiled` counts those that GPU drivers have been given.
   """
   @spec stats() :: stats()
   if Code.ensure_loaded?(Nx) do

@@ -32,7 +32,7 @@ defmodule ExCubecl.Device do
   """
   @spec resolve(keyword()) :: t()
   def resolve(opts) do
-    case opts[:device] || Application.get_env(:ex_cubecl, :device, :cpu) do
+    case requested(opts) do
       :cpu ->
         :cpu
 
@@ -52,9 +52,18 @@ defmodule ExCubecl.Device do
   @spec all() :: [t(), ...]
   def all, do: [:cpu | for(index <- 0..(Native.gpu_count() - 1)//1, do: {:gpu, index})]
 
+  @doc "The devices that a partitioned serving spreads over: every GPU for `:gpu`, or else the one named."
+  @spec partitions(keyword()) :: [t(), ...]
+  def partitions(opts) do
+    device = resolve(opts)
+    if requested(opts) == :gpu, do: tl(all()), else: [device]
+  end
+
   @doc "Describes a device. `:backend` is the instruction set of a CPU, or the API of a GPU."
   @spec info(t()) :: info()
   def info(device), do: Native.device_info(device)
+
+  defp requested(opts), do: opts[:device] || Application.get_env(:ex_cubecl, :device, :cpu)
 
   defp best_gpu do
     %{device: device, name: name, software: software?} = info(Native.best_gpu())

@@ -29,7 +29,7 @@ defmodule ExCubecl.Program do
   @type tensor_type :: %{dtype: atom(), complex: boolean(), shape: [non_neg_integer()]}
 
   @doc false
-  @spec compile(term(), Device.t(), boolean()) :: t()
+  @spec compile(term(), Device.t(), boolean() | :eager) :: t()
   def compile(trace, device, optimize?) do
     build(device, fn -> Native.program_compile(trace, device, optimize?) end)
   end

@@ -256,7 +256,7 @@ defmodule ExCubecl.Backend do
 
     program =
       Cache.fetch(Cache.Ops, {op, inputs, outputs, device}, fn ->
-        program = Program.compile(Tracer.single(op, inputs, outputs), device, true)
+        program = Program.compile(Tracer.single(op, inputs, outputs), device, :eager)
         {program, program.bytes}
       end)
 

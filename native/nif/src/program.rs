@@ -77,7 +77,9 @@ fn compile<'a>(
     optimize: Term<'a>,
     function: impl FnOnce() -> excubecl_runtime::Result<Function> + Send,
 ) -> Result<Term<'a>> {
-    let options = Options { device: decode_device(device)?, optimize: decode(optimize, "a boolean for :optimize")? };
+    let eager = optimize.atom_to_string().is_ok_and(|atom| atom == "eager");
+    let optimize = eager || decode(optimize, "a boolean for :optimize")?;
+    let options = Options { device: decode_device(device)?, optimize, eager };
     let (compiled, cached) = jit::on_large_stack(|| jit::find_or_compile(function()?, options))?;
     Ok(describe(env, &compiled, cached))
 }

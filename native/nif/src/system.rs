@@ -82,6 +82,7 @@ fn stats<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
     Ok(map!(env, {
         memory: Term::map_from_pairs(env, &memory.collect::<Vec<_>>()).expect("the devices are distinct"),
         cache: map!(env, { entries: cache.entries, bytes: cache.bytes, hits: cache.hits, misses: cache.misses }),
+        shaders_compiled: Device::shaders_compiled(),
     }))
 }
 

@@ -33,6 +33,11 @@ pub struct MemoryStats {
 }
 
 impl Device {
+    /// So far, on all the GPUs that are open.
+    pub fn shaders_compiled() -> usize {
+        gpu::shaders_compiled()
+    }
+
     pub fn gpu_count() -> usize {
         gpu::count()
     }

@@ -6,6 +6,7 @@ use excubecl_ir::{Kernel, Program, Slot, Step, Type};
 use rustc_hash::FxHashMap;
 
 use crate::buffer::check_size;
+use crate::run::SmallLoop;
 use crate::{Buffer, Device, Error, Result, Run, gpu};
 
 /// Filling fresh pages, or copying a shared output, goes at about this many bytes a nanosecond.
@@ -25,6 +26,7 @@ pub struct Executable {
     pub(crate) literals: Vec<Buffer>,
     /// For each slot, the index of its type among the distinct ones. Empty unless the program loops.
     pub(crate) slot_classes: Vec<usize>,
+    small_loops: Vec<SmallLoop>,
     cost: u64,
 }
 
@@ -49,13 +51,18 @@ pub struct Placement<'a> {
 
 impl Executable {
     pub fn new(program: Program, device: Device) -> Result<Arc<Executable>> {
+        Executable::prepare(program, device, false)
+    }
+
+    /// With `general`, a GPU takes the shaders that serve every shape.
+    pub(crate) fn prepare(program: Program, device: Device, general: bool) -> Result<Arc<Executable>> {
         program.verify()?;
         // A GPU keeps its copy of a literal with the host buffer, as it does for any argument that it sees again.
         let literals = program.literals.iter().map(|literal| Buffer::external(literal.ty, literal.bytes.clone()));
         let literals = literals.collect::<Result<_>>()?;
         Executable::assemble(program, literals, device, |kernel| match device {
             Device::Cpu => Ok(None),
-            Device::Gpu(index) => gpu::Kernel::prepare(index, kernel).map(Some),
+            Device::Gpu(index) => gpu::Kernel::prepare(index, kernel, general).map(Some),
         })
     }
 
@@ -76,7 +83,8 @@ impl Executable {
         let ends = (program.parameters.len() + program.results.len()) as u64;
         let cost = costs.fold(4 * STEP_COST * ends, u64::saturating_add);
         let slot_classes = if has_loops(&program) { classes(&program.slots) } else { vec![] };
-        Ok(Arc::new(Executable { program, device, kernels, literals, slot_classes, cost }))
+        let small_loops = if device == Device::Cpu { SmallLoop::find_all(&program) } else { vec![] };
+        Ok(Arc::new(Executable { program, device, kernels, literals, slot_classes, small_loops, cost }))
     }
 
     pub fn program(&self) -> &Program {
@@ -153,6 +161,12 @@ impl Executable {
             None => Ok(Some(result)),
         };
         deliveries.map(deliver).collect()
+    }
+
+    #[inline]
+    pub(crate) fn small_loop_at(&self, step: usize) -> Option<&SmallLoop> {
+        let earlier = self.small_loops.partition_point(|small| small.steps.end <= step);
+        self.small_loops.get(earlier).filter(|small| small.steps.contains(&step))
     }
 
     pub(crate) fn slot_types(&self, slots: &[Slot]) -> impl ExactSizeIterator<Item = Type> {

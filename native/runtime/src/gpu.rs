@@ -78,6 +78,10 @@ pub fn sync(index: usize) -> Result<()> {
     Ok(open(index)?.sync()?)
 }
 
+pub fn shaders_compiled() -> usize {
+    OPEN.read().values().map(|gpu| gpu.usage().shaders_compiled).sum()
+}
+
 pub fn memory_stats() -> Vec<MemoryStats> {
     let stats = |(&index, gpu): (&usize, &Arc<Gpu>)| {
         let usage = gpu.usage();
@@ -131,8 +135,10 @@ impl Drop for Memory {
 
 impl Kernel {
     /// The inner error says why the GPU cannot run it.
-    pub fn prepare(index: usize, kernel: &excubecl_ir::Kernel) -> Result<Result<Kernel, String>> {
-        Ok(open(index)?.prepare(kernel).map(Kernel).map_err(|reason| reason.0))
+    pub fn prepare(index: usize, kernel: &excubecl_ir::Kernel, general: bool) -> Result<Result<Kernel, String>> {
+        let gpu = open(index)?;
+        let prepared = if general { gpu.prepare_general(kernel) } else { gpu.prepare(kernel) };
+        Ok(prepared.map(Kernel).map_err(|reason| reason.0))
     }
 
     pub fn launch(&self, inputs: &[&Memory], outputs: &[&Memory]) -> Result<()> {

@@ -29,6 +29,8 @@ pub struct Options {
     pub device: Device,
     /// Whether to rewrite and fuse.
     pub optimize: bool,
+    /// Whether it is one op, which will soon meet other shapes, so that a GPU should reuse its general shaders.
+    pub eager: bool,
 }
 
 pub struct Compiled {
@@ -84,7 +86,7 @@ static MISSES: AtomicU64 = AtomicU64::new(0);
 
 impl Default for Options {
     fn default() -> Options {
-        Options { device: Device::Cpu, optimize: true }
+        Options { device: Device::Cpu, optimize: true, eager: false }
     }
 }
 
@@ -138,16 +140,17 @@ impl Compiled {
             verify(&function)?;
             let program = plan(&function.graph, options)?.program;
             let bytes = graph_bytes(&function.graph) + program_bytes(&program);
-            let executable = Executable::new(program, options.device).map_err(|error| match error {
-                Error::Invalid(rule) => Error::Internal(format!("the compiler made an invalid program: {rule}")),
-                other => other,
-            })?;
+            let executable =
+                Executable::prepare(program, options.device, options.eager).map_err(|error| match error {
+                    Error::Invalid(rule) => Error::Internal(format!("the compiler made an invalid program: {rule}")),
+                    other => other,
+                })?;
             Ok(Compiled { function, options, executable, bytes })
         })
     }
 }
 
-fn plan(graph: &Graph, Options { device, optimize }: Options) -> Result<excubecl_compiler::Compiled> {
+fn plan(graph: &Graph, Options { device, optimize, .. }: Options) -> Result<excubecl_compiler::Compiled> {
     Ok(excubecl_compiler::compile(graph, excubecl_compiler::Options { target: device.target()?, optimize }))
 }
 

@@ -35,6 +35,10 @@ pub fn sync(_index: usize) -> Result<()> {
     absent()
 }
 
+pub fn shaders_compiled() -> usize {
+    0
+}
+
 pub fn memory_stats() -> Vec<MemoryStats> {
     vec![]
 }
@@ -62,7 +66,7 @@ impl Memory {
 }
 
 impl Kernel {
-    pub fn prepare(_index: usize, _kernel: &excubecl_ir::Kernel) -> Result<Result<Kernel, String>> {
+    pub fn prepare(_index: usize, _kernel: &excubecl_ir::Kernel, _general: bool) -> Result<Result<Kernel, String>> {
         absent()
     }
 

@@ -118,7 +118,8 @@ impl Pipeline {
             return Ok((compiled, true));
         }
         let (function, reads, writes) = self.recipe.build()?;
-        let (compiled, is_cached) = jit::find_or_compile(function, Options { device: self.device(), optimize: true })?;
+        let options = Options { device: self.device(), ..Options::default() };
+        let (compiled, is_cached) = jit::find_or_compile(function, options)?;
         let plan = self.plan.get_or_init(|| Arc::new(Plan { compiled, reads, writes }));
         if plan.compiled.bytes <= MAX_PLAN_BYTES {
             PLANS.insert(self.recipe.clone(), plan.clone());

@@ -95,7 +95,7 @@ fn it_runs_with_every_kernel_on_a_gpu() {
 
 #[test]
 fn the_kept_outputs_are_those_of_the_unoptimised_graph() {
-    let compiled = jit::compile(model(), jit::Options { device: Device::Cpu, optimize: false }).unwrap();
+    let compiled = jit::compile(model(), jit::Options { device: Device::Cpu, optimize: false, eager: false }).unwrap();
     let results = compiled.executable.run([inputs(), weights()].concat()).unwrap();
     assert_as_kept(&results);
 }

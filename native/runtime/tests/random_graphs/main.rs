@@ -67,10 +67,10 @@ fn check(case: &Case, device: Device) -> Result<()> {
         let arguments = function.graph.parameters.iter().zip(&case.arguments);
         arguments.map(|(&ty, bytes)| Buffer::from_bytes(device, ty, bytes)).collect::<Result<Vec<_>>>()
     };
-    let plain = Compiled::new(function.clone(), Options { device: Device::Cpu, optimize: false })?.executable;
+    let plain = Compiled::new(function.clone(), Options { optimize: false, ..Options::default() })?.executable;
     let expected = observe(&plain, upload(Device::Cpu)?, Context::serial())?;
 
-    let (options, arguments) = (Options { device, optimize: true }, upload(device)?);
+    let (options, arguments) = (Options { device, ..Options::default() }, upload(device)?);
     let fresh = Compiled::new(function.clone(), options)?.executable;
     let mut placements = (0..fresh.program().kernels.len()).map(|kernel| fresh.placement(kernel));
     if let Some(reason) = placements.find_map(|placement| placement.fallback.filter(|_| !uses_f64(&fresh))) {
@@ -114,6 +114,10 @@ fn read(buffer: &Buffer) -> Result<Vec<u8>> {
 fn observe(executable: &Arc<Executable>, arguments: Vec<Buffer>, context: Context) -> Result<Vec<Observation>> {
     let mut run = Run::new(executable.clone(), arguments)?;
     run.set_context(context);
+    // A profiled run takes every step in the ordinary way, and the others check their short cuts against it.
+    if context.threads == 1 {
+        run.start_profile();
+    }
     let observation = |callback, buffer: &Buffer| Ok(Observation { callback, ty: buffer.ty(), bytes: read(buffer)? });
     let mut callbacks = vec![];
     loop {
