@@ -36,17 +36,16 @@ fn later_runs_allocate_no_tensors() {
     // A helper thread gets its scratch memory whenever it first joins in.
     excubecl_runtime::set_thread_count(1);
     let builder = Builder::new();
-    let [x, wide, narrow] = [[64, 96], [96, 512], [512, 96]].map(|shape| builder.parameter(DType::F32, &shape));
-    let y = (0..3).fold(x, |x, _| x.matmul(wide).unary(Unary::Tanh).matmul(narrow));
+    // Packed, a weight is as large as a temporary, whose block it must not take.
+    let [x, weights @ ..] = [(); 6].map(|()| builder.parameter(DType::F32, &[192, 192]));
+    let y = weights.into_iter().fold(x, |x, weight| x.matmul(weight).unary(Unary::Tanh));
     let function = builder.finish(&[y]).unwrap();
-    let mut tensors = function
-        .graph
-        .parameters
-        .iter()
-        .map(|&ty| Buffer::from_bytes(Device::Cpu, ty, &vec![0x3c; ty.size()]).unwrap());
-    let input = tensors.next().unwrap();
+    let ty = function.graph.parameters[0];
+    let filled = |byte| Buffer::from_bytes(Device::Cpu, ty, &vec![byte; ty.size()]).unwrap();
+    let (input, frozen) =
+        (filled(0x3c), [0, 0x37, 0x38, 0x39, 0x3a, 0x3b].map(|byte| (byte > 0).then(|| filled(byte))));
     let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("steady.excubecl");
-    export(&function, &[None, tensors.next(), tensors.next()], &ExportOptions::default(), &path).unwrap();
+    export(&function, &frozen, &ExportOptions::default(), &path).unwrap();
 
     let (executable, _kept) =
         (Exported::open(&path).unwrap().load(Device::Cpu).unwrap().executable, KeepPooled::default());

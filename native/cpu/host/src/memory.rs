@@ -5,6 +5,7 @@
 //! That is slow, so a janitor thread does it, and lives only while the pool holds something.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -32,6 +33,20 @@ static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static POOL: Mutex<Pool> =
     Mutex::new(Pool { classes: Vec::new(), bytes: 0, cap: 1 << 30, clock: 0, keepers: 0, has_janitor: false });
 static WAKE_JANITOR: Condvar = Condvar::new();
+
+thread_local!(static IS_LASTING: Cell<bool> = const { Cell::new(false) });
+
+/// Runs `work`, whose memory is to be kept. Taking that from the pool would leave the next run short of a block.
+pub(crate) fn lasting<R>(work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_LASTING.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_LASTING.replace(true));
+    work()
+}
 
 /// Bytes that start on a 64-byte boundary. They go back to the pool when dropped.
 pub struct Memory {
@@ -166,7 +181,7 @@ impl Block {
         }
         let (class, capacity) = size_class(len).ok_or(OutOfMemory(len))?;
         let allocate = || if capacity < MIN_MAPPED { Block::on_heap(capacity) } else { Block::mapped(capacity) };
-        let pooled = POOL.lock().take(class);
+        let pooled = if IS_LASTING.get() { None } else { POOL.lock().take(class) };
         let block = pooled.or_else(allocate).or_else(|| {
             trim();
             allocate()
@@ -249,7 +264,9 @@ struct Pool {
 impl Pool {
     /// The newest block, which is the likeliest to be in cache, of this class or one a little larger.
     fn take(&mut self, class: usize) -> Option<Block> {
-        let (_, block) = self.classes.iter_mut().skip(class).take(3).find_map(VecDeque::pop_back)?;
+        // With no borrowing between classes, a run that repeats an earlier one finds every block that it needs.
+        let reach = if self.keepers > 0 { 1 } else { 3 };
+        let (_, block) = self.classes.iter_mut().skip(class).take(reach).find_map(VecDeque::pop_back)?;
         self.bytes -= block.capacity;
         Some(block)
     }

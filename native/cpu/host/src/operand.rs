@@ -31,14 +31,24 @@ unsafe impl Send for Output<'_> {}
 unsafe impl Sync for Output<'_> {}
 
 impl<'a> Output<'a> {
+    #[inline]
     pub fn new(bytes: &'a mut [u8]) -> Self {
         Output { start: bytes.as_mut_ptr(), size: bytes.len(), borrow: PhantomData }
     }
 
+    /// # Safety
+    /// The bytes are valid for `'a`, and nothing else uses them while a kernel has the output.
+    #[inline]
+    pub unsafe fn from_raw(bytes: *mut [u8]) -> Self {
+        Output { start: bytes.cast(), size: bytes.len(), borrow: PhantomData }
+    }
+
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.start
     }
 
+    #[inline]
     pub fn size(&self) -> usize {
         self.size
     }
@@ -88,13 +98,14 @@ impl Derived {
         }
         // `make` may use the thread pool, whose other tasks may come here too.
         drop(forms);
-        let value = Arc::new(make()?);
+        let value = Arc::new(if self.is_eager { crate::memory::lasting(make) } else { make() }?);
         if let Some(form) = self.forms.lock().iter_mut().find(|form| is_wanted(form)) {
             form.value = Some(value.clone());
         }
         Some(value)
     }
 
+    #[inline]
     pub fn clear(&mut self) {
         self.forms.get_mut().clear();
     }

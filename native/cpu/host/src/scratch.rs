@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
 use crate::OutOfMemory;
-use crate::memory::Block;
+use crate::memory::{Block, lasting};
 
 /// A thread keeps at most this many blocks of at most this size. Others go back to the pool.
 const MAX_KEPT: usize = 4;
@@ -28,7 +28,11 @@ impl Scratch {
     pub fn new(len: usize) -> Result<Scratch, OutOfMemory> {
         let kept =
             KEPT.with_borrow_mut(|kept| Some(kept.remove(kept.iter().rposition(|block| block.capacity >= len)?)));
-        let block = kept.map_or_else(|| Block::take(len.max(MIN_BYTES)), Ok)?;
+        let block = match kept {
+            Some(block) => block,
+            None if len <= MAX_KEPT_BYTES => lasting(|| Block::take(len.max(MIN_BYTES)))?,
+            None => Block::take(len)?,
+        };
         Ok(Scratch { block: ManuallyDrop::new(block), len })
     }
 
