@@ -33,7 +33,7 @@ const MAX_RULE_DEPTH: usize = 24;
 /// The rewritten graph, and how often each rule fired.
 pub fn rewrite(graph: &Graph) -> (Graph, Vec<(&'static str, usize)>) {
     let mut rewriter = Rewriter::default();
-    let arguments: Vec<_> = graph.parameters.iter().enumerate().map(|(at, &ty)| rewriter.parameter(at, ty)).collect();
+    let arguments = rewriter.parameters(&graph.parameters);
     let results = rewriter.insert(graph, &arguments);
     (rewriter.extract(graph.parameters.clone(), &results), rewriter.fired.into_iter().collect())
 }
@@ -134,8 +134,8 @@ impl Rewriter {
         if let Op::View(layout) = &term.op { Some((layout, term.operands[0])) } else { None }
     }
 
-    fn parameter(&mut self, index: usize, ty: Type) -> Id {
-        self.add(Op::Parameter(index), &[], ty)
+    fn parameters(&mut self, types: &[Type]) -> Vec<Id> {
+        types.iter().enumerate().map(|(index, &ty)| self.add(Op::Parameter(index), &[], ty)).collect()
     }
 
     fn constant(&mut self, scalar: Scalar, ty: Type) -> Id {

@@ -97,9 +97,10 @@ impl Fuser<'_> {
     pub(super) fn check_room(&self, group: GroupId, value: Value, is_stored: bool) -> Result<(), Boundary> {
         let (group, nodes, target) = (&self.groups[group], &self.graph.nodes, self.options.target);
         let loaded = || nodes[value].operands.iter().filter(|&&operand| !matches!(nodes[operand].op, Op::Constant(_)));
-        if loaded()
-            .any(|&operand| self.overwritten_at[operand] <= group.rank.0 && nodes[operand].ty.len > CHEAP_COPY_LEN)
-        {
+        // Reading an operand after its update costs a copy of it, but storing a large view is a copy too.
+        let viewed = if matches!(nodes[value].op, Op::View(_)) { nodes[value].ty.len } else { 0 };
+        let is_dear = |operand: Value| nodes[operand].ty.len > CHEAP_COPY_LEN.max(2 * viewed);
+        if loaded().any(|&operand| self.overwritten_at[operand] <= group.rank.0 && is_dear(operand)) {
             return Err(Boundary::Overwritten);
         }
         let added = loaded().filter(|operand| !group.inputs.contains(operand)).count() + usize::from(is_stored);

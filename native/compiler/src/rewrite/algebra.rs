@@ -13,6 +13,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("drop-identity", drop_identity),
     ("power-to-product", power_to_product),
     ("divide-by-constant", divide_by_constant),
+    ("divide-by-shifting", divide_by_shifting),
     ("compute-before-broadcast", compute_before_broadcast),
     ("compute-before-join", compute_before_join),
 ];
@@ -69,6 +70,35 @@ fn divide_by_constant(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     }
     let reciprocal = rw.constant(reciprocal, term.ty);
     Some(rw.add(Op::Binary(Binary::Multiply), &[dividend, reciprocal], term.ty))
+}
+
+/// No vector unit divides integers.
+fn divide_by_shifting(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let (&Op::Binary(op @ (Binary::Divide | Binary::Remainder)), &[dividend, divisor]) = (&term.op, &term.operands[..])
+    else {
+        return None;
+    };
+    let dtype = term.ty.dtype;
+    let divisor = rw.as_constant(divisor).filter(|_| !dtype.is_float())?.to_integer(dtype.lane());
+    if divisor < 2 || divisor.count_ones() != 1 || term.ty.len == 1 {
+        return None;
+    }
+    let with = |rw: &mut Rewriter, op, class, constant: i128| {
+        let constant = rw.constant(Scalar::from_integer(constant, dtype), term.ty);
+        rw.add(Op::Binary(op), &[class, constant], term.ty)
+    };
+    // A shift rounds down, so a negative dividend is first raised to make it round toward zero.
+    let mut raised = dividend;
+    if dtype.is_signed_integer() {
+        let sign = with(rw, Binary::RightShift, dividend, (dtype.bits() - 1).into());
+        let raise = with(rw, Binary::BitwiseAnd, sign, divisor - 1);
+        raised = rw.add(Op::Binary(Binary::Add), &[dividend, raise], term.ty);
+    }
+    if op == Binary::Divide {
+        return Some(with(rw, Binary::RightShift, raised, divisor.ilog2().into()));
+    }
+    let multiple = with(rw, Binary::BitwiseAnd, raised, -divisor);
+    Some(rw.add(Op::Binary(Binary::Subtract), &[dividend, multiple], term.ty))
 }
 
 /// An op on operands that all repeat in the same way is done once for each distinct element.

@@ -60,12 +60,7 @@ impl Rewriter {
         let state_len = old.body.results.len();
         if let Some(trips) = self.unrolled_trips(old, initial) {
             self.note("unroll-loop");
-            let mut values = initial.to_vec();
-            for _ in 0..trips {
-                let state = self.insert(&old.body, &values);
-                values[..state_len].copy_from_slice(&state);
-            }
-            return values[..state_len].to_vec();
+            return self.unroll(&old.body, initial, trips);
         }
 
         // State that the body hands back unchanged stops being state, and so keeps its identity.
@@ -84,15 +79,24 @@ impl Rewriter {
         let parameters = self.types(&operands.classes);
         let [condition, body] = graphs.map(|graph| tidy(&Graph { parameters: parameters.clone(), ..graph }));
 
-        let mut op = While { condition, body, is_counted: old.is_counted };
-        let counted = self.count_trips(&mut op, &operands.classes);
-        let mut state = self.add_tuple(Op::While(Arc::new(op)), &operands.classes, &parameters[..changing.len()]);
-        if let Some((counter, last)) = counted {
-            state[counter] = last;
-        }
+        let op = While { condition, body, is_counted: old.is_counted };
+        let state = self.add_counted(&op, &operands.classes).unwrap_or_else(|| {
+            self.add_tuple(Op::While(Arc::new(op)), &operands.classes, &parameters[..changing.len()])
+        });
         let mut results = initial[..state_len].to_vec();
         changing.into_iter().zip(state).for_each(|(at, class)| results[at] = class);
         results
+    }
+
+    /// The state after so many trips.
+    pub(super) fn unroll(&mut self, body: &Graph, initial: &[Id], trips: usize) -> Vec<Id> {
+        let mut values = initial.to_vec();
+        for _ in 0..trips {
+            let state = self.insert(body, &values);
+            values[..state.len()].copy_from_slice(&state);
+        }
+        values.truncate(body.results.len());
+        values
     }
 
     fn types(&self, classes: &[Id]) -> Vec<Type> {
@@ -110,7 +114,7 @@ impl Rewriter {
         let parameters = self.types(&operands.classes);
         let mut inner = Box::new(Rewriter { fired: std::mem::take(&mut self.fired), ..Rewriter::default() });
         let inner_class = |&argument: &Argument| match argument {
-            Argument::Parameter(index) => inner.parameter(index, parameters[index]),
+            Argument::Parameter(index) => inner.add(Op::Parameter(index), &[], parameters[index]),
             Argument::Inlined(class) => inner.add(self.term(class).op.clone(), &[], self.ty(class)),
         };
         let arguments: Vec<_> = arguments.iter().map(inner_class).collect();

@@ -1,39 +1,92 @@
 //! Turns a loop that counts up to a bound into one whose trips are known when it starts. It then needs no
 //! kernel for its condition, and on a GPU no read back, for each trip.
 
+use std::sync::Arc;
+
 use egg::Id;
 use excubecl_ir::{Binary, Compare, DType, Graph, Node, Op, Scalar, Type, While};
 
 use super::Rewriter;
 use crate::order::tidy;
 
+/// By then a launch, of some tens of nanoseconds, is a small part of a batch.
+const MAX_BATCHED_TRIPS: usize = 64;
+/// Half of what one kernel takes.
+const MAX_BATCHED_OPS: usize = 256;
+
 impl Rewriter {
-    /// Makes the loop a counted one if it can. Gives the counter's place in the state, and its last value.
-    pub(super) fn count_trips(&mut self, op: &mut While, operands: &[Id]) -> Option<(usize, Id)> {
+    /// Adds the loop as a counted one if it can be, and gives its last state.
+    pub(super) fn add_counted(&mut self, op: &While, operands: &[Id]) -> Option<Vec<Id>> {
         let (counter, bound) = counter_and_bound(op)?;
-        let ty = op.body.parameters[counter];
-        let mut count = Graph { parameters: op.condition.parameters.clone(), ..Graph::default() };
-        let [first, end] = [Op::Parameter(counter), bound.clone()].map(|op| count.push(op, &[], ty));
-        let last = count.push(Op::Binary(Binary::Max), &[first, end], ty);
-        let span = count.push(Op::Binary(Binary::Subtract), &[last, first], ty);
-        let unsigned = if ty.dtype.bits() == 64 { DType::U64 } else { DType::U32 };
-        count.results = vec![count.push(Op::Cast, &[span], Type::new(unsigned, 1))];
-        (op.condition, op.is_counted) = (count, true);
-
-        // A counter that only counts need not be kept up.
-        let body = &mut op.body;
-        let next = body.results[counter];
-        let current = body.nodes.iter().position(|node| node.op == Op::Parameter(counter))?;
-        let reads = || body.nodes.iter().flat_map(|node| &node.operands).chain(&body.results);
-        if reads().filter(|&&value| value == current || value == next).count() == 2 {
-            body.results[counter] = current;
-            *body = tidy(body);
-        }
-
         self.note("count-trips");
+        let ty = op.body.parameters[counter];
+        let unsigned = Type::new(if ty.dtype.bits() == 64 { DType::U64 } else { DType::U32 }, 1);
         let end = if let Op::Parameter(index) = bound { operands[index] } else { self.add(bound, &[], ty) };
-        Some((counter, self.add(Op::Binary(Binary::Max), &[operands[counter], end], ty)))
+        let last = self.add(Op::Binary(Binary::Max), &[operands[counter], end], ty);
+        let span = self.add(Op::Binary(Binary::Subtract), &[last, operands[counter]], ty);
+        let mut trips = self.add(Op::Cast, &[span], unsigned);
+
+        let body = without_idle_counter(&op.body, counter);
+        let mut operands = operands.to_vec();
+        let batch = batch_size(&body);
+        if batch > 1 {
+            self.note("batch-trips");
+            let size = self.constant(Scalar(batch as u64), unsigned);
+            let batches = self.add(Op::Binary(Binary::Divide), &[trips, size], unsigned);
+            self.repeat(repeated(&body, batch), batches, &mut operands);
+            trips = self.add(Op::Binary(Binary::Remainder), &[trips, size], unsigned);
+        }
+        self.repeat(body, trips, &mut operands);
+        operands[counter] = last;
+        operands.truncate(op.body.results.len());
+        Some(operands)
     }
+
+    /// Replaces the state among `operands` with what it is after so many trips.
+    fn repeat(&mut self, mut body: Graph, trips: Id, operands: &mut [Id]) {
+        if self.as_constant(trips) == Some(Scalar(0)) {
+            return;
+        }
+        let mut condition = Graph { parameters: body.parameters.clone(), ..Graph::default() };
+        condition.results = vec![condition.parameter(self.ty(trips))];
+        body.parameters.push(self.ty(trips));
+        let types = body.types(&body.results);
+        let op = Op::While(Arc::new(While { condition, body, is_counted: true }));
+        let state = self.add_tuple(op, &[operands, &[trips][..]].concat(), &types);
+        operands[..state.len()].copy_from_slice(&state);
+    }
+}
+
+/// A counter that only counts need not be kept up.
+fn without_idle_counter(body: &Graph, counter: usize) -> Graph {
+    let next = body.results[counter];
+    let is_counter = |value: usize| body.nodes[value].op == Op::Parameter(counter);
+    let reads = body.nodes.iter().flat_map(|node| &node.operands).chain(&body.results);
+    let mut body = body.clone();
+    if let &[current, _] = &reads.filter(|&&value| is_counter(value) || value == next).collect::<Vec<_>>()[..] {
+        body.results[counter] = *current;
+    }
+    tidy(&body)
+}
+
+/// How many trips would fuse into one kernel, which then keeps the state in registers between them.
+fn batch_size(body: &Graph) -> usize {
+    let fuses = |node: &Node| match node.op {
+        Op::View(_) => match &body.nodes[node.operands[0]] {
+            Node { op: Op::Parameter(index), .. } if *index >= body.results.len() => true,
+            source => source.ty.len == 1 || source.op == Op::Iota,
+        },
+        ref op => op.is_elementwise() || matches!(op, Op::Parameter(_) | Op::Constant(_) | Op::Iota),
+    };
+    let ops = body.nodes.iter().filter(|node| node.op.is_elementwise()).count();
+    if body.nodes.iter().all(fuses) { (MAX_BATCHED_OPS / ops.max(1)).clamp(1, MAX_BATCHED_TRIPS) } else { 1 }
+}
+
+fn repeated(body: &Graph, times: usize) -> Graph {
+    let mut rewriter = Box::<Rewriter>::default();
+    let parameters = rewriter.parameters(&body.parameters);
+    let state = rewriter.unroll(body, &parameters, times);
+    rewriter.extract(body.parameters.clone(), &state)
 }
 
 /// The state that goes up by 1, and the constant or invariant parameter that it stays below.

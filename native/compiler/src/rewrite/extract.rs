@@ -95,6 +95,7 @@ fn cost(term: &Term) -> f64 {
     match &term.op {
         Op::Parameter(_) | Op::Constant(_) | Op::Literal(_) | Op::Result(_) | Op::View(_) => 0.0,
         Op::Binary(Binary::Pow) => 16.0 * len,
+        Op::Binary(Binary::Divide | Binary::Remainder) => 8.0 * len,
         Op::Reduce(_, layout) => layout.len() as f64,
         Op::Contract(contraction) if is_degenerate(contraction) => 8.0 * contraction.out.len() as f64,
         Op::Contract(contraction) => contraction.out.len() as f64 / PRODUCTS_PER_ELEMENT,

@@ -45,6 +45,7 @@ fn algebra_keeps_special_values() {
     check("drop-identity", |b, hit| input(b, &[8]) * pick(hit, 1.0, 0.0));
     check("power-to-product", |b, hit| input(b, &[8]).binary(Binary::Pow, pick(hit, 3.0, 0.5)));
     check("divide-by-constant", |b, hit| input(b, &[8]) / pick(hit, 3.0, 3e38));
+    check("divide-by-shifting", |b, hit| b.parameter(DType::S32, &[8]) % pick(hit, 4.0, -4.0));
     check("fold-constants", |b, hit| b.full(2.0, pick(hit, DType::S32, DType::F32), &[4]) + 3.0);
 }
 
@@ -87,6 +88,10 @@ fn loops() {
     check("count-trips", |b, hit| {
         let state = [b.parameter(DType::S32, &[]), input(b, &[8])];
         b.while_loop(&state, |s| s[0].less(400.0), |s| vec![s[0] + pick(hit, 1.0, 2.0), s[1] * s[1]])[1]
+    });
+    check("batch-trips", |b, hit| {
+        let state = [b.parameter(DType::S32, &[]), input(b, &[8])];
+        b.while_loop(&state, |s| s[0].less(400.0), |s| vec![s[0] + 1.0, s[1] * pick(hit, s[1], s[1].reverse(&[0]))])[1]
     });
     check("hoist-invariant", |b, hit| {
         let state = [b.parameter(DType::S32, &[]), input(b, &[8]), input(b, &[8])];
