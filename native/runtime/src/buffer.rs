@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use excubecl_cpu::{Derived, Input, Memory, Output};
+use excubecl_cpu::{Derived, Input, Memory};
 use excubecl_ir::Type;
 
 use crate::{Device, Error, Result, gpu};
@@ -182,7 +182,7 @@ impl Buffer {
     /// Replaces it with a copy, unless it is already on `device` and may be written.
     pub(crate) fn make_writable(&mut self, device: Device) -> Result<()> {
         let is_writable = match device {
-            Device::Cpu => self.as_output().is_some(),
+            Device::Cpu => self.bytes_mut().is_some(),
             Device::Gpu(_) => self.device() == device && self.is_unique(),
         };
         if !is_writable {
@@ -204,14 +204,14 @@ impl Buffer {
 
     /// Forgets what was derived from the elements, and gives them for writing, if it is reusable.
     #[inline]
-    pub(crate) fn as_output(&mut self) -> Option<Output<'_>> {
+    pub(crate) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         self.is_reusable().then(|| {
             // SAFETY: this is the only holder, and it is borrowed mutably. `Arc::get_mut` would prove the same
             // with an atomic exchange, which takes as long as a tiny kernel.
             let storage = unsafe { &mut *Arc::as_ptr(&self.0).cast_mut() };
             storage.derived.clear();
             // SAFETY: as above, and writable memory has no other reader.
-            Output::new(unsafe { storage.host.as_mut() })
+            unsafe { storage.host.as_mut() }
         })
     }
 

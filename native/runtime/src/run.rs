@@ -2,6 +2,8 @@
 //!
 //! It holds no lock and no thread while it is stopped, and dropping it frees everything that it holds.
 
+mod counts;
+mod frame;
 mod profile;
 mod slots;
 
@@ -13,6 +15,8 @@ use excubecl_ir::{Callback, Slot, Step};
 
 use crate::executable::{Code, Placed, STEP_COST};
 use crate::{Buffer, Device, Error, Executable, Result};
+use counts::Counts;
+pub(crate) use frame::SmallLoop;
 pub use profile::{Event, Profile, Total};
 use slots::Slots;
 
@@ -22,6 +26,9 @@ const SLICE: Duration = Duration::from_millis(10);
 /// The estimated nanoseconds of work between two looks at the clock.
 const CLOCK_INTERVAL: u64 = 200_000;
 
+/// After this many trips a small loop goes on in a frame, which costs about what the next as many save.
+const HOT_TRIPS: usize = 32;
+
 pub struct Run {
     executable: Arc<Executable>,
     state: State,
@@ -30,8 +37,7 @@ pub struct Run {
 struct State {
     slots: Slots,
     next: usize,
-    /// The trips left in each counted loop that it is inside.
-    counts: Vec<u64>,
+    counts: Counts,
     context: Context,
     profile: Option<Box<Profile>>,
 }
@@ -55,7 +61,7 @@ impl Run {
         slots.receive(&executable, &executable.program().parameters, arguments, "argument")?;
         Ok(Run {
             executable,
-            state: State { slots, next: 0, counts: Vec::new(), context: Context::parallel(), profile: None },
+            state: State { slots, next: 0, counts: Counts::default(), context: Context::parallel(), profile: None },
         })
     }
 
@@ -143,17 +149,23 @@ impl Run {
     }
 }
 
+/// Gives false, and takes nothing, if the budget is too small.
+#[inline]
+fn spend(budget: &mut u64, cost: u64) -> bool {
+    budget.checked_sub(cost).map(|left| *budget = left).is_some()
+}
+
 impl State {
     /// Every loop has a jump, so charging for launches and jumps bounds the time.
     fn advance(&mut self, executable: &Executable, budget: &mut u64) -> Result<Status> {
         let program = executable.program();
-        let mut affords = |cost| budget.checked_sub(cost).map(|left| *budget = left).is_some();
+        let mut trips = 0;
         while let Some(step) = program.steps.get(self.next) {
             let mut following = self.next + 1;
             match step {
                 Step::Launch { kernel, inputs, outputs } => {
                     let kernel = &executable.kernels[*kernel];
-                    if !affords(kernel.cost) {
+                    if !spend(budget, kernel.cost) {
                         return Ok(Status::Paused);
                     }
                     match (&kernel.code, &self.profile) {
@@ -166,26 +178,31 @@ impl State {
                 Step::Release(slots) => slots.iter().for_each(|&slot| self.slots.release(executable, slot)),
                 Step::Assign(moves) => self.slots.assign(executable, moves)?,
                 Step::Literal { literal, to } => self.slots.put(executable, *to, executable.literals[*literal].clone()),
-                Step::Jump(_) | Step::JumpIfZero { .. } | Step::CountDown(_) if !affords(STEP_COST) => {
+                Step::Jump(_) | Step::JumpIfZero { .. } | Step::CountDown(_) if !spend(budget, STEP_COST) => {
                     return Ok(Status::Paused);
                 }
-                Step::Jump(to) => following = *to,
+                Step::Jump(to) if *to > self.next => following = *to,
+                Step::Jump(to) => {
+                    let small_loop = executable.small_loop_at(self.next);
+                    (self.next, trips) = (*to, if small_loop.is_some() { trips + 1 } else { 0 });
+                    if let Some(hot) = small_loop.filter(|small| trips >= HOT_TRIPS && small.steps.contains(to))
+                        && self.profile.is_none()
+                    {
+                        trips = 0;
+                        hot.run(executable, self, budget)?;
+                    }
+                    continue;
+                }
                 Step::JumpIfZero { predicate, to } => {
-                    if self.slots.unsigned(*predicate)? == 0 {
+                    if self.slots.inspect(*predicate, |bytes| bytes == [0])? {
                         following = *to;
                     }
                 }
-                Step::StartCount(_) if self.counts.len() == program.steps.len() => {
-                    return Err(Error::invalid("the program starts loops that it never ends"));
+                Step::StartCount(trips) => {
+                    self.slots.inspect(*trips, |bytes| self.counts.start(bytes, executable))??
                 }
-                Step::StartCount(trips) => self.counts.push(self.slots.unsigned(*trips)?),
-                Step::CountDown(to) => match self.counts.last_mut() {
-                    Some(count @ 1..) => *count -= 1,
-                    _ => {
-                        self.counts.pop();
-                        following = *to;
-                    }
-                },
+                Step::CountDown(_) if self.counts.count_down() => {}
+                Step::CountDown(to) => following = *to,
                 Step::Callback { callback, inputs, .. } => {
                     return Ok(Status::Callback {
                         callback: callback.clone(),

@@ -50,8 +50,8 @@ fn values(buffer: &Buffer) -> &[f32] {
 }
 
 /// Adds 1 to a vector until its greatest element reaches the limit.
-fn count_up() -> Arc<Executable> {
-    compile(function(&[&[16], &[]], |inputs| {
+fn count_up(len: usize) -> Arc<Executable> {
+    compile(function(&[&[len], &[]], |inputs| {
         inputs[0].builder().while_loop(
             &inputs[..1],
             |state| state[0].reduce(Reduction::Max, &[0]).less(inputs[1]),
@@ -70,19 +70,39 @@ fn overwrite(rows: usize, columns: usize) -> Arc<Executable> {
 
 #[test]
 fn a_loop_allocates_nothing_after_its_first_trips() {
-    let executable = count_up();
-    let allocations = |trips: f32| {
-        let (arguments, before) = (vec![floats(&[0.0; 16]), floats(&[trips])], ALLOCATIONS.get());
-        assert_eq!(values(&executable.run(arguments).unwrap()[0]), [trips; 16]);
-        ALLOCATIONS.get() - before
-    };
-    allocations(5.0);
-    assert_eq!(allocations(500.0), allocations(5.0));
+    for len in [16, 1_000] {
+        let executable = count_up(len);
+        let allocations = |trips: f32| {
+            let (arguments, before) = (vec![floats(&vec![0.0; len]), floats(&[trips])], ALLOCATIONS.get());
+            assert_eq!(values(&executable.run(arguments).unwrap()[0]), vec![trips; len]);
+            ALLOCATIONS.get() - before
+        };
+        allocations(100.0);
+        assert_eq!(allocations(1_000.0), allocations(100.0));
+    }
+}
+
+#[test]
+fn a_hot_loop_exchanges_its_state_wherever_it_pauses() {
+    let executable = compile(function(&[&[3], &[3], &[]], |inputs| {
+        let initial = [inputs[0], inputs[1], inputs[2].full_like(0.0)];
+        let body = |state: &[_]| -> Vec<Tensor> { vec![state[1], state[0], state[2] + 1.0] };
+        inputs[0].builder().while_loop(&initial, |state| state[2].less(inputs[2]), body)
+    }));
+    for budget in (20_000..20_500).step_by(7) {
+        let mut run = Run::new(executable.clone(), [floats(&[1.0; 3]), floats(&[2.0; 3]), floats(&[1001.0])]).unwrap();
+        let results = loop {
+            if let Status::Done(results) = run.resume_within(&mut { budget }).unwrap() {
+                break results;
+            }
+        };
+        assert_eq!(results.iter().map(values).collect::<Vec<_>>(), [&[2.0; 3][..], &[1.0; 3], &[1001.0]]);
+    }
 }
 
 #[test]
 fn a_run_pauses_when_its_budget_is_spent_and_goes_on_on_another_thread() {
-    let mut run = Run::new(count_up(), [floats(&[0.0; 16]), floats(&[1000.0])]).unwrap();
+    let mut run = Run::new(count_up(16), [floats(&[0.0; 16]), floats(&[1000.0])]).unwrap();
     assert!(matches!(run.resume_within(&mut 2_000), Ok(Status::Paused)));
     assert!(matches!(run.answer([]), Err(Error::Invalid(_))));
     assert_eq!(values(&std::thread::spawn(move || run.finish()).join().unwrap().unwrap()[0]), [1000.0; 16]);

@@ -109,15 +109,22 @@ impl Slots {
         Ok(())
     }
 
+    /// Looks at a slot's bytes, wherever they are.
     #[inline]
-    pub fn unsigned(&self, slot: Slot) -> Result<u64> {
+    pub fn inspect<T>(&self, slot: Slot, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let buffer = self.get(slot)?;
-        let mut bytes = [0; 8];
         match buffer.host_bytes() {
-            Some(&[byte]) => bytes[0] = byte,
-            _ => buffer.read(&mut bytes[..buffer.ty().size()])?,
+            Some(bytes) => Ok(look(bytes)),
+            None => Ok(look(buffer.to_device(Device::Cpu)?.host_bytes().unwrap_or_default())),
         }
-        Ok(u64::from_le_bytes(bytes))
+    }
+
+    /// Gives the slot these bytes, in the buffer that it has if that may be written.
+    pub fn write(&mut self, executable: &Executable, slot: Slot, bytes: &[u8]) -> Result<()> {
+        self.make_writable(executable, slot, Device::Cpu)?;
+        let memory = self.held[slot].as_mut().and_then(Buffer::bytes_mut).expect("the slot was made writable");
+        memory.copy_from_slice(bytes);
+        Ok(())
     }
 
     #[inline]
@@ -137,10 +144,10 @@ impl Slots {
             if !self.held[slot].as_ref().is_some_and(Buffer::is_reusable) {
                 self.make_writable(executable, slot, Device::Cpu)?;
             }
-            let output = self.held[slot].as_mut().and_then(Buffer::as_output).expect("the slot was made writable");
-            // SAFETY: only the borrow of `self` ends. The buffer stays in its slot through the launch, nothing else
+            let output = self.held[slot].as_mut().and_then(Buffer::bytes_mut).expect("the slot was made writable");
+            // SAFETY: the buffer stays in its slot through the launch, nothing else
             // holds it, and the verifier has checked that the slot is no other operand.
-            writing.push(unsafe { std::mem::transmute::<Output, Output>(output) });
+            writing.push(unsafe { Output::from_raw(output) });
         }
         let mut reading = SmallVec::<[Input; 16]>::new();
         for &slot in inputs {
@@ -197,7 +204,7 @@ impl Slots {
     }
 
     #[inline]
-    fn get(&self, slot: Slot) -> Result<&Buffer> {
+    pub fn get(&self, slot: Slot) -> Result<&Buffer> {
         self.held[slot].as_ref().ok_or_else(|| empty(slot))
     }
 }

@@ -7,6 +7,7 @@ use crate::generator::Generator;
 use crate::value::{SMALL, Value};
 
 const MAX_DEPTH: usize = 3;
+const MAX_TRIPS: usize = 70;
 
 impl<'b> Generator<'b> {
     pub fn control(&self, x: Value<'b>) -> Option<Value<'b>> {
@@ -23,7 +24,9 @@ impl<'b> Generator<'b> {
 
     fn repeat(&self, x: Value<'b>) -> Vec<Value<'b>> {
         let initial = self.carried(x);
-        let trips = Scalar::from_integer(self.below(6) as i128, DType::S32);
+        // Some are long enough to go on in a frame.
+        let most = if self.depth.get() == 0 && self.max_len < 10_000 && self.one_in(3) { MAX_TRIPS } else { 5 };
+        let trips = Scalar::from_integer(self.between(0..=most) as i128, DType::S32);
         let limit = if self.one_in(2) {
             self.data(DType::S32, &[], || trips)
         } else {
@@ -35,12 +38,14 @@ impl<'b> Generator<'b> {
             &state,
             |state| state[0].less(limit),
             |state| {
-                let next = self
-                    .scope(&[&[Value::exact(state[0], 5.0)], &small(&state[1..])[..]].concat(), &small(&state[1..]));
+                let next = self.scope(
+                    &[&[Value::exact(state[0], most as f64)], &small(&state[1..])[..]].concat(),
+                    &small(&state[1..]),
+                );
                 [state[0] + 1.0].into_iter().chain(next).collect()
             },
         );
-        [vec![Value::exact(results[0], 5.0)], small(&results[1..])].concat()
+        [vec![Value::exact(results[0], most as f64)], small(&results[1..])].concat()
     }
 
     fn branch(&self, x: Value<'b>) -> Vec<Value<'b>> {
