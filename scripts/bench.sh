@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs what lives in the Mix project bench/, which has Bumblebee, Axon and Scholar.
 # bench.sh bench [classes or names] | check [arguments for mix test] | example NAME [arguments]
+#        | kit | export
 source "$(dirname "$0")/setup.sh"
 
 # Bumblebee 0.7 needs Nx 0.12, so installed copies of those have a folder of their own.
@@ -27,6 +28,26 @@ case $1 in
     need_peers
     want_gpu_adapter
     mix test "${@:2}"
+    ;;
+  kit)
+    kit=$root/_build/kit
+    rm -rf "$kit"
+    mkdir -p "$kit/programs" "$kit/peer"
+    cp "$root/_build/excubecl" "$kit"
+    cp peer/*.py peer/requirements.txt "$kit/peer"
+    mix run -e 'Bench.Kit.main(System.argv())' -- "$kit/programs"
+    echo "In $kit, with peer/requirements.txt installed, run: python -m peer.recorded --device gpu"
+    ;;
+  export)
+    has_models || fail "This needs Bumblebee. $why_no_models"
+    [ "$(uname)" = Linux ] || fail "This needs Linux, whose linker lets it watch allocations."
+    need_peers
+    want_gpu_adapter
+    cargo build --release --manifest-path "$root/Cargo.toml" --package excubecl-ffi
+    mkdir -p "$cache/exported"
+    (cd "$root" && cc -O2 -I native/ffi/include bench/run_exported.c "$CARGO_TARGET_DIR/release/libex_cubecl.a" \
+      -lpthread -ldl -lm -Wl,--gc-sections -Wl,--wrap={malloc,calloc,realloc,posix_memalign,mmap64} -o "$cache/exported/run")
+    VK_ICD_FILENAMES=none mix run -e 'Bench.Exported.main(System.argv())' -- "$cache/exported/run" "$cache/exported"
     ;;
   example)
     [ -f "../examples/$2.exs" ] || fail "Set NAME to one of:" "$(basename -s .exs ../examples/*.exs | xargs)"

@@ -52,4 +52,5 @@ def serve(requests, replies):
         replies.flush()
 
 
-serve(os.fdopen(3, "rb"), os.fdopen(4, "wb"))
+if __name__ == "__main__":
+    serve(os.fdopen(3, "rb"), os.fdopen(4, "wb"))

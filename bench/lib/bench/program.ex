@@ -6,13 +6,14 @@ defmodule Bench.Program do
       and a single call in each round, which is how compiling is timed.
     * `:prepare` - takes the input tensors and gives the call to time.
     * `:peers` - a label and a Python function for each peer.
+    * `:fun` - the function, if the call is only that jitted, so that it can be recorded.
     * `:flops` - the arithmetic in one call, where XLA cannot count it.
   """
 
   alias Bench.Input
 
   @enforce_keys [:class, :name, :inputs, :prepare, :peers]
-  defstruct [:flops | @enforce_keys]
+  defstruct [:flops, :fun | @enforce_keys]
 
   @type t :: %__MODULE__{
           class: atom(),
@@ -20,6 +21,7 @@ defmodule Bench.Program do
           inputs: [Input.t()] | (pos_integer() -> [Input.t()]),
           prepare: ([Nx.Tensor.t()] -> (-> term())),
           peers: [{String.t(), String.t()}],
+          fun: fun() | nil,
           flops: number() | nil
         }
 
@@ -40,6 +42,7 @@ defmodule Bench.Program do
         class: class,
         name: name,
         inputs: inputs,
+        fun: fun,
         prepare: &call(Nx.Defn.jit(fun, compiler: ExCubecl), &1),
         peers: [{peer, "#{class}.#{name}"}]
       }

@@ -1,0 +1,119 @@
+defmodule Bench.Exported do
+  @moduledoc """
+  Exports MiniLM and ResNet-50 and runs them from C, beside jit and ONNX Runtime: `make bench-export`.
+
+  The script hides every GPU driver from this VM, so the GPU plan is written with no adapter.
+  """
+
+  import Bench.Input
+
+  alias Bench.{Peer, Pretrained, Program}
+
+  @rounds 7
+  @round_seconds 0.5
+  @gpu_tolerance 1.0e-4
+
+  @doc "`runner` is `run_exported.c`, built. Exits with an error if C's values are not jit's."
+  @spec main([String.t()]) :: :ok
+  def main([runner, folder]) do
+    Nx.global_default_backend(ExCubecl.Backend)
+    {:ok, _pid} = Peer.start_link()
+
+    sentence =
+      Peer.generate([integers({1, 128}, 1000..30_000, :u32), integers({1, 128}, 1..1, :u32)])
+
+    image = Peer.generate([normal({1, 224, 224, 3})])
+    minilm = export(:minilm, &Pretrained.hidden_states/1, sentence, [runner, folder])
+    resnet = export(:resnet50, &Pretrained.logits/1, image, [runner, folder])
+
+    IO.puts("| Model | File | jit | From C | Load and first run | Largest later allocation |")
+    IO.puts("|---|---|---|---|---|---|")
+    Enum.each([minilm, resnet], &compare_with_jit/1)
+    compare_start(minilm, Peer.bind("ort.minilm_from_cold", sentence))
+    check_gpu(minilm)
+  end
+
+  defp export(name, function_of, inputs, [runner, folder]) do
+    model = Pretrained.load(name)
+    {fun, path} = {function_of.(model), Path.join(folder, "#{name}.excubecl")}
+    templates = Enum.map(inputs, &Nx.to_template/1)
+    :ok = ExCubecl.export(fun, [model.params | templates], path, devices: [:cpu, :gpu])
+
+    files =
+      for {input, index} <- Enum.with_index(inputs),
+          do: tap("#{path}.#{index}", &File.write!(&1, Nx.to_binary(input)))
+
+    call = Program.compiled_call(fun, [model.params | inputs])
+    %{name: name, runner: runner, path: path, files: files, call: call}
+  end
+
+  defp compare_with_jit(model) do
+    # Under jit, the weights are packed at their second use.
+    Enum.each(1..2, fn _call -> model.call.() end)
+
+    rounds =
+      for _round <- 1..@rounds,
+          do: Map.put(from_c(model, "cpu", @round_seconds), :jit, time(model.call))
+
+    [jit, later, first] =
+      for key <- [:jit, :later, :first], do: milliseconds(Enum.map(rounds, & &1[key]))
+
+    allocation = rounds |> Enum.map(& &1.allocation) |> Enum.max()
+    size = div(File.stat!(model.path).size, 1_000_000)
+
+    IO.puts(
+      "| #{model.name} | #{size} MB | #{jit} ms | #{later} ms | #{first} ms | #{allocation} bytes |"
+    )
+
+    unless output(model) == Nx.to_binary(model.call.()), do: Mix.raise("C's bytes are not jit's")
+  end
+
+  defp compare_start(model, peer) do
+    rounds = for _round <- 1..@rounds, do: [from_c(model, "cpu", 0).first | Peer.sample(peer, 0)]
+    [ours, theirs] = Enum.zip_with(rounds, &milliseconds/1)
+    ratio = Float.round(theirs / ours, 1)
+
+    IO.puts(
+      "\nMiniLM's load and first run: #{ours} ms. ONNX Runtime's: #{theirs} ms, #{ratio} times as long."
+    )
+  end
+
+  defp check_gpu(model) do
+    adapters = Enum.count(ExCubecl.devices(), & &1.gpu)
+    from_c(model, "gpu", 0)
+
+    difference =
+      model |> output() |> Nx.from_binary(:f32) |> Nx.subtract(Nx.flatten(model.call.()))
+
+    error = difference |> Nx.abs() |> Nx.reduce_max() |> Nx.to_number()
+
+    IO.puts(
+      "MiniLM, exported with #{adapters} adapters and run from C on a GPU, is within #{error} of jit."
+    )
+
+    unless is_float(error) and error <= @gpu_tolerance, do: Mix.raise("That is too far")
+    :ok
+  end
+
+  defp from_c(model, device, seconds) do
+    arguments = [model.path, device, "#{seconds}" | model.files]
+    {line, 0} = System.cmd(model.runner, arguments, env: [{"VK_ICD_FILENAMES", nil}])
+    numbers = line |> String.split() |> Enum.map(&String.to_integer/1)
+    Map.new(Enum.zip([:first, :later, :allocation], numbers))
+  end
+
+  defp output(model), do: File.read!(model.path <> ".out")
+
+  defp time(call) do
+    deadline = System.monotonic_time(:millisecond) + 1000 * @round_seconds
+
+    Stream.repeatedly(fn -> elem(:timer.tc(call, :nanosecond), 0) end)
+    |> Enum.reduce_while([], fn time, times ->
+      {if(System.monotonic_time(:millisecond) < deadline, do: :cont, else: :halt), [time | times]}
+    end)
+    |> median()
+  end
+
+  defp milliseconds(nanoseconds), do: Float.round(median(nanoseconds) / 1.0e6, 1)
+  defp median(samples), do: samples |> Enum.sort() |> Enum.at(div(length(samples), 2))
+end
