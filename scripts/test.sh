@@ -12,4 +12,10 @@ if [ "$1" = all ]; then
   scripts/test_c.sh || status=1
 fi
 mix test "${@:2}" || status=1
+if [ "$1" = all ]; then
+  echo "The GPU tests again, held to wgpu's portable limits"
+  export EXCUBECL_GPU_LIMITS=portable
+  cargo test --release --workspace --test random_graphs on_the_gpu || status=1
+  [ "$nx" = none ] || mix test test/nx/gpu_test.exs || status=1
+fi
 exit "$status"
