@@ -10,8 +10,8 @@ def compiles(function):
     return lambda *inputs: jax.jit(function).lower(*inputs).compile()
 
 
-def long_chain(x):
-    for step in range(1, 1001):
+def chain(x):
+    for step in range(1, 51):
         x = jnp.tanh(x * (1 + step / 1024) + x.max(-1, keepdims=True)) / 2
     return x
 
@@ -20,7 +20,7 @@ add = compiles(jnp.add)
 gelu = compiles(fused.gelu)
 layer_norm_gradient = compiles(fused.layer_norm_gradient)
 attention = compiles(dense.attention)
-chain = compiles(long_chain)
+chain_250_ops = compiles(chain)
 
 
 def minilm(ids, mask):

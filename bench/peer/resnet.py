@@ -12,7 +12,7 @@ def conv_norm(w, name, x, stride=1):
     kernel = w[f"{name}.convolution.weight"]
     parts = ("running_mean", "running_var", "weight", "bias")
     mean, variance, gain, bias = (w[f"{name}.normalization.{part}"] for part in parts)
-    x = conv(x, kernel, stride, [(kernel.shape[0] // 2,) * 2] * 2)
+    x = conv(x, kernel, stride)
     return (x - mean) * (gain * jax.lax.rsqrt(variance + 1e-5)) + bias
 
 

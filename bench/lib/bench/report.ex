@@ -19,7 +19,7 @@ defmodule Bench.Report do
       Elixir #{System.version()}, Nx #{Application.spec(:nx, :vsn)}, \
       #{Enum.map_join(versions, ", ", fn {name, version} -> "#{name} #{version}" end)}.
       Times are medians. A ratio above 1 means that ExCubecl is faster.
-
+      #{busy_warning()}
       """,
       head(~w(Class Program Inputs ExCubecl Peer Time Ratio Limit), @program_widths)
     ]
@@ -52,6 +52,10 @@ defmodule Bench.Report do
       classes,
       for(m <- measurements, m.failure, do: "\n#{name(m)} failed: #{m.failure}\n")
     ]
+  end
+
+  defp outcomes(%Measurement{failure: nil, peer_times: [], time: time}, _limits) do
+    [[duration(time), "", "", "", ""]]
   end
 
   defp outcomes(%Measurement{failure: nil} = measurement, limits) do
@@ -101,6 +105,16 @@ defmodule Bench.Report do
       end)
 
     "| #{Enum.join(padded, " | ")} |\n"
+  end
+
+  defp busy_warning do
+    with {:ok, averages} <- File.read("/proc/loadavg"),
+         {load, _rest} <- Float.parse(averages),
+         true <- load > System.schedulers_online() do
+      "The machine was busy, with a load average of #{load}. Do not rely on these times.\n"
+    else
+      _quiet -> ""
+    end
   end
 
   defp processor do

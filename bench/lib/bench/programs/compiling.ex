@@ -16,7 +16,9 @@ defmodule Bench.Programs.Compiling do
         [normal({100 + round, 768}), normal({768}), normal({768}), normal({100 + round, 768})]
       end),
       program(:attention, &Dense.attention/3, &List.duplicate(normal({12, 100 + &1, 64}), 3)),
-      program(:chain, &chain/1, &[normal({10 + &1, 64})])
+      program(:chain_250_ops, &chain(&1, 50), &[normal({10 + &1, 64})]),
+      # XLA takes too long over this one to be timed in every run.
+      %{program(:chain_5000_ops, &chain(&1, 1000), &[normal({10 + &1, 64})]) | peers: []}
     ]
   end
 
@@ -24,8 +26,7 @@ defmodule Bench.Programs.Compiling do
   @spec compile_call(fun(), [Nx.Container.t()]) :: (-> fun())
   def compile_call(fun, args), do: fn -> Nx.Defn.compile(fun, args, compiler: ExCubecl) end
 
-  # A thousand steps of five ops each.
-  deftransform chain(x), do: Enum.reduce(1..1000, x, &step(&2, scale: 1 + &1 / 1024))
+  defp chain(x, steps), do: Enum.reduce(1..steps, x, &step(&2, scale: 1 + &1 / 1024))
 
   defnp step(x, opts) do
     Nx.tanh(x * opts[:scale] + Nx.reduce_max(x, axes: [-1], keep_axes: true)) / 2
