@@ -19,6 +19,9 @@ const STRIP: usize = 16;
 const LOG_LEN: usize = 1 << 13;
 /// Elements this small beside the greatest, which is about 1, are rounding error.
 const NEGLIGIBLE: f64 = f64::EPSILON / 16.0;
+/// Beside its neighbours on the diagonal, an element this small is dropped. A shift is itself off by a few
+/// units in the last place, so sweeps over clustered values stall if less is asked.
+const SPLIT_RATIO: f64 = 2.0 * f64::EPSILON;
 /// A value takes about two sweeps.
 const MAX_SWEEPS_PER_VALUE: usize = 60;
 
@@ -113,8 +116,7 @@ fn converge(Bands { diagonal: d, beside: e }: &mut Bands, sweep: &mut Sweep) -> 
     let (d, e) = (&mut d[..], &mut e[..]);
     let (mut last, mut sweeps_left) = (d.len() - 1, MAX_SWEEPS_PER_VALUE * d.len());
     while last > 0 && sweeps_left > 0 {
-        let is_split =
-            |at: &usize| e[at - 1].abs() <= NEGLIGIBLE + f64::EPSILON / 2.0 * (d[at - 1].abs() + d[*at].abs());
+        let is_split = |at: &usize| e[at - 1].abs() <= NEGLIGIBLE + SPLIT_RATIO * (d[at - 1].abs() + d[*at].abs());
         let first = (1..=last).rfind(is_split).unwrap_or(0);
         if first > 0 {
             e[first - 1] = 0.0;

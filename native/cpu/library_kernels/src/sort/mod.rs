@@ -8,7 +8,7 @@ use std::ops::Range;
 use excubecl_host::{Context, Input, Output, dispatch};
 use excubecl_ir::{Axis, DType, SortOutput};
 
-use crate::work::{Done, Room, Shared, elements, for_ranges};
+use crate::work::{Done, Room, Shared, elements, for_ranges, keep_loop_as_written};
 use items::Item;
 use keys::{Bits, Keys};
 
@@ -18,6 +18,8 @@ const CHUNK: usize = 32;
 const MIN_SELECTION_RATIO: usize = 8;
 /// Up to this many, the best so far are kept in order by insertion.
 const MAX_INSERTION_KEEP: usize = 16;
+/// A first bound comes from up to this many elements, which are then still in L1.
+const MAX_SAMPLE: usize = 2048;
 
 pub struct SortPlan {
     pub axis: Axis,
@@ -165,6 +167,10 @@ fn select<B: Bits, I: Item>(context: &Context, keys: Keys<B>, elements: &[B], ke
     fill_indexed(keys, &elements[..keep], best);
     best[..keep].sort_unstable();
     let mut bound = key_of(best[keep - 1]);
+    if keep <= MAX_INSERTION_KEEP && elements.len() >= 2 * CHUNK {
+        let sample = &elements[..elements.len().min(MAX_SAMPLE)];
+        bound = bound.min(dispatch!(context.level, _simd => first_bound(keys, sample, keep)));
+    }
     let (mut start, mut held) = (keep, keep);
     while start < elements.len() {
         let (skipped, mut mask) = dispatch!(context.level, _simd => find_chunk(keys, &elements[start..], bound));
@@ -176,7 +182,7 @@ fn select<B: Bits, I: Item>(context: &Context, keys: Keys<B>, elements: &[B], ke
             if keep <= MAX_INSERTION_KEEP {
                 // Without branches: where an item lands cannot be predicted.
                 best[..keep].iter_mut().fold(item, |item: I, kept| std::mem::replace(kept, item.min(*kept)).max(item));
-                bound = key_of(best[keep - 1]);
+                bound = bound.min(key_of(best[keep - 1]));
             } else {
                 best[held] = item;
                 held += 1;
@@ -192,6 +198,28 @@ fn select<B: Bits, I: Item>(context: &Context, keys: Keys<B>, elements: &[B], ke
         best[..held].select_nth_unstable(keep - 1);
         best[..keep].sort_unstable();
     }
+}
+
+/// A key that at least `keep` elements are below, or else the greatest key, from the least key of each lane.
+/// It spares the many insertions at the start of a line.
+#[inline(always)]
+fn first_bound<B: Bits>(keys: Keys<B>, elements: &[B], keep: usize) -> B {
+    let mut least = [!B::ZERO; CHUNK];
+    for chunk in elements.as_chunks::<CHUNK>().0 {
+        for (least, &element) in least.iter_mut().zip(chunk) {
+            *least = keys.key(element).min(*least);
+        }
+        keep_loop_as_written();
+    }
+    let mut ranks = [0u32; CHUNK];
+    for other in least {
+        for (rank, &key) in ranks.iter_mut().zip(&least) {
+            *rank += u32::from(other < key);
+        }
+        keep_loop_as_written();
+    }
+    let bounds = least.into_iter().zip(ranks).map(|(key, rank)| if rank >= keep as u32 { key } else { !B::ZERO });
+    bounds.fold(!B::ZERO, B::min)
 }
 
 /// The start of the first chunk that has keys below `bound`, and a bit for each of those.

@@ -293,3 +293,15 @@ fn a_matrix_large_enough_to_share_out_decomposes() {
     let [u, s, vh] = F64.decompose(Svd { full: false }, &[&a], [size, 1, size]);
     F64.assert_close(&u.times(&s.diagonal(size, size)).times(&vh), &a);
 }
+
+#[test]
+fn values_that_differ_only_by_rounding_converge() {
+    let mut rng = fastrand::Rng::with_seed(15);
+    for _ in 0..3000 {
+        let noise = F64.random(&mut rng, 15, 15);
+        let a =
+            Matrix::from_fn(15, 15, |row, column| noise.0[row][column] * 1e-15 + f64::from(u8::from(row == column)));
+        let [_, values, _] = F64.decompose(Svd { full: false }, &[&a], [15, 1, 15]);
+        F64.assert_close(&values.diagonal(15, 15), &Matrix::identity(15));
+    }
+}
