@@ -3,29 +3,15 @@
 
 Code.require_file("support/options.exs", __DIR__)
 Code.require_file("support/reference.exs", __DIR__)
+Code.require_file("support/scene.exs", __DIR__)
 
-alias Examples.Reference
+alias Examples.{Reference, Scene}
 
 opts = [device: Examples.Options.device()]
 [path] = Examples.Options.texts([Path.join(System.tmp_dir!(), "camera.png")])
 
-# {Y, U, V} of a yellow sun in a blue sky, and a red house with a white door on green grass.
-scene = fn y, x ->
-  cond do
-    (x - 1500) ** 2 + (y - 260) ** 2 < 150 ** 2 -> {210, 16, 146}
-    y in 640..859 and x in 540..659 -> {235, 128, 128}
-    y in 500..859 and x in 350..849 -> {81, 90, 240}
-    y in 250..499 and abs(x - 600) < (y - 250) * 1.3 -> {50, 118, 140}
-    y > 760 + 40 * :math.sin(x / 200) -> {110, 90, 80}
-    true -> {130 + y / 12, 180 - y / 24, 95 + y / 40}
-  end
-end
-
-luma = Reference.draw([1080, 1920], :u8, opts, fn {y, x, 0} -> elem(scene.(y, x), 0) end)
-
-chroma =
-  Reference.draw([540, 960, 2], :u8, opts, fn {y, x, c} -> elem(scene.(2 * y, 2 * x), c + 1) end)
-
+{:ok, luma} = ExCubecl.buffer(Scene.luma(), [1080, 1920], :u8, opts)
+{:ok, chroma} = ExCubecl.buffer(Scene.chroma(), [540, 960, 2], :u8, opts)
 rgb = Reference.blank([1080, 1920, 3], :u8, opts)
 {height, width} = {405, 720}
 [small, smooth, edges] = for _stage <- 1..3, do: Reference.blank([height, width, 3], :u8, opts)

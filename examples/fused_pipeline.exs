@@ -7,7 +7,7 @@ alias Examples.Reference
 
 opts = [device: Examples.Options.device()]
 shape = [1080, 1920]
-frame = Reference.draw(shape, :f32, opts, &(Reference.noise(&1) - 128))
+frame = Reference.draw(shape, :f32, opts, &Reference.signed_noise/1)
 [doubled, rectified, output] = for _stage <- 1..3, do: Reference.blank(shape, :f32, opts)
 
 {:ok, pipeline} = ExCubecl.pipeline()

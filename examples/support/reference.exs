@@ -40,6 +40,10 @@ defmodule Examples.Reference do
   @spec noise(term()) :: byte()
   def noise(place), do: :erlang.phash2(place, 256)
 
+  @doc "The same, from -128 to 127."
+  @spec signed_noise(term()) :: integer()
+  def signed_noise(place), do: noise(place) - 128
+
   @doc "A buffer's present contents. Beyond its edges, they are replicated."
   @spec image(reference()) :: image()
   def image(buffer) do

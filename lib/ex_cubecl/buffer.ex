@@ -163,7 +163,7 @@ defmodule ExCubecl.Buffer do
     end
   end
 
-  defp storage!(list, shape, type, device) when length(list) >= 0 do
+  defp storage!(list, shape, type, device) when is_list(list) do
     {{stored, size}, count} = {to_stored(type), Enum.product(shape)}
     numbers = if is_list(List.first(list)), do: List.flatten(list), else: list
 

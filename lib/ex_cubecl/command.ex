@@ -92,7 +92,7 @@ defmodule ExCubecl.Command do
 
   defp params!(params) when params == %{}, do: []
 
-  defp params!(params) when (is_map(params) and not is_struct(params)) or length(params) >= 0 do
+  defp params!(params) when (is_map(params) and not is_struct(params)) or is_list(params) do
     Enum.map(params, fn
       {name, word} when is_atom(word) or is_binary(word) -> {name, word}
       {name, numbers} -> {name, flatten(numbers)}
@@ -103,6 +103,6 @@ defmodule ExCubecl.Command do
   defp params!(other), do: expected!("parameters as a map or keyword list", other)
 
   defp flatten(tuple) when is_tuple(tuple), do: flatten(Tuple.to_list(tuple))
-  defp flatten(list) when length(list) >= 0, do: Enum.flat_map(list, &flatten/1)
+  defp flatten(list) when is_list(list), do: Enum.flat_map(list, &flatten/1)
   defp flatten(number), do: [number]
 end

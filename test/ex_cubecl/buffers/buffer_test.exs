@@ -59,7 +59,7 @@ defmodule ExCubecl.BufferTest do
           {[[256], [1], :u8], "an integer from 0 to 255 for u8, got 256"},
           {[<<4>>, [1], :u2], "an integer from 0 to 3"},
           {[["one"], [1], :f32], "a number"},
-          {[[1 | 2], [1], :f32], "a list or a binary"},
+          {[:one, [1], :f32], "a list or a binary"},
           {[[1], [-1], :f32], "a shape"},
           {[[1], 1, :f32], "a shape"},
           {[[1], [1], :f128], "one of the types"},

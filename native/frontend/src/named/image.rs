@@ -1,6 +1,6 @@
 //! Images, and the named kernels that resample them or change their colours.
 //!
-//! An image is u8 or f32, and `[h, w]` or `[h, w, channels]`. It is computed in f32, on the input's scale,
+//! An image is u8 or f32, and `[h, w]` or `[h, w, channels]`. It is computed on the input's scale,
 //! as rows of `w * channels` samples, so that a few channels do not make a short inner axis.
 
 use excubecl_ir::{DType, TensorType};
@@ -97,7 +97,7 @@ pub fn nv12_to_rgb<'b>(call: &Call<'_, 'b>) -> Built<'b> {
     Size::of(call.output, "an output")?;
     let (uv_height, uv_width) = (height.div_ceil(2), width.div_ceil(2));
     let uv_shape: &[usize] = if uv.rank() == 2 { &[uv_height, 2 * uv_width] } else { &[uv_height, uv_width, 2] };
-    let uv = shaped(uv, "a UV plane", y.dtype(), uv_shape)?.reshape(&[uv_height, uv_width, 2]);
+    let uv = shaped(uv, "a UV plane", y.dtype(), uv_shape)?.reshape(&[uv_height, 2 * uv_width]);
 
     // The shares of red and blue in luma, from each standard.
     let matrices = [("bt601", (0.299, 0.114)), ("bt709", (0.2126, 0.0722)), ("bt2020", (0.2627, 0.0593))];
@@ -107,16 +107,13 @@ pub fn nv12_to_rgb<'b>(call: &Call<'_, 'b>) -> Built<'b> {
     let (red_from_v, blue_from_u) = (2.0 * (1.0 - red) * chroma_gain, 2.0 * (1.0 - blue) * chroma_gain);
     let green = 1.0 - red - blue;
 
-    let [u, v] = [0, 1].map(|part| {
-        let repeated = uv.slice_axis(2, part, 1).broadcast_axes(&[uv_height, 2, uv_width, 2], &[0, 2, 3]);
-        repeated.reshape(&[2 * uv_height, 2 * uv_width]).slice(&[0, 0], &[height, width], &[1, 1]).cast(DType::F32)
-            - 128.0
-    });
+    // Chroma is widened first, so that each row of it is dense, and then serves two rows of luma.
+    let [u, v] = [0, 1].map(|part| pick(uv, 1, 1, (0..width).map(|x| x / 2 * 2 + part)).cast(DType::F32) - 128.0);
+    let chroma = [v * red_from_v, u * (-blue_from_u * blue / green) - v * (red_from_v * red / green), u * blue_from_u];
     let luma = (y.reshape(&[height, width]).cast(DType::F32) - black) * luma_gain;
-    let colours = [
-        luma + v * red_from_v,
-        luma - u * (blue_from_u * blue / green) - v * (red_from_v * red / green),
-        luma + u * blue_from_u,
-    ];
+    let colours = chroma.map(|rows| {
+        let doubled = rows.broadcast_axes(&[uv_height, 2, width], &[0, 2]).reshape(&[2 * uv_height, width]);
+        luma + doubled.slice_axis(0, 0, height)
+    });
     Ok(y.builder().stack(&colours.map(|colour| call.quantize(colour)), 2))
 }

@@ -3,7 +3,7 @@
 //! Neighbours are shifted views of the image, which fuse into one pass. Only the borders, where edges are
 //! replicated, are computed from padded copies.
 
-use excubecl_ir::{DType, Layout, Unary};
+use excubecl_ir::{Binary, DType, Layout, Unary};
 
 use super::image::{Size, pick};
 use super::{Built, Call, Parameter};
@@ -11,6 +11,9 @@ use crate::Tensor;
 
 /// Each tap is a few nodes of the graph.
 const MAX_BLUR_SIZE: usize = 255;
+/// OpenCV's weights for each radius, from the edge to the centre.
+const SMALL_GAUSSIANS: [&[f64]; 5] =
+    [&[1.0], &[1.0, 2.0], &[1.0, 4.0, 6.0], &[2.0, 7.0, 14.0, 18.0], &[4.0, 13.0, 30.0, 51.0, 60.0]];
 
 /// Rows of samples, seen from each pixel that has all its neighbours.
 #[derive(Clone, Copy)]
@@ -22,11 +25,11 @@ struct Patch<'b> {
 }
 
 impl<'b> Patch<'b> {
-    /// The neighbour this far down and to the right of the top left one, in f32.
-    fn at(self, down: usize, right: usize) -> Tensor<'b> {
+    /// The neighbour this far down and to the right of the top left one.
+    fn at(self, down: usize, right: usize, dtype: DType) -> Tensor<'b> {
         let shape = self.rows.shape();
         let lengths = [shape[0] - self.margin[0], shape[1] - self.margin[1] * self.channels];
-        self.rows.slice(&[down, right * self.channels], &lengths, &[1, 1]).cast(DType::F32)
+        self.rows.slice(&[down, right * self.channels], &lengths, &[1, 1]).cast(dtype)
     }
 }
 
@@ -79,9 +82,7 @@ fn apply<'b>(call: &Call<'_, 'b>, radius: usize, stencil: impl Fn(Patch<'b>) -> 
 
 /// The weights from the edge to the centre, in any scale. Without a sigma they are OpenCV's.
 fn gaussian(radius: usize, sigma: Option<f64>) -> Vec<f64> {
-    const SMALL: [&[f64]; 5] =
-        [&[1.0], &[1.0, 2.0], &[1.0, 4.0, 6.0], &[2.0, 7.0, 14.0, 18.0], &[4.0, 13.0, 30.0, 51.0, 60.0]];
-    if let (None, Some(weights)) = (sigma, SMALL.get(radius)) {
+    if let (None, Some(weights)) = (sigma, SMALL_GAUSSIANS.get(radius)) {
         return weights.to_vec();
     }
     let sigma = sigma.unwrap_or(0.3 * radius as f64 + 0.5);
@@ -91,11 +92,12 @@ fn gaussian(radius: usize, sigma: Option<f64>) -> Vec<f64> {
 /// The weighted sum of `tap(0)` to `tap(2 * radius)`, with weights from the edge to the centre.
 fn symmetric<'b>(weights: &[f64], tap: impl Fn(usize) -> Tensor<'b>) -> Tensor<'b> {
     let radius = weights.len() - 1;
-    let terms = weights.iter().enumerate().map(|(at, &weight)| {
-        let taps = if at == radius { tap(at) } else { tap(at) + tap(2 * radius - at) };
-        if weight == 1.0 { taps } else { taps * weight }
-    });
-    terms.reduce(|sum, term| sum + term).expect("there is a centre")
+    // From the centre out, each term joins the sum so far, which an interpreter keeps in registers.
+    let terms = weights[..radius].iter().enumerate().rev();
+    terms.fold(tap(radius) * weights[radius], |sum, (at, &weight)| match weight {
+        1.0 => sum + tap(at) + tap(2 * radius - at),
+        _ => sum + (tap(at) + tap(2 * radius - at)) * weight,
+    })
 }
 
 pub fn gaussian_blur<'b>(call: &Call<'_, 'b>) -> Built<'b> {
@@ -104,23 +106,34 @@ pub fn gaussian_blur<'b>(call: &Call<'_, 'b>) -> Built<'b> {
     let sigma = call.parameters.get("sigma", "positive", |value| value.number().filter(|&sigma| sigma > 0.0))?;
     let radius = size.map_or(1, |size| size as usize / 2);
     let weights = &gaussian(radius, sigma);
-    let scale = (2.0 * weights.iter().sum::<f64>() - weights[radius]).powi(-2);
+    let total = (2.0 * weights.iter().sum::<f64>() - weights[radius]).powi(2);
+    // Whole weights add up to a power of two, so bytes need no floats, which are slower to get to and from.
+    let is_whole = sigma.is_none() && radius < SMALL_GAUSSIANS.len();
+    let is_bytes = call.inputs[0].dtype() == DType::U8;
+    let dtype = if is_whole && is_bytes && call.output.dtype == DType::U8 { DType::S32 } else { DType::F32 };
     apply(call, radius, |patch| {
-        // Nine taps cost less than a second pass over memory. Twenty-five cost more.
-        if radius <= 1 {
-            return symmetric(weights, |right| symmetric(weights, |down| patch.at(down, right))) * scale;
+        // Nine taps of f32 cost less than a second pass over memory. More taps, or ones to widen, cost more.
+        let sum = if radius <= 1 && !is_bytes {
+            symmetric(weights, |right| symmetric(weights, |down| patch.at(down, right, dtype)))
+        } else {
+            let rows = symmetric(weights, |down| Patch { margin: [2 * radius, 0], ..patch }.at(down, 0, dtype));
+            symmetric(weights, |right| Patch { rows, margin: [0, 2 * radius], ..patch }.at(0, right, dtype))
+        };
+        match dtype {
+            DType::S32 => (sum + total / 2.0).binary(Binary::RightShift, f64::from((total as u32).ilog2())),
+            _ => sum * total.recip(),
         }
-        let columns = symmetric(weights, |down| Patch { margin: [2 * radius, 0], ..patch }.at(down, 0));
-        symmetric(weights, |right| Patch { rows: columns, margin: [0, 2 * radius], ..patch }.at(0, right)) * scale
     })
 }
 
 pub fn sobel<'b>(call: &Call<'_, 'b>) -> Built<'b> {
+    let dtype = if call.inputs[0].dtype() == DType::U8 { DType::S32 } else { DType::F32 };
     apply(call, 1, |patch| {
+        let at = |down, right| patch.at(down, right, dtype);
         // Each diagonal's difference is in both gradients.
-        let (falling, rising) = (patch.at(2, 2) - patch.at(0, 0), patch.at(0, 2) - patch.at(2, 0));
-        let across = (patch.at(1, 2) - patch.at(1, 0)) * 2.0 + falling + rising;
-        let down = (patch.at(2, 1) - patch.at(0, 1)) * 2.0 + falling - rising;
-        (across * across + down * down).unary(Unary::Sqrt)
+        let (falling, rising) = (at(2, 2) - at(0, 0), at(0, 2) - at(2, 0));
+        let across = (at(1, 2) - at(1, 0)) * 2.0 + falling + rising;
+        let down = (at(2, 1) - at(0, 1)) * 2.0 + falling - rising;
+        (across * across + down * down).cast(DType::F32).unary(Unary::Sqrt)
     })
 }
