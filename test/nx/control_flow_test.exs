@@ -96,18 +96,35 @@ defmodule ExCubecl.ControlFlowTest do
 
   describe "reduce with a function" do
     defn larger_magnitude(a, b), do: if(Nx.abs(a) > Nx.abs(b), do: a, else: b)
+    defn squares(a, b), do: b + a * a
+    defn compounded(a, b), do: b + a * b
     defn weighted(a, b), do: Nx.dot(Nx.stack([a, b]), Nx.tensor([1.0, 0.5]))
     defn halved_sum(a, b), do: halve_below_one(a + b)
 
     test "takes any body, on any axes" do
-      for body <- [&Nx.add/2, &Nx.min/2, &larger_magnitude/2, &weighted/2, &halved_sum/2],
+      for body <- [
+            &Nx.add/2,
+            &Nx.min/2,
+            &squares/2,
+            &compounded/2,
+            &larger_magnitude/2,
+            &weighted/2,
+            &halved_sum/2
+          ],
           opts <- [[], [axes: [1]], [axes: [0, 2], keep_axes: true]] do
         assert_like_nx(&Nx.reduce(&1, &2, opts, body), [noise({3, 4, 2}), Nx.tensor(0.25)])
       end
     end
 
-    test "is one kernel when the body is a plain reduction" do
-      sum = &Nx.reduce(&1, 1.0, [axes: [1]], fn a, b -> Nx.add(a, b) end)
+    test "takes long axes in order" do
+      decay = fn x, mean -> Nx.add(Nx.multiply(mean, 0.9), x) end
+
+      for length <- [15, 16, 17, 100],
+          do: assert_like_nx(&Nx.reduce(&1, 1.0, [axes: [1]], decay), [noise({3, length})])
+    end
+
+    test "is one kernel when the body only sums a term of each element" do
+      sum = &Nx.reduce(&1, 1.0, [axes: [1]], fn a, b -> squares(a, b) end)
       assert [_] = ExCubecl.explain(sum, [Nx.template({64, 1000}, :f32)]).kernels
     end
   end

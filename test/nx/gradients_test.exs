@@ -52,7 +52,12 @@ defmodule ExCubecl.GradientsTest do
 
   test "conv: every alignment of a dilated input with the kernel" do
     for dilation <- [2, 3], taps <- [1, 2, 5], low <- [-1, 0, 1, 4], high <- [-1, 2] do
-      opts = [input_dilation: [dilation, 2], padding: [{low, high}, {1, 0}], feature_group_size: 2]
+      opts = [
+        input_dilation: [dilation, 2],
+        padding: [{low, high}, {1, 0}],
+        feature_group_size: 2
+      ]
+
       assert_like_nx(&Nx.conv(&1, &2, opts), [noise({2, 2, 4, 3}), noise({4, 1, taps, 3})])
     end
   end
@@ -64,8 +69,14 @@ defmodule ExCubecl.GradientsTest do
 
   test "pooling" do
     for pool <- [&Nx.window_max/3, &Nx.window_min/3, &Nx.window_mean/3],
-        strides <- [[1, 2, 2, 1], [1, 1, 3, 1]],
-        do: assert_gradients(&pool.(&1, {1, 3, 2, 1}, strides: strides), [{2, 7, 6, 3}])
+        {window, strides} <- [
+          {{1, 3, 2, 1}, [1, 2, 2, 1]},
+          {{1, 3, 2, 1}, [1, 1, 3, 1]},
+          {{1, 3, 2, 1}, [1, 3, 2, 1]},
+          {{1, 5, 6, 1}, [1, 1, 1, 1]},
+          {{1, 7, 4, 1}, [1, 7, 4, 1]}
+        ],
+        do: assert_gradients(&pool.(&1, window, strides: strides), [{2, 7, 6, 3}])
   end
 
   defn softmax(x) do

@@ -11,6 +11,7 @@ mod ops;
 mod placement;
 mod reduction;
 mod value;
+mod window;
 
 use std::cell::{Cell, OnceCell, RefCell};
 
@@ -25,7 +26,8 @@ use value::Value;
 /// The largest tensor that a trace may name: 512 GiB.
 pub const MAX_TENSOR_BYTES: usize = 1 << 39;
 
-/// How many times over a trace may be lowered, as branches repeat the loops and callbacks that they share.
+/// How many times over a trace may be lowered, as folds repeat their bodies, and branches the loops and
+/// callbacks that they share.
 const MAX_REPEATS: usize = 64;
 
 /// The function that a trace stands for. The error names the op at fault, with its types and shapes.

@@ -1,14 +1,18 @@
 //! Parameters, loops, branches, callbacks, and folds with a traced function.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
-use excubecl_ir::{Binary, Callback, DType, Reduction, TensorType};
+use excubecl_ir::{Callback, DType, Reduction, TensorType};
 
 use super::placement::RegionId;
 use super::value::Value;
-use super::{Lowering, elementwise, reduction};
+use super::{Lowering, elementwise, reduction, window};
 use crate::Tensor;
 use crate::trace::{TraceOp, ValueId};
+
+/// An elementwise fold takes this many elements in one kernel, so a window of 3 x 3 needs no loop.
+const STEPS_PER_TRIP: usize = 16;
 
 /// What one lowering of the function, or of a loop's or fold's body, shares with its branches.
 pub struct Frame<'b> {
@@ -90,7 +94,7 @@ impl<'b> Lowering<'b> {
                 self.fold(a.convert(ty), initial.convert(ty), axes, (region, *result), ty).into_iter().collect()
             }
             (TraceOp::WindowFold(axes, result), &[a, initial], [ty]) => {
-                let (windows, inside) = reduction::windows(a.convert(ty), initial.convert(ty), axes);
+                let (windows, inside) = window::windows(a.convert(ty), initial.convert(ty), axes);
                 self.fold(windows, initial.convert(ty), &inside, (region, *result), ty).into_iter().collect()
             }
             _ => return None,
@@ -193,41 +197,55 @@ impl<'b> Lowering<'b> {
         if a.re.is_empty() {
             return Some(initial.broadcast(&ty.shape));
         }
-        if let Some(reduction) = self.as_reduction(result, ty) {
-            let reduced = reduction::reduce(reduction, a, axes)?.reshape(&ty.shape);
-            return elementwise::binary(reduction.binary(), reduced, initial);
+        let is_batched = self.is_batchable(region);
+        if let Some(reduction) = self.as_reduction(result, ty).filter(|_| is_batched) {
+            let identity = self.builder.constant(reduction.identity(ty.dtype), ty.dtype, &[]);
+            let terms = self.first(&self.region(region, &[result], &Frame::new(vec![a, identity.into()], true)));
+            let reduced = reduction::reduce(reduction, terms.convert(ty).broadcast(&a.shape()), axes)?;
+            return elementwise::binary(reduction.binary(), reduced.reshape(&ty.shape), initial);
         }
         let (rows, [len, width]) = reduction::as_rows(a, axes)?;
-        let is_batched = self.is_batchable(region);
-        let fold_from = |column: Tensor<'b>, shape: &[usize]| {
-            let lengths = [1, shape.iter().product()];
-            self.count_up(len, initial.broadcast(shape), |row, accumulator| {
-                let elements = rows.map(|part| part.dynamic_slice(&[row, column], &lengths, &[1, 1])).reshape(shape);
-                let frame = Frame::new(vec![elements, accumulator], is_batched);
-                self.first(&self.region(region, &[result], &frame)).convert(ty).broadcast(shape)
-            })
+        let step = |accumulator: Value<'b>, elements: Value<'b>| {
+            let shape = accumulator.shape();
+            let frame = Frame::new(vec![elements.reshape(&shape), accumulator], is_batched);
+            self.first(&self.region(region, &[result], &frame)).convert(ty).broadcast(&shape)
+        };
+        let block = |row: Tensor<'b>, column, lengths: [usize; 2]| {
+            rows.map(|part| part.dynamic_slice(&[row, column], &lengths, &[1, 1]))
         };
         let folded = if is_batched {
-            fold_from(self.builder.full(0.0, DType::S32, &[]), &[width])
+            let steps = |accumulator, block: Value<'b>, rows: Range<usize>| {
+                rows.map(|row| block.map(|part| part.slice_axis(0, row, 1))).fold(accumulator, step)
+            };
+            let (trips, mut accumulator) = (len / STEPS_PER_TRIP, initial.broadcast(&[width]));
+            if trips > 0 {
+                accumulator = self.count_up(trips, accumulator, |trip, accumulator| {
+                    let row = trip.cast(reduction::index_type(len)) * STEPS_PER_TRIP as f64;
+                    steps(accumulator, block(row, row.full_like(0.0), [STEPS_PER_TRIP, width]), 0..STEPS_PER_TRIP)
+                });
+            }
+            steps(accumulator, rows, trips * STEPS_PER_TRIP..len)
         } else {
             self.count_up(width, initial.broadcast(&[width]), |column, results| {
-                let result = fold_from(column, &[]).reshape(&[1]);
-                Value::map_all(&[results, result], |parts| parts[0].place(&[column], parts[1]))
+                let result = self.count_up(len, initial, |row, so_far| step(so_far, block(row, column, [1, 1])));
+                Value::map_all(&[results, result.reshape(&[1])], |parts| parts[0].place(&[column], parts[1]))
             })
         };
         Some(folded.reshape(&ty.shape))
     }
 
-    /// The reduction that a fold's body is, if it only combines its two parameters.
+    /// The reduction that a fold is, if its body only combines the accumulator with a term of the element.
     fn as_reduction(&self, result: ValueId, ty: &TensorType) -> Option<Reduction> {
-        let producer = |value: &ValueId| &self.trace.nodes[self.placement.producers[*value]];
-        let node = producer(&result);
-        let op: Binary =
-            match (&node.op, &node.operands.iter().map(|value| &producer(value).op).collect::<Vec<_>>()[..]) {
-                (TraceOp::Binary(op), [TraceOp::Parameter(a), TraceOp::Parameter(b)]) if a != b => *op,
-                _ => return None,
-            };
-        Reduction::ALL.iter().copied().find(|reduction| reduction.binary() == op && node.results[0].dtype == ty.dtype)
+        let (nodes, producers) = (&self.trace.nodes, &self.placement.producers);
+        let last = &nodes[producers[result]];
+        let accumulator =
+            *last.operands.iter().find(|&&value| matches!(nodes[producers[value]].op, TraceOp::Parameter(1)))?;
+        let since = &nodes[producers[accumulator]..=producers[result]];
+        let reads = since.iter().flat_map(|node| node.operands.iter().chain(node.op.bodies().flatten()));
+        let is_read_once = reads.filter(|&&value| value == accumulator).count() == 1;
+        let TraceOp::Binary(op) = last.op else { return None };
+        let keeps_type = (last.results[0].dtype, last.results[0].complex) == (ty.dtype, ty.complex);
+        Reduction::ALL.iter().copied().find(|reduction| reduction.binary() == op && is_read_once && keeps_type)
     }
 
     /// Whether a region only does elementwise work on scalars.

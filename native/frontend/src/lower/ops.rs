@@ -3,7 +3,7 @@
 use excubecl_ir::{DType, Dims, Reduction, TensorType};
 
 use super::value::Value;
-use super::{fourier, linear_algebra, reduction};
+use super::{fourier, linear_algebra, reduction, window};
 use crate::trace::{ConvAxis, TraceOp};
 use crate::{Builder, Conv, DotAxes, Padding, Tensor};
 
@@ -72,14 +72,10 @@ fn single<'b>(builder: &'b Builder, op: &TraceOp, operands: &[Value<'b>], ty: &T
         (TraceOp::ArgExtreme(extreme, axis, last), &[a]) => {
             reduction::arg_extreme(*extreme, a.real()?, *axis, *last)?.into()
         }
-        (TraceOp::Window(reduction, axes), &[a]) => {
-            let fill = builder.constant(reduction.identity(ty.dtype), ty.dtype, &[]);
-            let (windows, inside) = reduction::windows(a.cast(ty.dtype), fill.into(), axes);
-            reduction::reduce(*reduction, windows, &inside)?
-        }
+        (TraceOp::Window(reduction, axes), &[a]) => window::reduce(*reduction, a.cast(ty.dtype), axes)?,
         (TraceOp::WindowScatter(extreme, axes), &[a, source, initial]) => {
-            let target = initial.real()?.cast(ty.dtype).broadcast(&ty.shape);
-            reduction::window_scatter(*extreme, a.real()?, source.real()?.cast(ty.dtype), target, axes).into()
+            let [source, initial] = [source.real()?, initial.real()?].map(|operand| operand.cast(ty.dtype));
+            window::scatter(*extreme, a.real()?, source, initial, axes)?.into()
         }
         (TraceOp::Cumulative(reduction, axis, reverse), &[a]) => reduction::scan(*reduction, a, *axis, *reverse)?,
         (TraceOp::Sort(axis, descending) | TraceOp::Argsort(axis, descending), &[a]) => {

@@ -1,11 +1,10 @@
-//! Ops that look along axes: reductions, windows, scans and sorts.
+//! Ops that look along axes: reductions, scans and sorts.
 
 use excubecl_ir::{Axis, Binary, DType, Dims, Reduction, Routine, SortOutput};
 
 use super::elementwise::{binary, is_nan};
 use super::value::Value;
-use crate::trace::WindowAxis;
-use crate::{Padding, Tensor, Window};
+use crate::Tensor;
 
 pub fn reduce<'b>(reduction: Reduction, a: Value<'b>, axes: &[usize]) -> Option<Value<'b>> {
     match (a.is_complex(), reduction) {
@@ -42,7 +41,7 @@ pub fn index_type(len: usize) -> DType {
 
 /// A narrow float, rounded and widened. Otherwise one kernel might see it unrounded and another rounded,
 /// and no element would equal the extreme.
-fn settled(a: Tensor) -> Tensor {
+pub fn settled(a: Tensor) -> Tensor {
     let (dtype, wide) = (a.dtype(), a.dtype().lane().dtype());
     if dtype.is_float() { a.cast(wide).cast(dtype).cast(wide) } else { a }
 }
@@ -62,36 +61,6 @@ pub fn arg_extreme(extreme: Reduction, a: Tensor, axis: Option<usize>, last: boo
     let worst = (2 * len - 1) as f64;
     let rank = is_nan(a).select(positions, is_extreme.select(worst - positions, worst)).reduce(Reduction::Min, &[axis]);
     Some(rank.min(worst - rank))
-}
-
-/// Every window of the padded value, and the axes that run inside a window.
-pub fn windows<'b>(a: Value<'b>, fill: Value<'b>, axes: &[WindowAxis]) -> (Value<'b>, Dims) {
-    let split = |&(size, stride, dilation, low, high): &WindowAxis| {
-        (Window { size, stride, dilation }, Padding { low, high, interior: 0 })
-    };
-    let (windows, padding): (Vec<_>, Vec<_>) = axes.iter().map(split).unzip();
-    let windows = Value::map_all(&[a, fill], |parts| parts[0].pad(parts[1], &padding).windows(&windows));
-    (windows, (axes.len()..2 * axes.len()).collect())
-}
-
-/// Adds each element of `source` to `target` where its window of `a` is extreme. The last tie wins, and
-/// padding never does.
-pub fn window_scatter<'b>(
-    extreme: Reduction,
-    a: Tensor<'b>,
-    source: Tensor<'b>,
-    target: Tensor<'b>,
-    axes: &[WindowAxis],
-) -> Tensor<'b> {
-    let (builder, a) = (a.builder(), settled(a));
-    let fill = builder.constant(extreme.identity(a.dtype()), a.dtype(), &[]);
-    let (elements, inside) = windows(a.into(), fill.into(), axes);
-    let index = index_type(a.len());
-    let (positions, _) =
-        windows(builder.iota(index, &a.shape(), None).into(), builder.full(-1.0, index, &[]).into(), axes);
-    let is_chosen = elements.re.equal(elements.re.reduce_keeping(extreme, &inside)) | is_nan(elements.re);
-    let chosen = is_chosen.select(positions.re, -1.0).reduce(Reduction::Max, &inside);
-    target.reshape(&[target.len()]).scatter(chosen, source, &[0], true)
 }
 
 /// A scalar has one axis of one element.
