@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use excubecl_host::{Context, Input, OutOfMemory, Output};
+use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 use excubecl_ir::{Access, Fused, Instruction, Type};
 
 use crate::Signature;
@@ -33,6 +33,7 @@ pub struct Block {
 /// An epilogue with its operands, and one thread's scratch memory.
 pub struct Epilogue<'a> {
     machine: Machine<'a>,
+    _scratch: Scratch,
     /// Bytes in an element of the product.
     size: usize,
 }
@@ -68,8 +69,10 @@ impl EpiloguePlan {
     ) -> Result<Epilogue<'a>, OutOfMemory> {
         self.signature.check(inputs, outputs);
         let size = self.plan.nodes.iter().find(|node| matches!(node.op, Op::Product)).map_or(0, |node| node.size);
-        // SAFETY: the operands have just been checked.
-        Ok(Epilogue { machine: unsafe { Machine::new(&self.plan, context.level, inputs, outputs)? }, size })
+        let scratch = Scratch::new(self.plan.scratch.size)?;
+        // SAFETY: the operands have just been checked, and the scratch memory stays with the machine.
+        let machine = unsafe { Machine::new(&self.plan, context.level, inputs, outputs, &scratch) };
+        Ok(Epilogue { machine, _scratch: scratch, size })
     }
 }
 

@@ -6,10 +6,11 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
 use crate::math::{self, Float, Pack, Real, each};
+use crate::registers::{is_sse2, separately};
 use crate::scalar::{Number, with_lane};
 
 /// Functions take this many vectors at a time. More would not fit AVX2's sixteen registers.
-const PACK: usize = 4;
+pub const PACK: usize = 4;
 /// The bytes in a pack of the widest vectors.
 pub const PACK_BYTES: usize = PACK * 64;
 
@@ -21,11 +22,11 @@ pub enum Function {
 
 /// Three runs that do not overlap, each with room for `len` elements rounded up to a pack.
 #[derive(Clone, Copy)]
-pub struct Arguments {
-    pub x: *const u8,
-    pub y: *const u8,
-    pub result: *mut u8,
-    pub len: usize,
+struct Arguments {
+    x: *const u8,
+    y: *const u8,
+    result: *mut u8,
+    len: usize,
 }
 
 impl Function {
@@ -44,29 +45,30 @@ impl Function {
         (runs[0][0], runs[1][0]) = (x, y);
         let [x, y, result] = runs.each_mut().map(|run| run.as_mut_ptr().cast::<u8>());
         // SAFETY: each run is a whole pack.
-        dispatch!(level, simd => unsafe { self.call(simd, &Arguments { x, y, result, len: 1 }) });
+        dispatch!(level, simd => unsafe { self.call(simd, x, y, result, 1) });
         runs[2][0]
     }
 
     /// # Safety
-    /// The arguments are as [`Arguments`] says.
+    /// The arguments are as [`Arguments`] says. They come one by one so that they travel in registers.
     #[inline(never)]
-    pub unsafe fn call<S: Simd>(self, simd: S, arguments: &Arguments) {
+    pub unsafe fn call<S: Simd>(self, simd: S, x: *const u8, y: *const u8, result: *mut u8, len: usize) {
+        let arguments = Arguments { x, y, result, len };
         let (Function::Unary(_, lane) | Function::Binary(_, lane)) = self;
         // Without a fused multiply-add the formulas are long, and one vector at a time keeps them small.
-        let is_sse2 = cfg!(target_arch = "x86_64") && size_of::<S::f32s>() == 16;
+        let is_sse2 = const { is_sse2::<S>() };
         // SAFETY: the caller vouches for the arguments.
         unsafe {
             match (self, lane) {
-                (Function::Binary(Binary::Pow, _), Lane::F32) => single_pow(simd, *arguments),
-                (_, Lane::F32) if is_sse2 => self.call_float::<S, S::f32s, 1>(simd, *arguments),
-                (_, Lane::F64) if is_sse2 => self.call_float::<S, S::f64s, 1>(simd, *arguments),
-                (_, Lane::F32) => self.call_float::<S, S::f32s, PACK>(simd, *arguments),
-                (_, Lane::F64) => self.call_float::<S, S::f64s, PACK>(simd, *arguments),
+                (Function::Binary(Binary::Pow, _), Lane::F32) => single_pow(simd, arguments),
+                (_, Lane::F32) if is_sse2 => self.call_float::<S, S::f32s, 1>(simd, arguments),
+                (_, Lane::F64) if is_sse2 => self.call_float::<S, S::f64s, 1>(simd, arguments),
+                (_, Lane::F32) => self.call_float::<S, S::f32s, PACK>(simd, arguments),
+                (_, Lane::F64) => self.call_float::<S, S::f64s, PACK>(simd, arguments),
                 (Function::Binary(op @ (Binary::Divide | Binary::Remainder), _), Lane::S32 | Lane::U32) => {
-                    divide(simd, op, lane, *arguments)
+                    divide(simd, op, lane, arguments)
                 }
-                _ => with_lane!(lane, T => self.call_integer::<S, T>(simd, *arguments)),
+                _ => with_lane!(lane, T => self.call_integer::<S, T>(simd, arguments)),
             }
         }
     }
@@ -81,15 +83,14 @@ impl Function {
         let (x, y, result) = (x.cast::<Pack<S, V, K>>(), y.cast::<Pack<S, V, K>>(), result.cast::<Pack<S, V, K>>());
         macro_rules! packs {
             ($coverage:ident $function:ident($($operand:ident),*)) => {
-                separately(simd, #[inline(always)] || {
-                    let mut is_complete = true;
+                separately(simd, #[inline(always)] move || { let mut is_complete = true;
                     for at in 0..len.div_ceil(K * V::LEN) {
                         let value = math::$function($($operand.add(at).read_unaligned()),*);
                         result.add(at).write_unaligned(value);
                         is_complete &= packs!($coverage value);
                     }
                     if !is_complete {
-                        self.one_by_one::<V::Element>(arguments, true);
+                        self.one_by_one::<V::Element>(Arguments { x: x.cast(), y: y.cast(), result: result.cast(), len }, true);
                     }
                 })
             };
@@ -170,12 +171,6 @@ impl Arguments {
             unsafe { *self.result.cast::<T>().add(at) = op(*self.x.cast::<T>().add(at), *self.y.cast::<T>().add(at)) }
         }
     }
-}
-
-/// Compiles `work` as a function of its own, so that it has the registers to itself.
-#[inline(never)]
-pub fn separately<S: Simd, R>(simd: S, work: impl FnOnce() -> R) -> R {
-    simd.vectorize(work)
 }
 
 unsafe fn single_pow<S: Simd>(simd: S, Arguments { x, y, result, len }: Arguments) {

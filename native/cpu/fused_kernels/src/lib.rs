@@ -9,6 +9,7 @@ mod execute;
 mod function;
 mod math;
 mod plan;
+mod registers;
 mod scalar;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};

@@ -14,24 +14,27 @@ const MAX_KEPT_BYTES: usize = 1 << 20;
 const MIN_BYTES: usize = 32 << 10;
 
 thread_local! {
-    static KEPT: RefCell<Vec<Block>> = const { RefCell::new(Vec::new()) };
+    #[allow(clippy::vec_box, reason = "a tiny kernel notices the moves of a whole block")]
+    static KEPT: RefCell<Vec<Box<Block>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Bytes on a 64-byte boundary, holding whatever an earlier user left. A thread may have several at once.
 pub struct Scratch {
-    block: ManuallyDrop<Block>,
+    block: ManuallyDrop<Box<Block>>,
     len: usize,
 }
 
 impl Scratch {
     #[inline]
     pub fn new(len: usize) -> Result<Scratch, OutOfMemory> {
-        let kept =
-            KEPT.with_borrow_mut(|kept| Some(kept.remove(kept.iter().rposition(|block| block.capacity >= len)?)));
+        let kept = KEPT.with_borrow_mut(|kept| {
+            let newest = kept.pop_if(|block| block.capacity >= len);
+            newest.or_else(|| Some(kept.remove(kept.iter().rposition(|block| block.capacity >= len)?)))
+        });
         let block = match kept {
             Some(block) => block,
-            None if len <= MAX_KEPT_BYTES => lasting(|| Block::take(len.max(MIN_BYTES)))?,
-            None => Block::take(len)?,
+            None if len <= MAX_KEPT_BYTES => lasting(|| Block::take(len.max(MIN_BYTES)).map(Box::new))?,
+            None => Box::new(Block::take(len)?),
         };
         Ok(Scratch { block: ManuallyDrop::new(block), len })
     }

@@ -42,7 +42,7 @@ impl Emitter<'_> {
     }
 
     fn drafts(&self) -> Vec<Draft> {
-        let mut drafts = Vec::with_capacity(self.ids.len() + 2);
+        let mut drafts: Vec<Draft> = Vec::with_capacity(self.ids.len() + 2);
         let (mut id, mut held) = (self.ids.start, None);
         while id < self.ids.end {
             let (input, draft) = self.mix(id).unwrap_or_else(|| self.draft(id, held));
@@ -51,7 +51,16 @@ impl Emitter<'_> {
             }
             held = draft.result;
             id = held.unwrap_or(id) + 1;
-            drafts.push(draft);
+            match drafts.last_mut() {
+                Some(last)
+                    if self.readers[input].len() == 1
+                        && let Some(code) = paired(last.code, draft.code) =>
+                {
+                    (last.code, last.result) = (code, draft.result);
+                    last.operands.extend(draft.operands);
+                }
+                _ => drafts.push(draft),
+            }
         }
         drafts
     }
@@ -67,7 +76,14 @@ impl Emitter<'_> {
         let code = match node.op {
             node::Op::Unary(op, lane) => unary(op, lane).unwrap_or_else(|| {
                 call = Some((Function::Unary(op, lane), false));
-                Code::CallUnary
+                match op {
+                    Unary::Exp => Code::Exp,
+                    Unary::Log => Code::Log,
+                    Unary::Tanh => Code::Tanh,
+                    Unary::Erf => Code::Erf,
+                    Unary::Sigmoid => Code::Sigmoid,
+                    _ => Code::CallUnary,
+                }
             }),
             node::Op::Binary(Binary::Multiply, lane) if lane.is_float() && operands[0] == input => {
                 operands.clear();
@@ -198,6 +214,16 @@ impl Temporaries {
 impl Op {
     fn new(code: Code, place: usize) -> Op {
         Op { opcode: code as u32 * 4, operands: [place as u32, 0, 0, 0] }
+    }
+}
+
+fn paired(first: Code, second: Code) -> Option<Code> {
+    match (first, second) {
+        (Code::Add, Code::Add) => Some(Code::AddThenAdd),
+        (Code::Add, Code::Multiply) => Some(Code::AddThenMultiply),
+        (Code::Subtract, Code::Multiply) => Some(Code::SubtractThenMultiply),
+        (Code::Multiply, Code::Multiply) => Some(Code::MultiplyThenMultiply),
+        _ => None,
     }
 }
 

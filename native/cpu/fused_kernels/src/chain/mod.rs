@@ -3,8 +3,8 @@
 //! The accumulator is a *tile* of eight vectors that stays in registers from op to op, so decoding an op
 //! costs less than doing it. A chain handles one width, 32 or 64 bits, whatever the lanes' types.
 //!
-//! A chain reads whole tiles, and so up to [`overread`] elements past the end of each row. It writes only
-//! the row.
+//! The last tile of a row overlaps the one before, so a chain never writes where it reads. A row that is
+//! shorter than its tile is read up to [`overread`] elements past its end, but only the row is written.
 
 mod emit;
 mod run;
@@ -35,7 +35,7 @@ pub struct Place {
 #[derive(Debug)]
 pub struct Chain {
     pub is_wide: bool,
-    /// Ends with [`Code::End`].
+    /// Starts with a [`Code::Load`], and ends with [`Code::End`].
     ops: Vec<Op>,
     functions: Vec<Function>,
     /// The nodes whose places it writes.
@@ -62,6 +62,13 @@ enum Code {
     CallUnary,
     /// `functions[c](x, a)`, with the arguments exchanged if `d` is not 0.
     CallBinary,
+
+    /// The commonest functions are done in the loop. They name `functions[c]` too, for SSE2.
+    Exp,
+    Log,
+    Tanh,
+    Erf,
+    Sigmoid,
 
     Abs,
     Negate,
@@ -128,6 +135,11 @@ enum Code {
     /// One round of an add-rotate-xor cipher: `d = x + c`, then `(x << a | x >> b) ^ d`.
     Mix,
 
+    /// Two common ops for the price of one jump, each rounded: `(x + a) + b`, and so on.
+    AddThenAdd,
+    AddThenMultiply,
+    SubtractThenMultiply,
+    MultiplyThenMultiply,
     /// `x a + b`
     MultiplyAdd,
     /// `x a - b`
@@ -148,16 +160,13 @@ enum Code {
     ReplaceIf,
 }
 
-/// How many elements of a row go in whole tiles. The rest fit a short one.
-#[inline(always)]
-fn tiled_len(len: usize, lanes: usize) -> usize {
-    let rest = len & (TILE * lanes - 1);
-    if rest <= SHORT_TILE * lanes { len - rest } else { len }
-}
-
-/// How many elements a chain reads past a row of `len`, with a power of two of `lanes` in a vector.
+/// How many elements a chain reads past a row of `len`, with `lanes` in a vector.
 #[inline(always)]
 pub fn overread(len: usize, lanes: usize) -> usize {
-    let vectors = if tiled_len(len, lanes) == len { TILE } else { SHORT_TILE };
-    len.wrapping_neg() & (vectors * lanes - 1)
+    (if len <= SHORT_TILE * lanes { SHORT_TILE } else { TILE } * lanes).saturating_sub(len)
+}
+
+/// Whether so much of the work on rows of `len` would be wasted that copying them together is quicker.
+pub fn wastes_tiles(len: usize, lanes: usize) -> bool {
+    len < 6 * lanes || (len > TILE * lanes && len < 10 * lanes)
 }

@@ -3,20 +3,20 @@
 //! Nothing in it may call a function while the accumulator is live, or the compiler keeps the accumulator
 //! in memory. Closures would also lose the instruction set, which is why the ops are macro arguments.
 
-use std::ops::Range;
-
 use excubecl_host::dispatch;
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
-use super::{Chain, Code, Place, SHORT_TILE, TILE, TILE_BYTES, tiled_len};
-use crate::function::{Arguments, separately};
+use super::{Chain, Code, Place, SHORT_TILE, TILE, TILE_BYTES};
+use crate::function::PACK;
+use crate::math::{self, Float, Pack};
+use crate::registers::{hold, is_sse2, separately};
 use crate::scalar::Number;
 
 /// The vector types of one width.
 trait Width<S: Simd> {
     type Mask: SimdMask<S> + Select<Self::Float> + Select<Self::Unsigned>;
-    type Float: SimdFloat<S, Mask = Self::Mask, ByteVector = S::u8s>
+    type Float: SimdFloat<S, Element: Float, Mask = Self::Mask, ByteVector = S::u8s>
         + SimdCvtFloat<Self::Signed>
         + SimdCvtFloat<Self::Unsigned>;
     type Signed: SimdInt<S, Mask = Self::Mask, ByteVector = S::u8s> + SimdCvtTruncate<Self::Float>;
@@ -69,44 +69,50 @@ impl Chain {
 impl Pass<'_> {
     #[inline(always)]
     unsafe fn split<S: Simd, W: Width<S>>(self, simd: S, columns: usize) {
-        // Processors without AVX2 are too rare to be worth a second copy of the loop.
-        let has_long_tiles = const { !cfg!(target_arch = "x86_64") || size_of::<S::u8s>() > 16 };
-        let tiled = if has_long_tiles { tiled_len(columns, W::Float::LEN) * size_of::<W>() } else { 0 };
+        let (long, short) = (size_of::<[S::u8s; TILE]>(), size_of::<[S::u8s; SHORT_TILE]>());
         let end = columns * size_of::<W>();
+        let tiled = match end % long {
+            _ if const { is_sse2::<S>() } => 0,
+            rest if rest <= short => end - rest,
+            _ => end,
+        };
         // SAFETY: the caller vouches for the places.
         unsafe {
-            if has_long_tiles && tiled > 0 {
+            if const { !is_sse2::<S>() } && tiled > 0 {
                 separately(
                     simd,
                     #[inline(always)]
-                    || self.tiles::<S, W, TILE>(simd, 0..tiled),
+                    || self.tiles::<S, W, TILE>(simd, 0, tiled),
                 );
             }
             if tiled < end {
                 separately(
                     simd,
                     #[inline(always)]
-                    || self.tiles::<S, W, SHORT_TILE>(simd, tiled..end),
+                    || self.tiles::<S, W, SHORT_TILE>(simd, tiled, end),
                 );
             }
         }
     }
 
+    /// Covers the bytes from `start` to `end` of each row.
     #[inline(always)]
-    unsafe fn tiles<S: Simd, W: Width<S>, const N: usize>(self, simd: S, bytes: Range<usize>) {
+    unsafe fn tiles<S: Simd, W: Width<S>, const N: usize>(self, simd: S, start: usize, end: usize) {
+        let step = size_of::<[S::u8s; N]>();
+        let (last, len) = (end.saturating_sub(step), end.min(step) / size_of::<W>());
         for row in 0..self.rows as isize {
-            let mut column = bytes.start;
-            while column < bytes.end {
+            let mut column = start;
+            while column < end {
                 // SAFETY: the caller vouches for the places.
-                unsafe { self.tile::<S, W, N>(simd, row, column, bytes.end) };
-                column += size_of::<[S::u8s; N]>();
+                unsafe { self.tile::<S, W, N>(simd, row, column.min(last), len) };
+                column += step;
             }
         }
     }
 
-    /// Runs the ops on the tile that starts `column` bytes into a row of `end` bytes.
+    /// Runs the ops on the tile that starts `column` bytes into a row, and has `len` elements inside it.
     #[inline(always)]
-    unsafe fn tile<S: Simd, W: Width<S>, const N: usize>(self, simd: S, row: isize, column: usize, end: usize) {
+    unsafe fn tile<S: Simd, W: Width<S>, const N: usize>(self, simd: S, row: isize, column: usize, len: usize) {
         type Word<S, W> = <<W as Width<S>>::Unsigned as SimdBase<S>>::Element;
         let zero = W::Unsigned::splat(simd, false.into());
         let one = W::Unsigned::splat(simd, true.into());
@@ -158,10 +164,44 @@ impl Pass<'_> {
             ($x:expr, $y:expr) => {{
                 store!(self.buffer);
                 let result = self.buffer.add(2 * TILE_BYTES);
-                let len = ((end - column) / size_of::<W>()).min(N * W::Float::LEN);
                 let function = self.chain.functions.get_unchecked((*op).operands[2] as usize);
-                function.call(simd, &Arguments { x: $x, y: $y, result, len });
+                function.call(simd, $x, $y, result, len);
                 apply!(Unsigned, _x, a = Vectors(result.cast::<W::Unsigned>()) => a)
+            }};
+        }
+        macro_rules! function {
+            ($name:ident) => {
+                if const { is_sse2::<S>() } {
+                    call!(self.buffer, self.buffer)
+                } else if const { N < PACK } {
+                    function!($name, N, 0)
+                } else {
+                    function!($name, PACK, 0);
+                    function!($name, PACK, N - PACK)
+                }
+            };
+            ($name:ident, $count:ident, $first:expr) => {{
+                let mut pack = Pack::<S, _, $count>::new([float_zero; $count]);
+                for k in 0..$count {
+                    pack.0[k] = tile[$first + k].bitcast();
+                }
+                pack = math::$name(pack);
+                for k in 0..$count {
+                    tile[$first + k] = pack.0[k].bitcast();
+                }
+            }};
+        }
+        // A store is nearly always followed by a load or the end, and a test is quicker than a jump.
+        macro_rules! take_shortcut {
+            ($next:expr) => {{
+                let next = $next;
+                op = next;
+                if (*next).opcode == Code::End as u32 * 4 {
+                    return;
+                } else if (*next).opcode == Code::Load as u32 * 4 {
+                    apply!(Unsigned, _x, a = operand!(vector 0) => a);
+                    op = next.add(1);
+                }
             }};
         }
         macro_rules! call_binary {
@@ -231,25 +271,38 @@ impl Pass<'_> {
             };
         }
 
+        // SAFETY: as below.
+        unsafe { take_shortcut!(op) };
         loop {
             // SAFETY: `emit` makes only these opcodes and ends with `End`. The caller vouches for the places.
             unsafe {
-                hold_in_registers(&mut tile);
+                hold(&mut tile);
                 step! {
                     |x, a, b|
                     special {
                         End 0 => return,
                         Load 0 => apply!(Unsigned, _x, a = operand!(vector 0) => a),
                         Load 1 => apply!(Unsigned, _x, a = operand!(scalar 0) => a),
-                        Spill 0 => store!(address!(0)),
+                        Spill 0 => {
+                            store!(address!(0));
+                            take_shortcut!(op.add(1));
+                            continue;
+                        },
                         Store 0 => {
-                            if end - column >= size_of_val(&tile) {
+                            if len == N * W::Float::LEN {
                                 store!(address!(0));
                             } else {
                                 store!(self.buffer);
-                                copy_tail::<W::Unsigned, Word<S, W>>(self.buffer, address!(0).cast(), end - column);
+                                copy_short::<W::Unsigned, Word<S, W>>(self.buffer, address!(0).cast(), len);
                             }
+                            take_shortcut!(op.add(1));
+                            continue;
                         },
+                        Exp 0 => function!(exp),
+                        Log 0 => function!(log),
+                        Tanh 0 => function!(tanh),
+                        Erf 0 => function!(erf),
+                        Sigmoid 0 => function!(sigmoid),
                         CallUnary 0 => call!(self.buffer, self.buffer),
                         CallBinary 0 => call_binary!(operand!(vector 0)),
                         CallBinary 1 => call_binary!(operand!(scalar 0)),
@@ -300,10 +353,10 @@ impl Pass<'_> {
                         Multiply: Float => x * a,
                         Divide: Float => x / a,
                         DivideInto: Float => a / x,
-                        Min: Float => crate::math::min(x, a),
-                        MinSwapped: Float => crate::math::min(a, x),
-                        Max: Float => crate::math::max(x, a),
-                        MaxSwapped: Float => crate::math::max(a, x),
+                        Min: Float => math::min(x, a),
+                        MinSwapped: Float => math::min(a, x),
+                        Max: Float => math::max(x, a),
+                        MaxSwapped: Float => math::max(a, x),
                         Equal: Float => x.simd_eq(a).select(one, zero),
                         NotEqual: Float => x.simd_eq(a).select(zero, one),
                         Less: Float => x.simd_lt(a).select(one, zero),
@@ -333,6 +386,10 @@ impl Pass<'_> {
                         GreaterEqualUnsigned: Unsigned => a.simd_le(x).select(one, zero),
                     }
                     ternary {
+                        AddThenAdd: Float => (x + a) + b,
+                        AddThenMultiply: Float => (x + a) * b,
+                        SubtractThenMultiply: Float => (x - a) * b,
+                        MultiplyThenMultiply: Float => (x * a) * b,
                         MultiplyAdd: Float => x.mul_add(a, b),
                         MultiplySubtract: Float => x.mul_sub(a, b),
                         MultiplySubtractFrom: Float => (-x).mul_add(a, b),
@@ -346,29 +403,6 @@ impl Pass<'_> {
                 }
                 op = op.add(1);
             }
-        }
-    }
-}
-
-/// Emits nothing. Without it, AVX2's shortage of registers in a few ops puts part of the accumulator in memory
-/// for all of them, and each op takes 10 ns instead of 2.
-#[inline(always)]
-unsafe fn hold_in_registers<V, const N: usize>(_tile: &mut [V; N]) {
-    #[cfg(target_arch = "x86_64")]
-    if size_of::<V>() == 32 {
-        use std::arch::x86_64::__m256i;
-
-        #[inline]
-        #[target_feature(enable = "avx2")]
-        fn hold(mut vector: __m256i) -> __m256i {
-            // SAFETY: there is no instruction.
-            unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
-            vector
-        }
-        for vector in _tile {
-            let vector = std::ptr::from_mut(vector).cast::<__m256i>();
-            // SAFETY: only AVX2 has vectors of this size.
-            unsafe { *vector = hold(*vector) };
         }
     }
 }
@@ -393,7 +427,9 @@ impl<V: Copy> Splat<V> {
 
 /// Copies from an aligned buffer. The reads are volatile so that the loops do not become calls.
 #[inline(always)]
-unsafe fn copy_tail<Vector, Word>(buffer: *const u8, target: *mut u8, bytes: usize) {
+unsafe fn copy_short<Vector, Word>(buffer: *const u8, target: *mut u8, len: usize) {
+    // Otherwise every tile, whole or not, would pay for setting up these loops.
+    let bytes = std::hint::black_box(len) * size_of::<Word>();
     let vectors = bytes / size_of::<Vector>();
     // SAFETY: both hold `bytes` bytes, a whole number of words.
     unsafe {

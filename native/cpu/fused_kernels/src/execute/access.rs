@@ -2,11 +2,12 @@
 
 use excubecl_host::dispatch;
 
-use super::copy::{Axes, Axis, Copier, copy_run, with_piece};
+use super::copy::{Axis, Copier, copy_run, with_piece};
 use super::machine::Machine;
 use super::{uniform, vector_bytes};
 use crate::chain::{Place, overread};
 use crate::plan::node::{Domain, Id, Op, View};
+use crate::plan::space::Orientation;
 use crate::scalar::Number;
 
 /// One side of a copy.
@@ -27,60 +28,58 @@ impl Machine<'_> {
         (view.offset + shift).wrapping_add_signed(moved)
     }
 
-    /// The elements between the chunk's rows in a view, if the view can serve as a place.
+    /// The bytes between the chunk's rows in the node's view, if that can serve as a place.
     #[inline(always)]
-    fn row_stride(&self, view: &View, domain: Domain) -> Option<isize> {
-        let space = &self.plan.space;
-        let (axes, extent, strides) = (space.axes(domain), &self.extent[..], &view.strides[..]);
-        let split = if domain == Domain::Element && !space.is_flat { space.split } else { axes.start };
-        let mut expected = 1;
-        let mut row_stride = None;
-        for axis in axes.rev().filter(|&axis| extent[axis] > 1) {
-            if axis < split && row_stride.is_none() {
-                expected = *row_stride.insert(strides[axis]);
-            } else if strides[axis] != expected {
-                return None;
-            }
-            expected *= extent[axis] as isize;
-        }
-        Some(row_stride.unwrap_or(self.columns as isize))
+    fn row_stride(&self, id: Id, view: &View) -> Option<isize> {
+        let node = &self.plan.nodes[id];
+        let elements = match self.is_full {
+            true => self.plan.homes[id].full_row_stride,
+            false => self.plan.space.row_stride(self.extent, &view.strides, node.domain),
+        };
+        Some(elements? * node.size as isize)
     }
 
     /// Whether the node's readers stay before `end` when its rows start at `start`.
     #[inline(always)]
     fn can_read_in_place(&self, id: Id, start: *const u8, row_stride: isize, end: *const u8) -> bool {
-        if !self.plan.homes[id].is_overread {
-            return true;
-        }
-        let node = &self.plan.nodes[id];
+        let (node, home, space) = (&self.plan.nodes[id], &self.plan.homes[id], &self.plan.space);
         let (rows, columns) = self.size(node.domain);
         let lanes = vector_bytes(self.level) >> node.size.trailing_zeros();
-        let by_chains = overread(if self.plan.space.is_flat { rows * columns } else { columns }, lanes);
-        let reach = columns + by_chains.max(columns.wrapping_neg() & (lanes - 1));
-        start.addr() + (rows - 1) * row_stride.max(0) as usize + reach * node.size <= end.addr()
+        let mut beyond =
+            if home.feeds_chain { overread(if space.is_flat { rows * columns } else { columns }, lanes) } else { 0 };
+        if home.feeds_reduction && (columns < lanes || space.orientation == Orientation::Vertical) {
+            beyond = beyond.max(columns.wrapping_neg() & (lanes - 1));
+        }
+        beyond == 0
+            || start.addr() + (rows - 1) * row_stride.max(0) as usize + (columns + beyond) * node.size <= end.addr()
     }
 
     /// A copy along these axes of the chunk.
+    #[inline(always)]
     fn copier(&self, axes: std::ops::Range<usize>, size: usize, from: Side, to: Side) -> Copier {
-        let space = &self.plan.space;
-        let mut dense = [size as isize; 2];
-        let mut list = Axes::new();
+        let mut copier = Copier::new(self.level, size);
+        let (mut dense_from, mut dense_to) = (size as isize, size as isize);
         for axis in axes.rev() {
-            let len = self.extent[axis];
-            let [from, to] = [0, 1].map(|at| match [from, to][at] {
-                Side::View(view) => view.strides[axis] * size as isize,
-                Side::Place(domain, _) if !space.axes(domain).contains(&axis) => 0,
-                Side::Place(domain, row_stride) => {
-                    let starts_rows = domain == Domain::Element && axis + 1 == space.split;
-                    let stride = if starts_rows { row_stride } else { dense[at] };
-                    dense[at] = stride * len as isize;
-                    stride
-                }
-            });
-            list.push(Axis { len, from, to });
+            let from = self.stride(from, axis, size, &mut dense_from);
+            copier.add_outer(Axis { len: self.extent[axis], from, to: self.stride(to, axis, size, &mut dense_to) });
         }
-        list.reverse();
-        Copier::new(self.level, size, list)
+        copier.arrange();
+        copier
+    }
+
+    /// In bytes, for the axes from the innermost out. `dense` is what a place's next stride would be.
+    #[inline(always)]
+    fn stride(&self, side: Side, axis: usize, size: usize, dense: &mut isize) -> isize {
+        let space = &self.plan.space;
+        match side {
+            Side::View(view) => view.strides[axis] * size as isize,
+            Side::Place(domain, _) if !space.axes(domain).contains(&axis) => 0,
+            Side::Place(domain, row_stride) => {
+                let stride = if domain == Domain::Element && axis + 1 == space.split { row_stride } else { *dense };
+                *dense = stride * self.extent[axis] as isize;
+                stride
+            }
+        }
     }
 
     /// Copies the chunk into the node's slot. Rows that are all alike are copied once, if chains allow it.
@@ -118,9 +117,22 @@ impl Machine<'_> {
     pub(super) unsafe fn load(&self, id: Id, view: &View) {
         let node = &self.plan.nodes[id];
         let (start, end) = (self.input_start(id, view), self.inputs[view.operand].bytes.as_ptr_range().end);
-        match self.row_stride(view, node.domain).map(|stride| stride * node.size as isize) {
+        match self.row_stride(id, view) {
             Some(stride) if self.can_read_in_place(id, start, stride, end) => {
                 _ = self.set_place(id, start.cast_mut(), stride)
+            }
+
+            Some(_)
+                if let (1, columns) = self.size(node.domain)
+                    && columns * node.size < 64 =>
+            {
+                // Stale bytes after the row could be subnormal numbers, which some processors are slow on.
+                let (slot, bytes) = (self.in_slot(id).start, columns * node.size);
+                // SAFETY: the view is in bounds, and a slot has room for a tile.
+                unsafe {
+                    slot.cast::<[u8; 64]>().write([0; 64]);
+                    with_piece!(bytes, Piece => copy_run::<Piece>(start, 1, slot, bytes));
+                }
             }
             // SAFETY: the view is in bounds.
             _ => unsafe { self.copy_to_slot(id, start, Side::View(view)) },
@@ -147,10 +159,9 @@ impl Machine<'_> {
     /// Sets the place that a step is about to write. A store's is in its output, if the layout allows.
     #[inline(always)]
     pub(super) fn claim(&self, id: Id) -> Place {
-        let node = &self.plan.nodes[id];
-        match &node.op {
-            Op::Store(view) if let Some(stride) = self.row_stride(view, node.domain) => {
-                self.set_place(id, self.output_start(id, view), stride * node.size as isize)
+        match &self.plan.nodes[id].op {
+            Op::Store(view) if let Some(stride) = self.row_stride(id, view) => {
+                self.set_place(id, self.output_start(id, view), stride)
             }
             _ => self.in_slot(id),
         }

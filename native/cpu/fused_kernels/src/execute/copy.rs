@@ -18,8 +18,6 @@ pub struct Axis {
     pub to: isize,
 }
 
-pub type Axes = SmallVec<[Axis; 6]>;
-
 /// From here on the system's `memcpy` is quicker than a plain loop.
 const LONG_RUN: usize = 2048;
 
@@ -28,7 +26,7 @@ pub struct Copier {
     level: Level,
     size: usize,
     /// The axes around the plane.
-    outer: Axes,
+    outer: SmallVec<[Axis; 6]>,
     rows: Axis,
     columns: Axis,
 }
@@ -43,32 +41,50 @@ pub struct Plane {
 }
 
 impl Copier {
-    /// For elements of `size` bytes.
-    #[inline]
-    pub fn new(level: Level, size: usize, mut axes: Axes) -> Copier {
-        let step = size as isize;
-        let unit = Axis { len: 1, from: step, to: step };
-        axes.retain(|axis| axis.len > 1);
-        if axes.len() > 1 {
-            axes.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.to.unsigned_abs()));
-            axes.dedup_by(|inner, outer| {
-                let continues =
-                    (outer.from, outer.to) == (inner.from * inner.len as isize, inner.to * inner.len as isize);
-                if continues {
-                    *outer = Axis { len: outer.len * inner.len, ..*inner };
-                }
-                continues
-            });
+    /// For one element of `size` bytes.
+    #[inline(always)]
+    pub fn new(level: Level, size: usize) -> Copier {
+        let unit = Axis { len: 1, from: size as isize, to: size as isize };
+        Copier { level, size, outer: SmallVec::new(), rows: unit, columns: unit }
+    }
+
+    #[inline(always)]
+    pub fn add_outer(&mut self, axis: Axis) {
+        let is_first = self.columns.len == 1;
+        let inner = self.outer.last_mut().unwrap_or(&mut self.columns);
+        if (axis.from, axis.to) == (inner.from * inner.len as isize, inner.to * inner.len as isize) {
+            inner.len *= axis.len;
+        } else if axis.len > 1 && is_first {
+            *inner = axis;
+        } else if axis.len > 1 {
+            self.outer.push(axis);
         }
-        let columns = axes.pop().unwrap_or(unit);
-        let is_transposed = columns.from.abs() > step;
-        let partner = axes.iter().rposition(|axis| is_transposed && axis.from == step).or_else(|| {
-            let last = axes.len().checked_sub(1)?;
-            let is_tiny = axes[last].len * columns.len < 64;
-            if is_tiny { (0..axes.len()).max_by_key(|&at| axes[at].len) } else { Some(last) }
-        });
-        let rows = partner.map_or(unit, |at| axes.remove(at));
-        Copier { level, size, outer: axes, rows, columns }
+    }
+
+    /// Chooses the plane, once all the axes are there: the target's innermost axis, and then the source's if
+    /// that is another, or else the next, unless that would make the plane tiny.
+    #[inline(always)]
+    pub fn arrange(&mut self) {
+        let (step, outer, columns) = (self.size as isize, &mut self.outer[..], &mut self.columns);
+        for axis in outer.iter_mut() {
+            if axis.to.abs() < columns.to.abs() {
+                std::mem::swap(axis, columns);
+            }
+        }
+        let mut partner = 0;
+        for (at, axis) in outer.iter().enumerate() {
+            if columns.from.abs() > step && axis.from == step {
+                partner = at;
+                break;
+            } else if outer[partner].len * columns.len < 256 && axis.len > outer[partner].len {
+                partner = at;
+            }
+        }
+        if let Some(last) = outer.len().checked_sub(1) {
+            outer.swap(partner, last);
+            self.rows = outer[last];
+            self.outer.truncate(last);
+        }
     }
 
     /// The length in bytes, if it is one contiguous run on both sides.
@@ -95,7 +111,7 @@ impl Copier {
     unsafe fn copy_planes(&self, outer: &[Axis], from: *const u8, to: *mut u8) {
         // SAFETY: the planes divide up the boxes.
         unsafe {
-            if let Some((axis, inner)) = outer.split_first() {
+            if let Some((axis, inner)) = outer.split_last() {
                 for at in 0..axis.len as isize {
                     self.copy_planes(inner, from.offset(at * axis.from), to.offset(at * axis.to));
                 }

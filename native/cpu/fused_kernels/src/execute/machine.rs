@@ -6,8 +6,8 @@
 
 use std::ops::Range;
 
-use excubecl_host::{Input, OutOfMemory, Output, Scratch};
-use excubecl_ir::Dims;
+use excubecl_host::{Input, Output, Scratch};
+
 use fearless_simd::Level;
 
 use super::reduce::{Terms, reduce};
@@ -22,10 +22,13 @@ pub struct Machine<'a> {
     pub level: Level,
     pub inputs: &'a [Input<'a>],
     pub outputs: &'a [Output<'a>],
-    scratch: Scratch,
+    scratch: *mut u8,
+    places: *mut Place,
     /// The chunk's first index, and its extent.
-    pub origin: Dims,
-    pub extent: Dims,
+    pub origin: &'a mut [usize],
+    pub extent: &'a mut [usize],
+    /// The extent is the space's full chunk.
+    pub is_full: bool,
     pub rows: usize,
     pub columns: usize,
     /// Reductions combine this chunk with the ones before.
@@ -36,46 +39,56 @@ pub struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     /// # Safety
-    /// The operands have the types that the plan was made for.
-    #[inline]
+    /// The operands have the types that the plan was made for. The scratch memory is of the plan's size, and
+    /// outlives the machine, which alone uses it.
+    #[inline(always)]
     pub unsafe fn new(
         plan: &'a Plan,
         level: Level,
         inputs: &'a [Input],
         outputs: &'a [Output],
-    ) -> Result<Self, OutOfMemory> {
-        let scratch = Scratch::new(plan.scratch.size)?;
+        scratch: &Scratch,
+    ) -> Self {
+        let (map, scratch, chunk) = (&plan.scratch, scratch.start(), &plan.space.chunk[..]);
         let nowhere = Place { start: std::ptr::null_mut(), row_stride: 0, column_mask: 0 };
-        // SAFETY: the scratch map has room for these words, places and temporaries.
+        // SAFETY: the scratch map has room for all of these.
         unsafe {
-            let (words, places) = (
-                scratch.start().add(plan.scratch.words).cast(),
-                scratch.start().add(plan.scratch.places).cast::<Place>(),
-            );
-            uniform::evaluate(level, &plan.nodes[..plan.uniform_count], inputs, outputs, words);
+            let (words, places) = (scratch.add(map.words).cast(), scratch.add(map.places).cast::<Place>());
+            if plan.uniform_count > 0 {
+                uniform::evaluate(level, &plan.nodes[..plan.uniform_count], inputs, outputs, words);
+            }
             for id in 0..plan.uniform_count {
                 *places.add(id) = Place { start: words.add(id).cast(), ..nowhere };
             }
-            for at in 0..plan.scratch.temporary_count {
+            for at in 0..map.temporary_count {
                 *places.add(plan.nodes.len() + at) =
-                    Place { start: scratch.start().add(BUFFER_BYTES + at * TILE_BYTES), ..nowhere };
+                    Place { start: scratch.add(BUFFER_BYTES + at * TILE_BYTES), ..nowhere };
+            }
+            let indices = scratch.add(map.chunk).cast::<usize>();
+            for (axis, &len) in chunk.iter().enumerate() {
+                // Volatile, or the loop would become two calls, which a tiny kernel notices.
+                indices.add(axis).write_volatile(0);
+                indices.add(chunk.len() + axis).write_volatile(len);
+            }
+            let (origin, extent) = std::slice::from_raw_parts_mut(indices, 2 * chunk.len()).split_at_mut(chunk.len());
+            let product = (nowhere, std::ptr::null());
+            let (rows, columns, is_full, continues) = (0, 0, false, false);
+            Machine {
+                plan,
+                level,
+                inputs,
+                outputs,
+                scratch,
+                places,
+                origin,
+                extent,
+                is_full,
+                rows,
+                columns,
+                continues,
+                product,
             }
         }
-        let (origin, extent) = (Dims::from_elem(0, plan.space.chunk.len()), Dims::from_slice(&plan.space.chunk));
-        let product = (nowhere, std::ptr::null());
-        Ok(Machine {
-            plan,
-            level,
-            inputs,
-            outputs,
-            scratch,
-            origin,
-            extent,
-            rows: 0,
-            columns: 0,
-            continues: false,
-            product,
-        })
     }
 
     /// Moves to the `index`th chunk along these axes.
@@ -99,14 +112,23 @@ impl<'a> Machine<'a> {
     /// other thread stores to the same indices.
     #[inline]
     pub unsafe fn run(&mut self, steps: &[Step]) {
-        let (rows, columns) = self.extent.split_at(self.plan.space.split);
-        (self.rows, self.columns) = (rows.iter().product(), columns.iter().product());
+        let was_full = self.is_full;
+        (self.rows, self.columns, self.is_full) = (1, 1, true);
+        for (axis, (&len, &full)) in self.extent.iter().zip(&self.plan.space.chunk).enumerate() {
+            *(if axis < self.plan.space.split { &mut self.rows } else { &mut self.columns }) *= len;
+            self.is_full &= len == full;
+        }
         for step in steps {
             // SAFETY: see the head of this file.
             unsafe {
                 match *step {
                     Step::Chain(ref chain, domain) => self.chain(chain, domain),
-                    Step::Node(id) => self.node(id),
+                    Step::Node(id) if was_full && self.is_full && self.plan.homes[id].is_invariant => {}
+                    Step::Node(id) => match self.plan.nodes[id].op {
+                        Op::Load(ref view) => self.load(id, view),
+                        Op::Store(ref view) => self.store(id, view),
+                        _ => self.node(id),
+                    },
                 }
             }
         }
@@ -121,18 +143,16 @@ impl<'a> Machine<'a> {
             for &id in &chain.results {
                 self.claim(id);
             }
-            chain.run(self.level, self.places(), self.scratch.start(), rows, columns);
+            chain.run(self.level, self.places, self.scratch, rows, columns);
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn node(&self, id: Id) {
         let node = &self.plan.nodes[id];
         // SAFETY: the caller's promise.
         unsafe {
             match node.op {
-                Op::Load(ref view) => self.load(id, view),
-                Op::Store(ref view) => self.store(id, view),
                 Op::Gather(ref view) => self.gather(id, view),
                 Op::Position(ref view) => self.position(id, view),
                 Op::Product => self.load_product(id),
@@ -186,15 +206,10 @@ impl<'a> Machine<'a> {
     }
 
     #[inline(always)]
-    fn places(&self) -> *mut Place {
-        self.scratch.start().wrapping_add(self.plan.scratch.places).cast()
-    }
-
-    #[inline(always)]
     pub fn place(&self, id: Id) -> Place {
         debug_assert!(id < self.plan.nodes.len());
         // SAFETY: there is a place for each node.
-        unsafe { *self.places().add(id) }
+        unsafe { *self.places.add(id) }
     }
 
     /// A kept value's row stride is the one that element chains see, whatever is given.
@@ -208,7 +223,7 @@ impl<'a> Machine<'a> {
         };
         let place = Place { start, row_stride, column_mask: !0 };
         // SAFETY: there is a place for each node.
-        unsafe { *self.places().add(id) = place };
+        unsafe { *self.places.add(id) = place };
         place
     }
 
@@ -220,6 +235,6 @@ impl<'a> Machine<'a> {
 
     #[inline(always)]
     pub fn slot(&self, id: Id) -> *mut u8 {
-        self.scratch.start().wrapping_add(self.plan.homes[id].slot)
+        self.scratch.wrapping_add(self.plan.homes[id].slot)
     }
 }

@@ -28,6 +28,8 @@ const TASKS_PER_THREAD: usize = 8;
 const WANTED_PIECES: usize = 64;
 /// No running total takes in more partial ones than this, which bounds its rounding error.
 const MAX_RUNNING_TERMS: usize = 128;
+/// Unless a row would have more segments than this, which bounds the memory for their totals.
+const MAX_SEGMENTS: usize = 1 << 16;
 /// A kernel of one element with no more nodes than this needs no scratch memory.
 const STACK_WORDS: usize = 64;
 
@@ -58,7 +60,8 @@ pub unsafe fn run(plan: &Plan, context: &Context, inputs: &[Input], outputs: &[O
             let words = heap.as_ref().map_or(stack.as_mut_ptr().cast(), |heap| heap.start().cast());
             uniform::evaluate(context.level, &plan.nodes, inputs, outputs, words);
         } else if plan.is_one_chunk {
-            Machine::new(plan, context.level, inputs, outputs)?.run(&plan.steps);
+            let scratch = Scratch::new(plan.scratch.size)?;
+            Machine::new(plan, context.level, inputs, outputs, &scratch).run(&plan.steps);
         } else {
             return Launch { plan, context, inputs, outputs }.run();
         }
@@ -74,6 +77,7 @@ struct Launch<'a> {
 }
 
 impl Launch<'_> {
+    #[inline(never)]
     unsafe fn run(&self) -> Result<(), OutOfMemory> {
         let (plan, space) = (self.plan, &self.plan.space);
         let (outer, reduced) = space.outer_and_reduced();
@@ -102,7 +106,8 @@ impl Launch<'_> {
         let terms_per_chunk = if is_vertical { space.chunk_len(0..space.split).div_ceil(8) } else { 1 };
         let pieces = (self.plan.cost / MIN_TASK_COST).clamp(1, WANTED_PIECES as u64) as usize;
         let even_share = chunks.div_ceil(pieces.div_ceil(groups));
-        even_share.max(8usize.div_ceil(terms_per_chunk)).min(MAX_RUNNING_TERMS / terms_per_chunk).max(1)
+        let accurate = even_share.max(8usize.div_ceil(terms_per_chunk)).min(MAX_RUNNING_TERMS / terms_per_chunk);
+        accurate.max(chunks.div_ceil(MAX_SEGMENTS))
     }
 
     /// Reduces these chunks of the machine's rows.
@@ -170,9 +175,11 @@ impl Launch<'_> {
         let worthwhile = if context.threads == 1 { 1 } else { (cost / MIN_TASK_COST) as usize };
         let tasks = worthwhile.min(context.threads * TASKS_PER_THREAD).clamp(1, count);
         let failure = OnceLock::new();
-        // SAFETY: the caller vouches for the operands.
-        context.for_each(tasks, &|task| match unsafe { Machine::new(plan, context.level, inputs, outputs) } {
-            Ok(mut machine) => {
+
+        context.for_each(tasks, &|task| match Scratch::new(plan.scratch.size) {
+            Ok(scratch) => {
+                // SAFETY: the caller vouches for the operands.
+                let mut machine = unsafe { Machine::new(plan, context.level, inputs, outputs, &scratch) };
                 let bound = |task: usize| task * (count / tasks) + task.min(count % tasks);
                 (bound(task)..bound(task + 1)).for_each(|index| work(&mut machine, index));
             }

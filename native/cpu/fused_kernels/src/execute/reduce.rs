@@ -1,12 +1,14 @@
-//! Reduces a chunk along its rows or down its columns. Rows are read in whole vectors, and so past their ends.
+//! Reduces a chunk along its rows or down its columns.
+//!
+//! Rows are read in whole vectors, and so past their ends, except when reducing along rows of a vector or more.
 
 use excubecl_host::dispatch;
 use excubecl_ir::{Lane, Reduction};
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
-use crate::function::separately;
 use crate::math;
+use crate::registers::separately;
 use crate::scalar::Number;
 
 /// A row's running sums start afresh after this many vectors, which bounds their rounding error.
@@ -210,11 +212,15 @@ impl Job {
     #[inline(always)]
     unsafe fn along_rows<S: Simd, V: SimdBase<S, Element: Number>, C: Combine<S, V>>(&self, simd: S, identity: V) {
         let (whole, rest) = (self.terms.columns / V::LEN, self.terms.columns % V::LEN);
-        let in_row = V::Mask::from_bitmask(simd, (1 << rest) - 1);
+        // The last vector ends with the row if it can, and then repeats some elements.
+        let repeated = if whole > 0 { V::LEN - rest } else { 0 };
+        let is_new = V::Mask::from_bitmask(simd, ((1 << rest) - 1) << repeated);
+        let last = (whole * V::LEN - repeated) * size_of::<V::Element>();
         for row in 0..self.terms.rows {
             // SAFETY: the caller vouches for the memory.
             unsafe {
-                let mut total = if rest == 0 { identity } else { in_row.select(self.vector(row, whole), identity) };
+                let last = self.terms.start.offset(row as isize * self.terms.row_stride).add(last).cast::<V>();
+                let mut total = is_new.select(last.read_unaligned(), identity);
                 let mut at = 0;
                 while at + 4 <= whole {
                     let mut partials = [identity; 4];

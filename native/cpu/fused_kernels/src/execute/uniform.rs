@@ -13,7 +13,6 @@ use crate::scalar::{Number, convert, with_lane};
 ///
 /// # Safety
 /// The nodes are uniform, and come from a verified kernel that the operands fit. There is a word for each.
-#[inline]
 pub unsafe fn evaluate(level: Level, nodes: &[Node], inputs: &[Input], outputs: &[Output], words: *mut u64) {
     for (id, node) in nodes.iter().enumerate() {
         let operands = &node.operands[..];

@@ -179,7 +179,7 @@ impl<S: Simd, V: SimdFloat<S, Element: Float>, const K: usize> Real for Pack<S, 
     type Mask = [V::Mask; K];
 
     lifted! {
-        fma(x, factor, term) => x.mul_add_precise(factor, term);
+
         abs(x) => x.abs();
         sqrt(x) => x.sqrt();
         trunc(x) => x.trunc();
@@ -189,6 +189,15 @@ impl<S: Simd, V: SimdFloat<S, Element: Float>, const K: usize> Real for Pack<S, 
         sub_bits(x, y) => V::from_bits(x.to_bits() - y.to_bits());
         bits_left(x; count) => V::from_bits(x.to_bits() << count);
         bits_right(x; count) => V::from_bits(x.to_bits() >> count);
+    }
+
+    #[inline(always)]
+    fn fma(self, factor: Self, term: Self) -> Self {
+        let mut sums = each!(k => self.0[k].mul_add_precise(factor.0[k], term.0[k]));
+        if K > 1 {
+            crate::registers::hold(&mut sums);
+        }
+        Pack::new(sums)
     }
 
     #[inline(always)]

@@ -155,7 +155,11 @@ impl Lowering<'_> {
     fn convert(&mut self, id: Id, from: Lane, to: Lane) -> Id {
         match (from.size() == to.size(), from.is_float() == to.is_float()) {
             (true, true) => id,
-            (true, false) => self.apply(Op::Convert(from, to), [id], to.size()),
+            (true, false) => {
+                // A widened integer fits the signed lane, which converts in one instruction instead of five.
+                let is_small = matches!(self.nodes[id].op, Op::Cast(Cast::Widen(dtype)) if !dtype.is_float() && dtype.lane() == from);
+                self.apply(Op::Convert(if is_small { Lane::S32 } else { from }, to), [id], to.size())
+            }
             (false, _) => self.apply(Op::Cast(Cast::Lanes(from, to)), [id], to.size()),
         }
     }

@@ -55,8 +55,13 @@ pub struct Home {
     pub owner: Id,
     /// The offset in scratch memory of room for it, for when it cannot be used where it lies.
     pub slot: usize,
-    /// It is read in whole vectors.
-    pub is_overread: bool,
+    /// For a load or store, [`Space::row_stride`] in a full chunk.
+    pub full_row_stride: Option<isize>,
+    /// These may read past the ends of its rows.
+    pub feeds_chain: bool,
+    pub feeds_reduction: bool,
+    /// It is the same for every full chunk, so it has a slot to itself and is not made again.
+    pub is_invariant: bool,
     /// A load that its store copies straight from the input.
     pub is_moved: bool,
     /// A store whose value is produced in its place.
@@ -71,6 +76,8 @@ pub struct ScratchMap {
     pub places: usize,
     /// A word for each uniform node.
     pub words: usize,
+    /// The chunk's first index, then its extent.
+    pub chunk: usize,
     pub size: usize,
 }
 
@@ -117,6 +124,7 @@ impl Plan {
                 node.operands.iter().for_each(|&operand| readers[operand].push(id));
             }
             plan.choose_homes(&turns, &readers);
+            plan.find_invariants();
             let ends = plan.make_steps(&turns, &readers);
             plan.assign_slots(&ends, &readers);
         }
@@ -125,9 +133,13 @@ impl Plan {
 
     fn choose_homes(&mut self, turns: &[Turn], readers: &Readers) {
         for (id, node) in self.nodes.iter().enumerate().skip(self.uniform_count) {
+            if let Op::Load(view) | Op::Store(view) = &node.op {
+                self.homes[id].full_row_stride = self.space.row_stride(&self.space.chunk, &view.strides, node.domain);
+            }
             for &reader_id in &readers[id] {
                 let reader = &self.nodes[reader_id];
-                self.homes[id].is_overread |= reader.op.is_chained() || matches!(reader.op, Op::Reduce(..));
+                self.homes[id].feeds_chain |= reader.op.is_chained();
+                self.homes[id].feeds_reduction |= matches!(reader.op, Op::Reduce(..));
                 if !matches!(reader.op, Op::Store(_)) {
                     continue;
                 }
@@ -142,6 +154,21 @@ impl Plan {
                     _ => self.homes[reader_id].is_fed = can_feed && node.op.is_chained(),
                 }
             }
+        }
+    }
+
+    fn find_invariants(&mut self) {
+        let Space { shape, chunk, .. } = &self.space;
+        for (id, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.domain == Domain::Element) {
+            let is_invariant = match &node.op {
+                Op::Load(view) | Op::Position(view) => {
+                    (0..shape.len()).all(|axis| chunk[axis] == shape[axis] || view.strides[axis] == 0)
+                }
+                Op::Expand => node.operands[0] < self.uniform_count,
+                Op::Cast(_) => self.homes[node.operands[0]].is_invariant,
+                _ => false,
+            };
+            self.homes[id].is_invariant = is_invariant && !self.is_one_chunk && self.homes[id].owner == id;
         }
     }
 
@@ -175,7 +202,8 @@ impl Plan {
         let map = &mut self.scratch;
         map.places = BUFFER_BYTES + map.temporary_count * TILE_BYTES;
         map.words = map.places + (self.nodes.len() + map.temporary_count) * size_of::<Place>();
-        map.size = (map.words + self.uniform_count * size_of::<u64>()).next_multiple_of(64);
+        map.chunk = map.words + self.uniform_count * size_of::<u64>();
+        map.size = (map.chunk + 2 * size_of_val(&self.space.chunk[..])).next_multiple_of(64);
 
         let mut free: [SmallVec<[usize; 4]>; 4] = Default::default();
         let mut released_after: Vec<SmallVec<[Id; 2]>> = vec![SmallVec::new(); self.steps.len()];
@@ -188,13 +216,14 @@ impl Plan {
             for id in written {
                 let Node { size, domain, .. } = self.nodes[id];
                 let is_element = domain == Domain::Element;
-                let reused = if is_element { free[size.ilog2() as usize].pop() } else { None };
+                let is_shared = is_element && !self.homes[id].is_invariant;
+                let reused = if is_shared { free[size.ilog2() as usize].pop() } else { None };
                 let capacity = if is_element { self.capacity } else { self.kept_capacity };
                 self.homes[id].slot = reused.unwrap_or(map.size);
                 if reused.is_none() {
                     map.size += (capacity * size).next_multiple_of(64) + TILE_BYTES;
                 }
-                if is_element {
+                if is_shared {
                     let last_reader = readers[id].last().copied().unwrap_or(id);
                     released_after[ends.partition_point(|&end| end <= last_reader)].push(id);
                 }

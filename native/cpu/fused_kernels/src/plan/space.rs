@@ -10,7 +10,7 @@ use excubecl_ir::{Dims, Fused, Instruction, Layout, Strides};
 use smallvec::{SmallVec, smallvec};
 
 use super::node::Domain;
-use crate::chain::overread;
+use crate::chain::wastes_tiles;
 
 /// Shorter runs are transposed rather than summed across a vector.
 const MIN_HORIZONTAL_RUN: usize = 32;
@@ -19,7 +19,7 @@ const MIN_VERTICAL_RUN: usize = 8;
 const MAX_VERTICAL_RESIDENT: usize = 4096;
 /// A transposed operand is read in runs of at least this many elements.
 const TRANSPOSED_RUN: usize = 32;
-/// A chunk this large has paid for its set-up, and gains nothing from a further axis.
+/// A chunk this large has paid for its set-up, so it takes no further axis if it can be read in place.
 const ENOUGH: usize = 512;
 /// Chunks are multiples of this where they can be: the elements in a tile of the widest vectors.
 const GRAIN: usize = 128;
@@ -132,6 +132,23 @@ impl Space {
         }
     }
 
+    /// The elements between the rows of a box in a view, if the view can serve as a place for it.
+    pub fn row_stride(&self, extent: &[usize], strides: &[isize], domain: Domain) -> Option<isize> {
+        let axes = self.axes(domain);
+        let split = if domain == Domain::Element && !self.is_flat { self.split } else { axes.start };
+        let mut expected = 1;
+        let mut row_stride = None;
+        for axis in axes.rev().filter(|&axis| extent[axis] > 1) {
+            if axis < split && row_stride.is_none() {
+                expected = *row_stride.insert(strides[axis]);
+            } else if strides[axis] != expected {
+                return None;
+            }
+            expected *= extent[axis] as isize;
+        }
+        Some(row_stride.unwrap_or_else(|| extent[self.split..].iter().product::<usize>() as isize))
+    }
+
     pub fn domain(&self, strides: &[isize]) -> Domain {
         let kept = self.axes(Domain::Kept);
         let moving = (0..strides.len()).filter(|&axis| strides[axis] != 0);
@@ -174,7 +191,8 @@ impl Space {
         }
         for (filled, axis) in self.inside_out(leader).into_iter().enumerate() {
             let len = self.chunk_len(0..rank);
-            if filled >= 2 && len >= ENOUGH && self.chunk[axis] == 1 {
+            let is_in_place = |layout| self.row_stride(&self.chunk, &self.strides(layout), Domain::Element).is_some();
+            if filled >= 2 && len >= ENOUGH && self.chunk[axis] == 1 && leader.is_some_and(is_in_place) {
                 break;
             }
             let room = budget * self.chunk[axis] / len;
@@ -205,10 +223,6 @@ impl Space {
         }
         order
     }
-}
-
-fn wastes_tiles(columns: usize, lanes: usize) -> bool {
-    columns < 6 * lanes || overread(columns, lanes) * 3 > columns
 }
 
 /// An axis that only repeats counts as outermost.

@@ -82,7 +82,8 @@ impl Generator {
     }
 
     fn scalar(&mut self, dtype: DType, is_small: bool) -> Scalar {
-        let edges = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0, 0.5, -2.5, 31.0, 32.0, 64.0, 3e9, -1.0, 1e-40];
+        let edges =
+            [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0, 0.5, -2.5, 2.0, 8.0, 31.0, 32.0, 64.0, 3e9, -1.0, 1e-40];
         match if is_small { 0 } else { self.rng.u8(..8) } {
             0..3 => Scalar::from_float(self.rng.i8(-3..=3).into(), dtype),
             3 => Scalar::from_float(self.choose(&edges), dtype),
