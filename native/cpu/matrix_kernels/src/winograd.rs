@@ -24,12 +24,14 @@ use worker::Worker;
 
 /// The transformed elements of a square of 2x2 results, each of which takes part in a product of its own.
 const POINTS: usize = 16;
-/// With fewer channels or filters, the transforms cost what the products save.
+/// With fewer channels or filters, the transforms cost what the products save: with 16 channels and 32
+/// filters the two ways tie on Zen 3.
 const MIN_CHANNELS: usize = 32;
 /// Keeps the sums short enough to need no wider type.
 const MAX_CHANNELS: usize = 16 * MAX_TERMS;
 /// With fewer squares, reading the larger filters costs what the products save.
 const MIN_SQUARES: usize = 16;
+/// As wide as a block of the plain product.
 const BLOCK_FILTERS: usize = 128;
 
 pub struct Winograd {

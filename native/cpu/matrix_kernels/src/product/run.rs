@@ -12,11 +12,15 @@ use crate::finish::Finisher;
 use crate::operand::Reader;
 use crate::packed::Packed;
 use crate::tasks::{Shared, share, threads_for};
+use crate::tile::MAX_TERMS;
 use crate::vector::{Real, Widths};
 use crate::workspace::Workspace;
 
 /// The most elements of a right operand that are packed for one run. A larger one is packed block by block.
 const MAX_TEMPORARY_PACK: usize = 8 << 20;
+
+/// A right operand of up to this many elements is copied sooner than it is looked up.
+const TINY_LEN: usize = 64;
 
 /// Rows shorter than this reach the epilogue as one run.
 const SHORT_ROW: usize = 64;
@@ -46,11 +50,15 @@ pub fn run<T: Real>(
     let mut run = Run::<T> { plan, context, inputs, outputs, widths, blocks, packed, direct: None };
     let (rows, columns) = (plan.left.batch.len * plan.left.lines.len, plan.right.lines.len);
     let segment_len = rows * plan.padded(widths, columns);
+    // A core's prefetcher takes the neighbouring columns from the core that is adding to them. Summing in place then
+    // measured 12% slower than summing in a private block and copying it (128 x 1536 x 384, two threads).
+    let revisits_sums = plan.method == Method::Stream || plan.left.depth.len > MAX_TERMS;
+    let is_contended = threads > 1 && run.blocks.columns.count > 1 && revisits_sums;
     let mut partial_sums = None;
     if plan.segments.count > 1 {
         let room = partial_sums.insert(Scratch::new(plan.segments.count * segment_len * size_of::<T>())?);
         run.direct = Some(Shared(room.start().cast()));
-    } else if plan.padded(widths, columns) == columns {
+    } else if plan.padded(widths, columns) == columns && !is_contended {
         run.direct = plan.finish.plain_target(outputs).map(|target| Shared(target.cast()));
     }
     share(context, threads, run.blocks.count() * plan.segments.count, &|space, tasks| run.work(space, tasks))?;
@@ -77,7 +85,7 @@ fn pack<T: Real>(
     let right = &plan.right;
     let is_ready = right.dtype == T::DTYPE && right.lines.stride == 1 && right.lines.run == right.lines.len;
     let is_small = right.depth.len * right.depth.stride.unsigned_abs() <= SMALL_BYTES / size_of::<T>();
-    if plan.method != Method::Tiles || (is_ready && is_small) || right.len() <= SHORT_ROW {
+    if plan.method != Method::Tiles || (is_ready && is_small) || right.len() <= TINY_LEN {
         return Ok(None);
     }
     // Windows and padding can make a pack much larger than its source, and then it is not worth keeping.
