@@ -124,7 +124,7 @@ defmodule ExCubecl.GradientsTest do
           &Nx.LinAlg.invert(well_conditioned.(&1)),
           &Nx.LinAlg.triangular_solve(well_conditioned.(&1), &1),
           &Nx.LinAlg.cholesky(well_conditioned.(Nx.dot(&1, [1], &1, [1]))),
-          &elem(Nx.LinAlg.qr(well_conditioned.(&1)), 1)
+          &with({q, r} <- Nx.LinAlg.qr(well_conditioned.(&1)), do: Nx.add(q, r))
         ],
         do: assert_gradients(fun, [{4, 4}], 1.0e-4)
   end
