@@ -5,6 +5,7 @@ defmodule ExCubecl.CacheTest do
   import ExCubecl.Test.Hooks, only: [reports: 0]
 
   alias ExCubecl.{Backend, Cache}
+  alias Nx.Defn.Expr
 
   setup do
     Cache.clear(Cache.Functions)
@@ -150,7 +151,7 @@ defmodule ExCubecl.CacheTest do
   defp capturing_closures(count) do
     for i <- 1..count do
       captured = Nx.from_binary(:binary.copy(<<i::32-native>>, 4 * 2 ** 20), :s32)
-      assert Nx.to_number(ExCubecl.jit(&Nx.gather(captured, &1)).(Nx.tensor([5]))) == i
+      assert Nx.to_number(ExCubecl.jit(&Nx.take(Expr.tensor(captured), &1)).(5)) == i
       assert :erlang.memory(:binary) < 400 * 2 ** 20
     end
 
