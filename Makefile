@@ -46,7 +46,7 @@ check-models:
 	@scripts/bench.sh check $(ARGS)
 
 example:
-	@scripts/bench.sh example "$(NAME)" $(ARGS)
+	@scripts/example.sh "$(NAME)" $(ARGS)
 
 record-demo:
 	@scripts/demo.sh --record

@@ -50,8 +50,7 @@ case $1 in
     VK_ICD_FILENAMES=none mix run -e 'Bench.Exported.main(System.argv())' -- "$cache/exported/run" "$cache/exported"
     ;;
   example)
-    [ -f "../examples/$2.exs" ] || fail "Set NAME to one of:" "$(basename -s .exs ../examples/*.exs | xargs)"
-    has_models || fail "The examples need Bumblebee and Axon. $why_no_models"
+    has_models || fail "This example needs Bumblebee and Axon. $why_no_models"
     mix run "../examples/$2.exs" "${@:3}"
     ;;
 esac

@@ -1,6 +1,6 @@
 # Runs Dialyzer on lib/, keeping a table of its dependencies' types in the given folder.
 [cache] = System.argv()
-Mix.ensure_application!(:dialyzer)
+Enum.each([:dialyzer, :syntax_tools], &Mix.ensure_application!/1)
 Application.load(:ex_cubecl)
 
 folders =

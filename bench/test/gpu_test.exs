@@ -53,7 +53,7 @@ defmodule Bench.GpuTest do
     [expected, actual] =
       for device <- [:cpu, :gpu] do
         results = ExCubecl.jit_apply(fun, args, device: device)
-        Nx.Defn.Composite.flatten_list([Nx.backend_copy(results, ExCubecl.Backend)])
+        Peer.leaves(Nx.backend_copy(results, ExCubecl.Backend))
       end
 
     for {expected, actual} <- Enum.zip(expected, actual) do
