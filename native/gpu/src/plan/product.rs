@@ -92,7 +92,7 @@ fn plan_whole(plan: &mut Plan, product: &Product, operands: [usize; 2], epilogue
     let general = small || plan.general;
     let epilogue =
         &if general { with_general_rank(epilogue) } else { reshape(epilogue, |layout| with_rank(layout, 1)) };
-    if !small && rows.min(columns) < MIN_TILED {
+    if rows.min(columns) < MIN_TILED && !(small && plan.general) {
         let factors = [(operands[0], product.lhs.clone()), (operands[1], product.rhs.clone())];
         return sum_products(plan, &factors, product.axes(Role::Depth).start, epilogue);
     }

@@ -47,7 +47,7 @@ pub fn plan(plan: &mut Plan, fused: &Fused, epilogue: Option<Epilogue>) -> Plann
     let [rows_each, elements_each] = rows.widths(width);
     let whole = Teams::new(count / rows_each, len / elements_each, rows.across);
     let may_cut = !fused.revisits_rows() && (plan.general || !general);
-    let teams = if may_cut { whole.cut() } else { whole };
+    let teams = if may_cut { whole.cut() } else { whole.uncut() };
     let words: usize = rows.reductions(1).map(|(_, _, _, lane)| lane.size() / 4).sum();
     // A general plan has both stages even for one part, so that a longer row needs no other shaders.
     if !may_cut || words == 0 || (teams.parts == 1 && !plan.general) {

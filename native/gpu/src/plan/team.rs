@@ -64,6 +64,12 @@ impl Teams {
         Teams { rows, len, size, spacing: if across { THREADS / size } else { 1 }, parts: 1 }
     }
 
+    /// For rows that cannot be cut: long ones get larger teams, at some cost in coalescing.
+    pub fn uncut(self) -> Teams {
+        let size = self.len.div_ceil(MAX_STEPS / 4).next_power_of_two().clamp(self.size, THREADS);
+        Teams { size, spacing: (self.spacing * self.size / size).max(1), ..self }
+    }
+
     /// Cuts long rows, so that few of them still fill the device.
     pub fn cut(self) -> Teams {
         let steps = self.len / self.size;

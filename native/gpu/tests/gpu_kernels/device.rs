@@ -129,3 +129,11 @@ fn a_lost_device_is_an_error_and_can_be_opened_again() {
     let reopened = open(Limits::WIDEST).unwrap();
     assert_eq!(double(&reopened, &kernel, &[1.0; 2]).unwrap(), stored(&floats([2.0; 2]), F32));
 }
+
+#[test]
+fn subgroups_are_used_only_where_the_limits_allow() {
+    let sum = kernel(|b| b.parameter(F32, &[40, 50]).reduce(Reduction::Sum, &[1]));
+    let shuffles =
+        |limits| GpuKernel::new(&sum, limits).unwrap().wgsl().any(|source| source.contains("subgroupShuffle"));
+    assert!(shuffles(Limits::WIDEST) && !shuffles(Limits::PORTABLE));
+}

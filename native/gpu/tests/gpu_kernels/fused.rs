@@ -89,6 +89,8 @@ fn rows_are_visited_again() {
             .run(|b| vec![softmax(b.parameter(dtype, &shape))]);
         assert!(kernels.iter().all(|kernel| kernel.fused().is_some_and(|fused| fused.revisits_rows())));
     }
+    Check::new("softmax of columns", Tolerance::Sum)
+        .run(|b| vec![softmax(b.parameter(F32, &[3000, 36]).transpose(&[1, 0])).transpose(&[1, 0])]);
 }
 
 #[test]

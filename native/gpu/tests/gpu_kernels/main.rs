@@ -6,3 +6,4 @@ mod fused;
 mod harness;
 mod products;
 mod routines;
+mod shapes;
