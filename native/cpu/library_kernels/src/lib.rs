@@ -35,7 +35,7 @@ impl RoutinePlan {
         let dtype = inputs[0].dtype;
         let double = dtype == DType::F64;
         RoutinePlan(match *routine {
-            Routine::Scatter(ref scatter) => Plan::Scatter(ScatterPlan::new(scatter, dtype, outputs[0].dtype)),
+            Routine::Scatter(ref scatter) => Plan::Scatter(ScatterPlan::new(scatter, dtype, outputs[0])),
             Routine::Scan { reduction, axis, reverse } => {
                 Plan::Scan(ScanPlan::new(reduction, axis, reverse, dtype.lane()))
             }
@@ -66,10 +66,7 @@ impl RoutinePlan {
 
     pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         match &self.0 {
-            Plan::Scatter(plan) => {
-                plan.run(context, &inputs[0], &inputs[1], &outputs[0]);
-                Ok(())
-            }
+            Plan::Scatter(plan) => plan.run(context, &inputs[0], &inputs[1], &outputs[0]),
             Plan::Scan(plan) => plan.run(context, &inputs[0], &outputs[0]),
             Plan::Sort(plan) => plan.run(context, &inputs[0], outputs),
             Plan::Fft(plan) => plan.run(context, &inputs[0], &outputs[0]),

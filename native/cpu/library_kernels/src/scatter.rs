@@ -1,11 +1,15 @@
-//! Scatter. Updates that reach the same element are applied by one thread, in order.
+//! Scatter. Updates that reach the same element are applied by one thread, in order, unless they
+//! are sums of integers, which come out the same in any order.
+
+use std::ops::Range;
 
 use bytemuck::Pod;
-use excubecl_host::{Context, Input, Output, dispatch};
-use excubecl_ir::{DType, DynamicAxis, Layout, Scatter};
+use excubecl_host::{Context, Input, Memory, Output, dispatch};
+use excubecl_ir::{DType, DynamicAxis, Layout, Scatter, Type};
+use parking_lot::Mutex;
 
 use crate::arithmetic::Arithmetic;
-use crate::work::{GROUP, Shared, TASK_COST, elements, keep_loop_as_written};
+use crate::work::{Done, GROUP, Shared, TASK_COST, elements, for_ranges, keep_loop_as_written};
 
 /// How many slices are located at a time. Their offsets stay in L1.
 const BLOCK: usize = 256;
@@ -13,6 +17,10 @@ const BLOCK: usize = 256;
 const SKIPPED: usize = usize::MAX;
 /// Threads that shared out shorter runs would mostly write to the same cache lines.
 const MIN_SHARED_RUN: usize = 32;
+/// With this many updates to each element, it pays for each task to sum into a table of its own.
+const MIN_UPDATES_PER_ELEMENT: usize = 32;
+/// Clearing and merging this many tables still takes less time than the updates do.
+const MAX_TABLES: usize = 8;
 
 pub struct ScatterPlan {
     count: usize,
@@ -22,12 +30,14 @@ pub struct ScatterPlan {
     run_len: usize,
     /// Whether two slices either coincide or share no element.
     slices_are_disjoint: bool,
+    /// Adds one task's table to the target, if sums of integers are crowded enough for such tables.
+    merge: Option<fn(&Output, &[u8])>,
     locate: fn(&ScatterPlan, &Input, usize, &mut [usize]),
     write: fn(&ScatterPlan, &Context, &Input, usize, &[usize], &Output),
 }
 
 impl ScatterPlan {
-    pub fn new(scatter: &Scatter, indices: DType, target: DType) -> ScatterPlan {
+    pub fn new(scatter: &Scatter, indices: DType, Type { dtype: target, len }: Type) -> ScatterPlan {
         let mut runs = scatter.slice.coalesced();
         let mut run_len = 1;
         if runs.strides.last() == Some(&1) {
@@ -55,29 +65,50 @@ impl ScatterPlan {
             (false, _, _) => put::<u64>,
         };
         let slices_are_disjoint = scatter.slice.with_dynamic(scatter.axes.iter().copied()).is_injective();
+        let is_crowded = scatter.count * scatter.slice.len() / len >= MIN_UPDATES_PER_ELEMENT;
+        let merge = if target.size() == 4 { merge::<u32> } else { merge::<u64> };
+        let merge = (scatter.add && !target.is_float() && is_crowded).then_some(merge);
         let (count, axes) = (scatter.count, scatter.axes.clone());
-        ScatterPlan { count, axes, runs, run_len, slices_are_disjoint, locate, write }
+        ScatterPlan { count, axes, runs, run_len, slices_are_disjoint, merge, locate, write }
     }
 
     pub fn cost(&self) -> usize {
         self.count.saturating_mul(self.axes.len() + self.runs.len() * (1 + self.run_len / 4))
     }
 
-    pub fn run(&self, context: &Context, indices: &Input, updates: &Input, target: &Output) {
-        let is_shared = self.slices_are_disjoint && self.run_len >= MIN_SHARED_RUN;
-        let tasks = if is_shared { (self.cost() / TASK_COST).clamp(1, context.threads) } else { 1 };
-        context.for_each(tasks, &|task| {
+    pub fn run(&self, context: &Context, indices: &Input, updates: &Input, target: &Output) -> Done {
+        // Applies those of the slices that belong to one of so many tasks.
+        let apply = |slices: Range<usize>, task: usize, tasks: usize, target: &Output| {
             let mut offsets = [0; BLOCK];
-            for first in (0..self.count).step_by(BLOCK) {
-                let offsets = &mut offsets[..BLOCK.min(self.count - first)];
+            for first in slices.clone().step_by(BLOCK) {
+                let offsets = &mut offsets[..BLOCK.min(slices.end - first)];
                 (self.locate)(self, indices, first, offsets);
                 if tasks > 1 {
                     offsets.iter_mut().filter(|offset| owner(**offset, tasks) != task).for_each(|at| *at = SKIPPED);
                 }
                 (self.write)(self, context, updates, first, offsets, target);
             }
-        });
+        };
+        let tasks = (self.cost() / TASK_COST).clamp(1, context.threads);
+        if let Some(merge) = self.merge.filter(|_| tasks > 1) {
+            let (size, target) = (target.size(), Mutex::new(target));
+            return for_ranges(context, self.count, self.cost().min(TASK_COST * MAX_TABLES), &|slices| {
+                let mut table = Memory::zeroed(size)?;
+                apply(slices, 0, 1, &Output::new(&mut table));
+                merge(&target.lock(), &table);
+                Ok(())
+            });
+        }
+        let tasks = if self.slices_are_disjoint && self.run_len >= MIN_SHARED_RUN { tasks } else { 1 };
+        context.for_each(tasks, &|task| apply(0..self.count, task, tasks, target));
+        Ok(())
     }
+}
+
+fn merge<T: Arithmetic>(target: &Output, table: &[u8]) {
+    // SAFETY: the caller has locked the target.
+    let target = unsafe { Shared::<T>::new(target).whole() };
+    target.iter_mut().zip(bytemuck::cast_slice(table)).for_each(|(total, &sum)| *total = total.plus(sum));
 }
 
 /// The task that writes the slice at this offset. A hash, because indices often crowd into a small range.

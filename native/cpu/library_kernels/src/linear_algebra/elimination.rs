@@ -64,7 +64,7 @@ fn lu_leaf<T: Number>(mut a: Block<T>, pivots: &mut [usize]) {
     }
 }
 
-pub fn swap_rows<T: Number>(mut a: Block<T>, pivots: &[usize]) {
+fn swap_rows<T: Number>(mut a: Block<T>, pivots: &[usize]) {
     for column in 0..a.columns() {
         let column = a.column(column);
         pivots.iter().enumerate().for_each(|(row, &pivot)| column.swap(row, pivot));
@@ -85,16 +85,18 @@ pub fn cholesky<T: Number>(context: &Context, a: Block<T>) -> Done {
     cholesky(context, rest)
 }
 
+/// Works on a copy, because `a` may be transposed.
 fn cholesky_leaf<T: Number>(mut a: Block<T>) {
-    for step in 0..a.columns() {
-        let [done, mut rest] = a.reborrow().part(step.., ..).split_columns(step);
-        let column = rest.column(0);
-        for earlier in (0..step).map(|earlier| done.view().column(earlier)) {
-            subtract_multiple(column, earlier[0].conjugated(), earlier);
-        }
+    let (size, mut factor) = (a.rows(), [[T::of(0.0); LEAF]; LEAF]);
+    for step in 0..size {
+        let (done, rest) = factor.split_at_mut(step);
+        let column = &mut rest[0][step..size];
+        column.iter_mut().zip(step..).for_each(|(element, row)| *element = a.view().at(row, step));
+        done.iter().for_each(|earlier| subtract_multiple(column, earlier[step].conjugated(), &earlier[step..]));
         let root = T::of(column[0].re().sqrt());
         column[0] = root;
         column[1..].iter_mut().for_each(|element| *element = element.over(root));
+        column.iter().zip(step..).for_each(|(&element, row)| a.set(row, step, element));
     }
 }
 

@@ -65,7 +65,10 @@ impl DecompositionPlan {
         let Matrices { rows, columns, .. } = self.matrices;
         let (zero, short) = (T::of(0.0), rows.min(columns));
         let is_wide_svd = matches!(self.decomposition, Decomposition::Svd { .. }) && rows < columns;
-        let mut a = operands.read::<T>(0, rows, columns, is_wide_svd)?;
+        // An adjoint is a straight copy. Its transpose is the conjugate, which these can work on as well.
+        let is_adjoint = is_wide_svd
+            || matches!(self.decomposition, Decomposition::Cholesky | Decomposition::TriangularSolve { .. });
+        let mut a = operands.read::<T>(0, rows, columns, is_adjoint)?;
         match self.decomposition {
             Decomposition::Qr { full } => {
                 let inner = if full { rows } else { short };
@@ -85,8 +88,9 @@ impl DecompositionPlan {
                 operands.write(2, rows, rows, &|row, column| if row <= column { a.at(row, column) } else { zero });
             }
             Decomposition::Cholesky => {
-                elimination::cholesky(context, a.block())?;
-                operands.write(0, rows, rows, &|row, column| if row >= column { a.at(row, column) } else { zero });
+                elimination::cholesky(context, a.block().transposed())?;
+                (0..rows).for_each(|row| a.column_mut(row)[row + 1..].fill(zero));
+                operands.write_adjoint(0, &a);
             }
             Decomposition::Eigh => {
                 let spectrum = spectral::eigh(context, a)?;
@@ -108,17 +112,24 @@ impl DecompositionPlan {
                 operands.write(0, 1, 1, &|_, _| determinant);
             }
             Decomposition::Solve { width } | Decomposition::TriangularSolve { width, .. } => {
-                let mut b = operands.read::<T>(1, rows, width, false)?;
-                let triangles: &[Triangle] = match self.decomposition {
-                    Decomposition::TriangularSolve { lower: true, .. } => &[Triangle::Lower],
-                    Decomposition::TriangularSolve { lower: false, .. } => &[Triangle::Upper],
+                let mut b = operands.read::<T>(1, rows, width, true)?;
+                let (triangles, a): (&[Triangle], _) = match self.decomposition {
+                    Decomposition::TriangularSolve { lower: true, .. } => (&[Triangle::Lower], a.view().transposed()),
+                    Decomposition::TriangularSolve { lower: false, .. } => (&[Triangle::Upper], a.view().transposed()),
                     _ => {
-                        elimination::swap_rows(b.block(), &lu(context, &mut a)?);
-                        &[Triangle::UnitLower, Triangle::Upper]
+                        for (row, &pivot) in
+                            lu(context, &mut a)?.iter().enumerate().filter(|(row, pivot)| row != *pivot)
+                        {
+                            let [mut before, mut after] = b.block().split_columns(pivot);
+                            before.column(row).swap_with_slice(after.column(0));
+                        }
+                        (&[Triangle::UnitLower, Triangle::Upper], a.view().conjugated())
                     }
                 };
-                triangles.iter().try_for_each(|&triangle| solve_triangle(context, triangle, a.view(), b.block()))?;
-                operands.write(0, rows, width, &|row, column| b.at(row, column));
+                triangles
+                    .iter()
+                    .try_for_each(|&triangle| solve_triangle(context, triangle, a, b.block().transposed()))?;
+                operands.write_adjoint(0, &b);
             }
         }
         Ok(())
@@ -149,11 +160,17 @@ impl Operands<'_, '_> {
         adjoint: bool,
     ) -> Result<Matrix<T>, OutOfMemory> {
         fn copy<T: Number, F: Copy + Into<f64>>(from: &[F], to: &mut Matrix<T>, adjoint: bool) {
-            let element = |at: usize| T::new(from[at * T::PARTS].into(), from[at * T::PARTS + T::PARTS - 1].into());
+            let element = |parts: &[F]| T::new(parts[0].into(), parts[T::PARTS - 1].into());
+            if adjoint {
+                for (column, from) in (0..to.columns).zip(from.chunks_exact(to.rows * T::PARTS)) {
+                    let elements = to.column_mut(column).iter_mut().zip(from.chunks_exact(T::PARTS));
+                    elements.for_each(|(to, parts)| *to = element(parts).conjugated());
+                }
+                return;
+            }
             let (rows, columns, pitch, to) = (to.rows, to.columns, to.pitch, to.elements_mut());
             for_each_in_bands(rows, columns, |row, column| {
-                to[column * pitch + row] =
-                    if adjoint { element(column * rows + row).conjugated() } else { element(row * columns + column) }
+                to[column * pitch + row] = element(&from[(row * columns + column) * T::PARTS..]);
             });
         }
         let mut matrix = if adjoint { Matrix::new(columns, rows)? } else { Matrix::new(rows, columns)? };
@@ -165,26 +182,49 @@ impl Operands<'_, '_> {
         Ok(matrix)
     }
 
-    /// Fills an output of the given shape. Zeros come out positive: their sign is an accident of the algorithm.
+    /// Fills an output of the given shape.
     fn write<T: Number>(&self, output: usize, rows: usize, columns: usize, element: &impl Fn(usize, usize) -> T) {
-        fn fill<T: Number, F>(
-            to: &mut [F],
-            columns: usize,
-            round: impl Fn(f64) -> F,
-            element: &impl Fn(usize, usize) -> T,
-        ) {
-            for_each_in_bands(to.len() / (columns * T::PARTS), columns, |row, column| {
-                let to = &mut to[(row * columns + column) * T::PARTS..][..T::PARTS];
-                to.iter_mut().zip(element(row, column).parts()).for_each(|(to, part)| *to = round(part + 0.0));
-            });
-        }
-        let (output, len) = (&self.outputs[output], rows * columns * T::PARTS);
-        // SAFETY: this member of the batch belongs to the calling task.
+        let mut to = self.destination(output, rows * columns * T::PARTS);
+        for_each_in_bands(rows, columns, |row, column| {
+            to.put(row * columns + column, &[element(row, column)], |element| element)
+        });
+    }
+
+    fn write_adjoint<T: Number>(&self, output: usize, matrix: &Matrix<T>) {
+        let mut to = self.destination(output, matrix.rows * matrix.columns * T::PARTS);
+        (0..matrix.columns).for_each(|column| to.put(column * matrix.rows, matrix.column(column), T::conjugated));
+    }
+
+    fn destination(&self, output: usize, len: usize) -> Destination<'_> {
+        let (output, start) = (&self.outputs[output], self.index * len);
+        // SAFETY: this member of the batch belongs to the calling task, which fills each output once.
         unsafe {
             match self.double {
-                true => fill(Shared::new(output).part(self.index * len, len), columns, |part| part, element),
-                false => fill(Shared::new(output).part(self.index * len, len), columns, |part| part as f32, element),
+                true => Destination::Double(Shared::new(output).part(start, len)),
+                false => Destination::Single(Shared::new(output).part(start, len)),
             }
+        }
+    }
+}
+
+enum Destination<'a> {
+    Single(&'a mut [f32]),
+    Double(&'a mut [f64]),
+}
+
+impl Destination<'_> {
+    /// Zeros come out positive: their sign is an accident of the algorithm.
+    #[inline(always)]
+    fn put<T: Number>(&mut self, at: usize, run: &[T], map: impl Fn(T) -> T) {
+        #[inline(always)]
+        fn fill<T: Number, F>(to: &mut [F], run: &[T], map: impl Fn(T) -> T, round: impl Fn(f64) -> F) {
+            for (to, &element) in to[..run.len() * T::PARTS].chunks_exact_mut(T::PARTS).zip(run) {
+                to.iter_mut().zip(map(element).parts()).for_each(|(to, part)| *to = round(part + 0.0));
+            }
+        }
+        match self {
+            Destination::Single(to) => fill(&mut to[at * T::PARTS..], run, map, |part| part as f32),
+            Destination::Double(to) => fill(&mut to[at * T::PARTS..], run, map, |part| part),
         }
     }
 }

@@ -53,3 +53,13 @@ fn updates_apply_in_order_and_those_out_of_range_are_skipped() {
         index_types.next();
     }
 }
+
+#[test]
+fn a_crowded_histogram_adds_to_its_target() {
+    let mut rng = fastrand::Rng::with_seed(16);
+    for dtype in [DType::S32, DType::U64, DType::F32] {
+        let axes = vec![DynamicAxis { stride: 1, limit: 99 }];
+        let scatter = Scatter { count: 50_001, axes, slice: Layout::contiguous(&[]), add: true };
+        check(&mut rng, scatter, 100, dtype, DType::S32);
+    }
+}
