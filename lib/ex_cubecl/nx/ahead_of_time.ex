@@ -19,6 +19,8 @@ defmodule ExCubecl.AheadOfTime do
     end)
   end
 
+  # The clauses for bad arguments pass `Outcome.of/1` a function that only raises.
+  @dialyzer {:no_return, run: 2}
   @spec run(Program.t(), [T.t()]) :: ExCubecl.outcome([T.t()])
   def run(%Program{} = program, tensors) when is_list(tensors) do
     Outcome.of(fn ->

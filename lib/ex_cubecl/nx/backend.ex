@@ -16,6 +16,9 @@ defmodule ExCubecl.Backend do
 
   @behaviour Nx.Backend
 
+  # Nx types a tensor's data as a struct with no fields, and the three results of `lu` as one.
+  @dialyzer [:no_behaviours, {:nowarn_function, solve: 2}]
+
   alias ExCubecl.{Cache, Device, Elements, Format, Ops, Program, Storage, Versions}
   alias ExCubecl.Defn.Tracer
   alias Nx.Defn.{Composite, Expr}
@@ -213,7 +216,7 @@ defmodule ExCubecl.Backend do
 
   @doc false
   # What a program takes for a tensor of any backend.
-  @spec argument(T.t()) :: Program.argument()
+  @spec argument(T.t(struct())) :: Program.argument()
   def argument(%T{data: %__MODULE__{ref: ref}}), do: ref
 
   def argument(%T{data: %Expr{}} = tensor) do

@@ -7,13 +7,13 @@ defmodule ExCubecl.Bridge do
 
   alias ExCubecl.{Backend, Buffer, Pressure, Storage}
 
-  @spec to_tensor(Buffer.t()) :: ExCubecl.outcome(Nx.Tensor.t())
+  @spec to_tensor(Buffer.t()) :: ExCubecl.outcome(Nx.Tensor.t(struct()))
   def to_tensor(buffer), do: of(fn -> {:ok, to_tensor!(buffer)} end)
 
   @spec from_tensor(Nx.Tensor.t()) :: ExCubecl.outcome(Buffer.t())
   def from_tensor(tensor), do: of(fn -> {:ok, from_tensor!(tensor)} end)
 
-  @spec to_tensor!(Buffer.t()) :: Nx.Tensor.t()
+  @spec to_tensor!(Buffer.t()) :: Nx.Tensor.t(struct())
   def to_tensor!(buffer) do
     %{shape: shape, type: type, size: size, device: device} = Buffer.info!(buffer)
     # Once the buffer moves on, only the tensor holds these contents.

@@ -27,11 +27,11 @@ defmodule ExCubecl.Elements do
   def dtype(type), do: raise(ArgumentError, "ExCubecl does not support the type #{inspect(type)}")
 
   @doc "The shape with the vectorized axes in front."
-  @spec shape(T.t()) :: tuple()
+  @spec shape(T.t(struct())) :: tuple()
   def shape(%T{vectorized_axes: [], shape: shape}), do: shape
   def shape(tensor), do: Nx.devectorize(tensor, keep_names: false).shape
 
-  @spec tensor_type(T.t() | {Nx.Type.t(), tuple()}) :: tensor_type()
+  @spec tensor_type(T.t(struct()) | {Nx.Type.t(), tuple()}) :: tensor_type()
   def tensor_type(%T{type: type} = tensor), do: tensor_type({type, shape(tensor)})
   def tensor_type({{kind, _} = type, shape}), do: {dtype(type), kind == :c, Tuple.to_list(shape)}
 

@@ -41,14 +41,14 @@ defmodule ExCubecl.Versions do
   defp hook(data, {:named, name, default}), do: {data, name, default}
 
   @doc "Whether the tensor is marked for donation, which came after Nx 0.13."
-  @spec donatable?(T.t()) :: boolean()
+  @spec donatable?(T.t(struct())) :: boolean()
   def donatable?(tensor), do: Map.get(tensor, :donatable?, false)
 
   @doc "The tensor without its data or its mark for donation."
-  @spec template(T.t()) :: T.t()
+  @spec template(T.t(struct())) :: T.t(struct())
   def template(tensor), do: keep(%{tensor | data: %Nx.TemplateBackend{}})
 
   @doc "The tensor without its mark for donation."
-  @spec keep(T.t()) :: T.t()
+  @spec keep(T.t(struct())) :: T.t(struct())
   def keep(tensor), do: Map.replace(tensor, :donatable?, false)
 end
