@@ -9,7 +9,9 @@ root=$PWD
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/ex_cubecl
 mkdir -p "$cache"
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
-export ELIXIR_ERL_OPTIONS="+fnu ${ELIXIR_ERL_OPTIONS:-}"
+[ "$(locale charmap 2>/dev/null)" = UTF-8 ] || export LC_ALL=C.UTF-8
+# Without it, Mesa prints an error each time that Vulkan starts.
+export XDG_RUNTIME_DIR=${XDG_RUNTIME_DIR:-$cache}
 
 left_out=""
 trap '[ -z "$left_out" ] || printf "\nLeft out:\n%s" "$left_out"' EXIT
