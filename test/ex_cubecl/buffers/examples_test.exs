@@ -4,6 +4,9 @@ defmodule ExCubecl.BufferExamplesTest do
 
   import ExUnit.CaptureIO
 
+  # Sixty 1080p frames take over a minute on software Vulkan when the cores are busy.
+  @moduletag timeout: :timer.minutes(10)
+
   @examples Path.expand("../../../examples", __DIR__)
 
   # Each example raises if a value differs from its reference.
