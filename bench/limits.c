@@ -1,6 +1,8 @@
 // Prints the machine's copy bandwidth (bytes read plus written a second) and its f32
 // multiply-add peak (operations a second), each the best of several runs on every core.
+#define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,7 +31,22 @@ static size_t threads;
 static char *source, *target;
 static volatile float opaque = 0.5f;
 
+// Linux can leave two new threads on one core for a whole run, which would halve the limit.
+static void take_own_core(size_t thread) {
+#ifdef __linux__
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores)) return;
+    size_t index = 0;
+    for (int core = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &cores) && index++ != thread) CPU_CLR(core, &cores);
+    sched_setaffinity(0, sizeof cores, &cores);
+#else
+    (void)thread;
+#endif
+}
+
 static void *copy(void *thread) {
+    take_own_core((size_t)thread);
     size_t share = COPY_BYTES / threads, start = (size_t)thread * share;
     for (int i = 0; i < COPIES; i++) {
         memcpy(target + start, source + start, share);
@@ -39,6 +56,7 @@ static void *copy(void *thread) {
 }
 
 static void *multiply_add(void *thread) {
+    take_own_core((size_t)thread);
     vector factor = (vector){0} + opaque, chains[CHAINS];
     for (int c = 0; c < CHAINS; c++) chains[c] = factor + (float)c;
     for (int i = 0; i < STEPS; i++) {
