@@ -112,3 +112,19 @@ fn planning_does_not_depend_on_the_size() {
         assert!(FusedPlan::new(&case.fused, &case.outputs, &case.outputs).cost() > 1 << 50);
     }
 }
+
+#[test]
+fn a_long_epilogue_that_ignores_its_one_product_stays_inside_its_scratch() {
+    let mut case = Case::new(&[], &[]);
+    let one = case.load(DType::F32, 1f32.to_le_bytes().into(), Layout::contiguous(&[]));
+    let total = (1..8000).fold(one, |total, _| case.push(Instruction::Binary(Binary::Add, total, one), Lane::F32));
+    case.store(total, DType::F32, Layout::contiguous(&[]));
+    let plan = EpiloguePlan::new(&case.fused, &case.inputs, &case.outputs, 1);
+    let actual = case.with_operands(|inputs, outputs| {
+        let product = inputs[0].bytes.as_ptr();
+        let block = Block { product, row_stride: 1, first: 0, rows: 1, columns: 1, pitch: 1 };
+        // SAFETY: the input stands in for the product's one element.
+        unsafe { plan.bind(&Context::serial(), inputs, outputs).unwrap().apply(block) };
+    });
+    assert_eq!(floats(&actual[0]), [8000.0]);
+}

@@ -127,6 +127,9 @@ impl Plan {
             plan.find_invariants();
             let ends = plan.make_steps(&turns, &readers);
             plan.assign_slots(&ends, &readers);
+        } else {
+            // An epilogue with no steps still has a machine, whose words and places need room.
+            plan.assign_slots(&[], &Readers::new());
         }
         plan
     }
