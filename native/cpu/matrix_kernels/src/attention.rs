@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use fearless_simd::Level;
 
-use excubecl_host::{Context, Input, OutOfMemory, Output, narrow};
+use excubecl_host::{Context, Input, Memory, OutOfMemory, Output, narrow};
 use excubecl_ir::{Attention, DType, Lane, Layout, Type};
 
 use crate::axes::{Parts, Steps};
@@ -19,7 +19,7 @@ use crate::operand::{Operand, Reader, Region};
 use crate::stored::RunLoop;
 use crate::tasks::{Shared, is_balanced, share, threads_for};
 use crate::tile::{self, Lines, MAX_TERMS, Panels, Sums, TILE_ROWS};
-use crate::vector::{MAX_LANES, Widths};
+use crate::vector::{MAX_LANES, MAX_PANEL, Widths};
 use crate::workspace::{Buffer, Workspace};
 use softmax::{Running, Scores};
 
@@ -27,6 +27,9 @@ use softmax::{Running, Scores};
 const BLOCK_QUERIES: usize = 64 * TILE_ROWS;
 /// Queries whose scores are held at once.
 const GROUP_QUERIES: usize = 2 * TILE_ROWS;
+
+/// Far more working memory than any real model's attention needs.
+const MAX_UNCHECKED_BYTES: usize = 64 << 20;
 
 pub struct AttentionPlan {
     query: Operand,
@@ -69,9 +72,18 @@ impl AttentionPlan {
         self.cost
     }
 
+    /// Copies and offset tables grow with the depth and the width, which broadcasting can make far larger than any
+    /// operand. A table aborts when memory runs out, so find out first whether there is enough.
+    fn check_room(&self, threads: usize) -> Result<(), OutOfMemory> {
+        let lines = self.query.lines.len.min(BLOCK_QUERIES) + self.key.lines.len.min(MAX_TERMS) + MAX_PANEL;
+        let bytes = (self.key.depth.len + self.value.lines.len).saturating_mul(threads * lines * size_of::<f32>());
+        if bytes <= MAX_UNCHECKED_BYTES { Ok(()) } else { Memory::new(bytes).map(drop) }
+    }
+
     /// The operands have the types that it was planned for.
     pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         let (threads, batch) = (threads_for(context, self.cost), self.query.batch.len);
+        self.check_room(threads)?;
         let mut blocks = Parts::within(self.query.lines.len, GROUP_QUERIES, BLOCK_QUERIES);
         while !is_balanced(batch * blocks.count, threads) && blocks.can_split(2 * GROUP_QUERIES) {
             blocks.count += 1;

@@ -1,5 +1,6 @@
 use fastrand::Rng;
 
+use excubecl_host::{Context, Input, Memory, Output};
 use excubecl_ir::{Attention, Body, DType, Kernel, Lane, Layout, Scalar, Type};
 use excubecl_matrix_kernels::AttentionPlan;
 
@@ -102,4 +103,17 @@ fn masked_rows_are_finite_or_nan_as_in_a_plain_softmax() {
         tensors.push(Tensor::new(DType::F32, masks.iter().flat_map(|mask| (0..KEYS).map(mask))));
         check(&layouts, &tensors, DType::F32);
     }
+}
+
+#[test]
+fn a_broadcast_depth_beyond_any_memory_is_an_error() {
+    let (deep, value) = (Layout::uniform(&[1, 1 << 50], 0), Layout::uniform(&[1, 1], 0));
+    let scale = Scalar::from_float(1.0, DType::F32);
+    let attention = Attention { query: deep.clone(), key: deep, value, bias: None, scale };
+    let one = Type::new(DType::F32, 1);
+    let plan = AttentionPlan::new(&attention, &[one; 3], &[one]);
+    Kernel { inputs: vec![one; 3], outputs: vec![one], body: Body::Attention(Box::new(attention)) }.verify().unwrap();
+    let [input, mut output] = [(); 2].map(|()| Memory::zeroed(one.size()).unwrap());
+    let inputs = [Input { bytes: &input, derived: None }; 3];
+    assert!(plan.run(&Context::serial(), &inputs, &[Output::new(&mut output)]).is_err());
 }
