@@ -28,7 +28,12 @@ defmodule ExCubecl.Production.Soak do
     workers =
       for job <- heavy_jobs(device), load == :busy, do: spawn(fn -> repeat(job, :never, 0) end)
 
-    lateness = for _ <- 1..3000, do: microseconds(fn -> Process.sleep(1) end) - 1000
+    deadline = System.monotonic_time(:second) + 6
+
+    lateness =
+      Stream.repeatedly(fn -> microseconds(fn -> Process.sleep(1) end) - 1000 end)
+      |> Enum.take_while(fn _late -> System.monotonic_time(:second) < deadline end)
+
     Enum.each(workers, &Process.exit(&1, :kill))
     percentiles(lateness)
   end
