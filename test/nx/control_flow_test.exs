@@ -44,6 +44,21 @@ defmodule ExCubecl.ControlFlowTest do
       assert_close(rows, hd(args), 0.0)
     end
 
+    defn creep(x, step, opts \\ []) do
+      while({x, step}, _i <- 1..opts[:trips], do: {x + step, step}) |> elem(0)
+    end
+
+    test "rounds a narrow float after each trip, however many there are" do
+      for type <- [:f16, :bf16], trips <- [8, 63, 64, 1000] do
+        # Each step is a quarter of the gap above 1.0.
+        step = Nx.divide(Nx.Constants.epsilon(type), 4)
+        args = [Nx.tensor([1, 1], type: type), step]
+
+        for {mode, result} <- each_way(&creep(&1, &2, trips: trips), args),
+            do: assert_close(result, hd(args), 0.0, {mode, type, trips})
+      end
+    end
+
     test "takes vectorized conditions" do
       assert_like_nx(&halve_below_one/1, [Nx.vectorize(Nx.tensor([0.5, 3.0, 100.0]), :batch)])
     end

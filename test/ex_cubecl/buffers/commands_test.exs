@@ -92,6 +92,19 @@ defmodule ExCubecl.CommandsTest do
         assert ExCubecl.stats().cache.misses == misses
       end
 
+      test "a stage reads what the one before it stored", %{opts: opts} do
+        # In f16, 2048 + 1 rounds to 2048.
+        [large, one, sum, rest] =
+          for value <- [2048, 1, 0, 9], do: elem(ExCubecl.buffer([value], [1], :f16, opts), 1)
+
+        {:ok, pipeline} = ExCubecl.pipeline()
+        :ok = ExCubecl.pipeline_add(pipeline, "elementwise_add", [large, one], sum)
+        :ok = ExCubecl.pipeline_add(pipeline, "elementwise_sub", [sum, large], rest)
+        assert {:ok, [_, _]} = ExCubecl.pipeline_run(pipeline)
+        assert ExCubecl.read(sum) == ExCubecl.read(large)
+        assert ExCubecl.read(rest) == {:ok, <<0.0::native-float-16>>}
+      end
+
       test "a pipeline may rewrite its buffers, and grow after a run", %{opts: opts} do
         [x, copy] = for value <- [1, 0], do: filled(value, opts)
         {:ok, pipeline} = ExCubecl.pipeline()

@@ -42,7 +42,7 @@ fn drop_identity(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     }
 }
 
-fn rounds(ty: Type) -> bool {
+pub fn rounds(ty: Type) -> bool {
     ty.dtype.is_float() && ty.dtype.is_narrow()
 }
 
