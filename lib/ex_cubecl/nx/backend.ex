@@ -6,8 +6,9 @@ defmodule ExCubecl.Backend do
       iex> tensor |> Nx.multiply(2) |> Nx.to_list()
       [2, 4, 6]
 
-  Each operation is a graph of one node, compiled and cached like any other, so it gives the same
-  values as under `compiler: ExCubecl`. It runs on a GPU if any operand is there, and else on the CPU.
+  Each operation is a graph of one node, compiled and cached like any other, so its values differ
+  from those under `compiler: ExCubecl` only by rounding. It runs on a GPU if any operand is there, and
+  else on the CPU.
 
   The one option is `:device`, as in `{ExCubecl.Backend, device: :gpu}`. See `ExCubecl.Device`.
 
