@@ -142,14 +142,27 @@ impl Pass<'_> {
                 Splat(W::Unsigned::splat(simd, word!($operand)))
             };
         }
+        // One loop that the compiler chose not to unroll would put the accumulator in memory for every op.
+        macro_rules! unrolled {
+            ($k:ident => $body:block) => {
+                unrolled!($k => $body 0 1 2 3 4 5 6 7)
+            };
+            ($k:ident => $body:block $($at:literal)*) => {{
+                const { assert!(N <= 8) };
+                $(if const { $at < N } {
+                    let $k = $at;
+                    $body
+                })*
+            }};
+        }
         macro_rules! apply {
             ($type:ident, $x:ident $(, $name:ident = $operand:expr)* => $value:expr) => {{
                 $(let $name = $operand;)*
-                for _k in 0..N {
-                    let $x: W::$type = tile[_k].bitcast();
-                    $(let $name: W::$type = $name.get(_k).bitcast();)*
-                    tile[_k] = $value.bitcast();
-                }
+                unrolled!(k => {
+                    let $x: W::$type = tile[k].bitcast();
+                    $(let $name: W::$type = $name.get(k).bitcast();)*
+                    tile[k] = $value.bitcast();
+                })
             }};
         }
         macro_rules! store {
