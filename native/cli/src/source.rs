@@ -47,7 +47,9 @@ impl Source {
     pub fn prepare(&self, device: Device, optimize: bool) -> Result<Arc<Executable>> {
         Ok(match self {
             Source::Exported(file) => file.load(device)?.executable,
-            Source::Recorded(function) => Compiled::new(function.clone(), Options { device, optimize, eager: false })?.executable,
+            Source::Recorded(function) => {
+                Compiled::new(function.clone(), Options { device, optimize, eager: false })?.executable
+            }
         })
     }
 }

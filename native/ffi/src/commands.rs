@@ -6,8 +6,8 @@
 use std::ffi::{CString, c_char, c_int};
 use std::sync::{Arc, LazyLock};
 
-use excubecl_runtime::commands::{self, Command, MutableBuffer, Parameter, Parameters, Progress};
 use excubecl_runtime::Result;
+use excubecl_runtime::commands::{self, Command, MutableBuffer, Parameter, Parameters, Progress};
 use parking_lot::Mutex;
 
 use crate::call::{handle, items, put, status, text};
