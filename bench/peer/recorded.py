@@ -27,14 +27,14 @@ SECONDS = 0.3
 TOLERANCES = {2: 4 / 128, 4: 1e-4, 8: 1e-10}
 
 
-def ours(name, inputs, device):
+def ours(file, inputs, device):
     """The median seconds, and the outputs as stored."""
     with tempfile.TemporaryDirectory() as folder:
         paths = [f"{folder}/input-{index}.npy" for index in range(len(inputs))]
         for path, tensor in zip(paths, inputs):
             np.save(path, tensor)
         options = ["--json", "--device", device, "--seconds", str(SECONDS), "--output", folder]
-        command = ["./excubecl", "bench", f"programs/{name}.graph", *paths, *options]
+        command = ["./excubecl", "bench", f"programs/{file}", *paths, *options]
         figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         outputs = sorted(pathlib.Path(folder).glob("[0-9]*.npy"), key=lambda path: int(path.stem))
         return figures["median"], [np.load(path) for path in outputs]
@@ -63,7 +63,7 @@ def check(call, outputs):
 def row(program, device):
     _, inputs = Session(DTYPES).generate([], program["inputs"])
     call = Call(program["name"], inputs)
-    time, outputs = ours(program["name"], inputs, device)
+    time, outputs = ours(program["file"], inputs, device)
     with jax.default_matmul_precision("highest"):
         check(call, outputs)
         exact = theirs(call)
@@ -84,12 +84,12 @@ def main():
     print("|---|---|---|---|---|")
     failed = False
     for program in json.loads(pathlib.Path("programs/programs.json").read_text()):
-        if any(word in program["name"] for word in arguments.filters):
+        if any(word in program["label"] for word in arguments.filters):
             try:
                 cells = row(program, arguments.device)
             except (subprocess.CalledProcessError, ValueError) as error:
                 cells, failed = f"failed: {error} | | |", True
-            print(f"| {program['name']} | {cells} |", flush=True)
+            print(f"| {program['label']} | {cells} |", flush=True)
     sys.exit(failed)
 
 

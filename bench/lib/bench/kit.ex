@@ -14,13 +14,15 @@ defmodule Bench.Kit do
       for %Program{fun: fun, peers: [{^xla, name} | _]} = program when fun != nil <-
             Bench.programs() do
         templates = Enum.map(program.inputs, &Nx.template(&1.shape, &1.type))
-        :ok = ExCubecl.Recording.record(fun, templates, Path.join(folder, name <> ".graph"))
+        label = "#{name} #{Bench.Input.describe(program.inputs)}"
+        file = String.replace(label, [", ", " "], "-") <> ".graph"
+        :ok = ExCubecl.Recording.record(fun, templates, Path.join(folder, file))
 
         inputs =
           for input <- program.inputs,
               do: %{Map.from_struct(input) | shape: Tuple.to_list(input.shape)}
 
-        %{name: name, inputs: inputs}
+        %{name: name, label: label, file: file, inputs: inputs}
       end
 
     File.write!(Path.join(folder, "programs.json"), :json.encode(entries))
