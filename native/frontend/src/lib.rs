@@ -2,8 +2,8 @@
 
 mod builder;
 mod lower;
-pub mod trace;
 pub mod named;
+pub mod trace;
 
 pub use builder::{Builder, Conv, DotAxes, MAX_NESTING, Operand, Padding, Tensor, Window};
 pub use lower::{MAX_TENSOR_BYTES, lower};

@@ -6,6 +6,8 @@ mod level;
 mod limit;
 mod memory;
 mod operand;
+mod placement;
+mod prefetch;
 mod scratch;
 mod threads;
 
@@ -16,5 +18,6 @@ pub use level::{cap_level, level, level_name, levels};
 pub use limit::set_memory_limit;
 pub use memory::{KeepPooled, Memory, MemoryStats, memory_stats, set_pool_cap, trim};
 pub use operand::{Derived, Input, OutOfMemory, Output};
+pub use prefetch::{CACHE_LINE, prefetch};
 pub use scratch::Scratch;
 pub use threads::{install, set_thread_count, thread_count};

@@ -15,6 +15,8 @@ use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use smallvec::SmallVec;
 
+use crate::placement::Core;
+
 /// Waking a sleeping thread takes 20 to 50 µs, as long as a small kernel. This bridges the gaps between the
 /// kernels of a program, and between the calls of a loop in Elixir.
 const LINGER: Duration = Duration::from_micros(200);
@@ -65,6 +67,7 @@ struct Job<'a> {
     count: usize,
     /// For each seat, the next task of its share.
     next: SmallVec<[Padded; 4]>,
+    owner_core: Core,
     helpers_inside: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -97,7 +100,7 @@ impl Job<'_> {
 /// Runs the tasks `0..count` on at most `seats` threads, of which the caller's is one.
 pub(crate) fn share(seats: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
     let next = (0..seats).map(|seat| Padded((count * seat / seats).into())).collect();
-    let job = Job { task, count, next, helpers_inside: 0.into(), panic: Mutex::new(None) };
+    let job = Job { task, count, next, owner_core: Core::current(), helpers_inside: 0.into(), panic: Mutex::new(None) };
     let address = (&raw const job).cast::<Job<'static>>();
     OPEN_JOBS.lock().push(OpenJob { job: address, free_seats: 1..seats });
     EPOCH.0.fetch_add(1, SeqCst);
@@ -122,11 +125,7 @@ fn help() {
         let epoch = EPOCH.0.load(SeqCst);
         while join_a_job() {}
         let has_news = || EPOCH.0.load(SeqCst) != epoch;
-        let let_others_run = || {
-            rayon::yield_now();
-            std::thread::yield_now();
-        };
-        if !spin_until(has_news, let_others_run) {
+        if !spin_until(has_news, || _ = rayon::yield_now()) {
             HELPERS.0.fetch_sub(1, SeqCst);
             // A job that opened just now counted on this helper.
             if !has_news() {
@@ -146,6 +145,7 @@ fn join_a_job() -> bool {
     let job = unsafe { &*job };
     job.helpers_inside.fetch_add(1, Relaxed);
     drop(jobs);
+    job.owner_core.leave();
     job.work(seat);
     job.helpers_inside.fetch_sub(1, Release);
     true

@@ -1,5 +1,6 @@
 //! The vectors that the inner loops are written in, and the shape of a tile on each instruction set.
 
+pub use excubecl_host::{CACHE_LINE, prefetch};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, SimdFloatElement};
 
@@ -12,7 +13,6 @@ use crate::stored::RunLoop;
 pub const MAX_LANES: usize = 16;
 /// The most elements that a row of a panel has.
 pub const MAX_PANEL: usize = 4 * MAX_LANES;
-pub const CACHE_LINE: usize = 64;
 
 /// A type that sums are computed in.
 pub trait Real: SimdFloatElement + RunLoop + Into<f64> + Send + Sync + 'static {
@@ -100,21 +100,4 @@ pub fn opaque<T>(pointer: *mut T) -> *mut T {
         address
     });
     pointer
-}
-
-/// Asks for the cache line at any address, valid or not, to be brought near.
-#[inline(always)]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
-    };
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
-    };
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    let _ = address;
 }

@@ -3,7 +3,7 @@
 //! Nothing in it may call a function while the accumulator is live, or the compiler keeps the accumulator
 //! in memory. Closures would also lose the instruction set, which is why the ops are macro arguments.
 
-use excubecl_host::dispatch;
+use excubecl_host::{CACHE_LINE, dispatch, prefetch};
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
@@ -50,15 +50,26 @@ struct Pass<'a> {
     places: *const Place,
     buffer: *mut u8,
     rows: usize,
+    ahead: &'a [*const u8],
 }
 
 impl Chain {
+    /// As it goes, it prefetches as many bytes as it covers from each address `ahead`.
+    ///
     /// # Safety
     /// Each place that the ops name holds `rows` rows of `columns` elements, and allows the overread.
     /// `buffer` has [`super::BUFFER_BYTES`].
     #[inline]
-    pub unsafe fn run(&self, level: Level, places: *const Place, buffer: *mut u8, rows: usize, columns: usize) {
-        let pass = Pass { chain: self, places, buffer, rows };
+    pub unsafe fn run(
+        &self,
+        level: Level,
+        places: *const Place,
+        buffer: *mut u8,
+        rows: usize,
+        columns: usize,
+        ahead: &[*const u8],
+    ) {
+        let pass = Pass { chain: self, places, buffer, rows, ahead };
         // SAFETY: the caller vouches for the places.
         dispatch!(level, simd => unsafe {
             if self.is_wide { pass.split::<_, u64>(simd, columns) } else { pass.split::<_, u32>(simd, columns) }
@@ -103,6 +114,11 @@ impl Pass<'_> {
         for row in 0..self.rows as isize {
             let mut column = start;
             while column < end {
+                for stream in self.ahead {
+                    for line in 0..step / CACHE_LINE {
+                        prefetch(stream.wrapping_add(row as usize * end + column + line * CACHE_LINE));
+                    }
+                }
                 // SAFETY: the caller vouches for the places.
                 unsafe { self.tile::<S, W, N>(simd, row, column.min(last), len) };
                 column += step;

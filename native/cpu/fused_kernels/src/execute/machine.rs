@@ -15,7 +15,7 @@ use super::uniform;
 use crate::chain::{BUFFER_BYTES, Chain, Place, TILE_BYTES};
 use crate::plan::node::{Cast, Domain, Id, Op};
 use crate::plan::space::Orientation;
-use crate::plan::{Plan, Step};
+use crate::plan::{MAX_STREAMS, Plan, Step};
 
 pub struct Machine<'a> {
     pub plan: &'a Plan,
@@ -118,11 +118,15 @@ impl<'a> Machine<'a> {
             *(if axis < self.plan.space.split { &mut self.rows } else { &mut self.columns }) *= len;
             self.is_full &= len == full;
         }
+        let mut streams = &self.plan.streams[..];
         for step in steps {
             // SAFETY: see the head of this file.
             unsafe {
                 match *step {
-                    Step::Chain(ref chain, domain) => self.chain(chain, domain),
+                    Step::Chain(ref chain, Domain::Element) if was_full && !streams.is_empty() => {
+                        self.chain_while_fetching(chain, std::mem::take(&mut streams))
+                    }
+                    Step::Chain(ref chain, domain) => self.chain(chain, domain, &[]),
                     Step::Node(id) if was_full && self.is_full && self.plan.homes[id].is_invariant => {}
                     Step::Node(id) => match self.plan.nodes[id].op {
                         Op::Load(ref view) => self.load(id, view),
@@ -134,8 +138,19 @@ impl<'a> Machine<'a> {
         }
     }
 
+    /// Fetches what follows each stream's place: its next chunk, or this one if its step is still to come.
+    #[inline(never)]
+    unsafe fn chain_while_fetching(&self, chain: &Chain, streams: &[Id]) {
+        let mut ahead = [std::ptr::null(); MAX_STREAMS];
+        for (ahead, &id) in ahead.iter_mut().zip(streams) {
+            *ahead = self.place(id).start.wrapping_add(self.rows * self.columns * self.plan.nodes[id].size);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.chain(chain, Domain::Element, &ahead[..streams.len()]) }
+    }
+
     #[inline(always)]
-    unsafe fn chain(&self, chain: &Chain, domain: Domain) {
+    unsafe fn chain(&self, chain: &Chain, domain: Domain, ahead: &[*const u8]) {
         let (rows, columns) = self.size(domain);
         let (rows, columns) = if self.plan.space.is_flat { (1, rows * columns) } else { (rows, columns) };
         // SAFETY: loads have allowed for the overread.
@@ -143,7 +158,7 @@ impl<'a> Machine<'a> {
             for &id in &chain.results {
                 self.claim(id);
             }
-            chain.run(self.level, self.places, self.scratch, rows, columns);
+            chain.run(self.level, self.places, self.scratch, rows, columns, ahead);
         }
     }
 

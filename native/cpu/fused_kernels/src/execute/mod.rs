@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
-use fearless_simd::{Level, Simd};
+use fearless_simd::Level;
 
 use crate::plan::Plan;
 use crate::plan::node::{Id, Op};
@@ -35,8 +35,9 @@ const STACK_WORDS: usize = 64;
 
 #[inline(always)]
 pub fn vector_bytes(level: Level) -> usize {
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn of<S: Simd>(_: S) -> usize {
+    fn of<S: fearless_simd::Simd>(_: S) -> usize {
         size_of::<S::u8s>()
     }
     match level {

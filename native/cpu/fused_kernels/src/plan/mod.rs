@@ -21,6 +21,11 @@ use space::{Orientation, Space};
 /// An epilogue takes a block in chunks of at most this many rows.
 pub const MAX_EPILOGUE_ROWS: usize = 256;
 
+pub const MAX_STREAMS: usize = 4;
+
+/// Fewer elements than this may well be in L2 already.
+const MIN_STREAM_LEN: usize = 1 << 17;
+
 #[derive(Debug)]
 pub struct Plan {
     pub space: Space,
@@ -37,6 +42,8 @@ pub struct Plan {
     pub capacity: usize,
     pub kept_capacity: usize,
     pub is_one_chunk: bool,
+    /// The loads and stores whose next chunk is worth fetching during a chain.
+    pub streams: SmallVec<[Id; MAX_STREAMS]>,
     pub scratch: ScratchMap,
     /// Rough nanoseconds on one thread.
     pub cost: u64,
@@ -116,6 +123,7 @@ impl Plan {
             body: 0..0,
             capacity: capacities[0],
             kept_capacity: capacities[1],
+            streams: SmallVec::new(),
             scratch: ScratchMap::default(),
         };
         if plan.uniform_count < plan.nodes.len() {
@@ -127,6 +135,7 @@ impl Plan {
             plan.find_invariants();
             let ends = plan.make_steps(&turns, &readers);
             plan.assign_slots(&ends, &readers);
+            plan.find_streams();
         } else {
             // An epilogue with no steps still has a machine, whose words and places need room.
             plan.assign_slots(&[], &Readers::new());
@@ -173,6 +182,23 @@ impl Plan {
             };
             self.homes[id].is_invariant = is_invariant && !self.is_one_chunk && self.homes[id].owner == id;
         }
+    }
+
+    /// A kernel that reduces reads memory in some steps and computes in others, so the processor's own
+    /// prefetching stops and starts.
+    fn find_streams(&mut self) {
+        let Space { shape, split, orientation, .. } = &self.space;
+        if *orientation != Orientation::Horizontal || shape.iter().product::<usize>() < MIN_STREAM_LEN {
+            return;
+        }
+        let columns = self.space.chunk_len(*split..shape.len()) as isize;
+        let is_stream = |&id: &Id| match &self.nodes[id].op {
+            Op::Load(view) | Op::Store(view) if !view.strides.contains(&0) => {
+                self.nodes[id].size >= 4 && self.homes[id].full_row_stride == Some(columns)
+            }
+            _ => false,
+        };
+        self.streams = (self.uniform_count..self.nodes.len()).filter(is_stream).take(MAX_STREAMS).collect();
     }
 
     /// Gives the node that follows each step.
