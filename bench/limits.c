@@ -23,7 +23,8 @@
 #define CHAINS 12
 #endif
 
-enum { COPY_BYTES = 16 << 20, COPIES = 20, STEPS = 4000000, RUNS = 7, MAX_THREADS = 1024 };
+// Runs are long, because a thread can start milliseconds late.
+enum { COPY_BYTES = 16 << 20, COPIES = 400, STEPS = 80000000, RUNS = 3, MAX_THREADS = 1024 };
 
 typedef float vector __attribute__((vector_size(LANES * sizeof(float))));
 

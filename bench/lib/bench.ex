@@ -21,8 +21,9 @@ defmodule Bench do
   def main([path | filters]) do
     Nx.global_default_backend(ExCubecl.Backend)
     programs = select(filters)
-    {:ok, _pid} = Peer.start_link()
+    # Before the peer starts, which takes a core for a while.
     limits = Limits.measure()
+    {:ok, _pid} = Peer.start_link()
     header = Report.header(limits, Peer.versions())
     IO.write(header)
 
