@@ -165,7 +165,7 @@ defmodule ExCubecl.Buffer do
 
   defp storage!(list, shape, type, device) when is_list(list) do
     {{stored, size}, count} = {to_stored(type), Enum.product(shape)}
-    numbers = if is_list(List.first(list)), do: List.flatten(list), else: list
+    numbers = flatten!(list)
 
     check_count!(
       length(numbers),
@@ -180,6 +180,15 @@ defmodule ExCubecl.Buffer do
   end
 
   defp storage!(other, _shape, _type, _device), do: expected!("a list or a binary", other)
+
+  defp flatten!([first | _rest] = rows) when is_list(first) and length(rows) > 0 do
+    if Enum.all?(rows, &match?(row when length(row) == length(first), &1)),
+      do: rows |> Enum.concat() |> flatten!(),
+      else: expected!("nested lists of equal length", rows)
+  end
+
+  defp flatten!(numbers) when length(numbers) >= 0, do: numbers
+  defp flatten!(improper), do: expected!("a proper list", improper)
 
   defp check_count!(count, count, _unit, _shape, _type), do: :ok
 

@@ -134,9 +134,9 @@ impl Op {
 
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         let graphs = match self {
-            Op::While(op) => Some([&op.condition, &op.body]),
-            Op::Cond(op) => Some([&op.then, &op.otherwise]),
-            _ => None,
+            Op::While(op) => [Some(&op.condition), Some(&op.body)],
+            Op::Cond(op) => [Some(&op.then), Some(&op.otherwise)],
+            _ => [None, None],
         };
         graphs.into_iter().flatten()
     }

@@ -59,6 +59,8 @@ defmodule ExCubecl.BufferTest do
           {[[256], [1], :u8], "an integer from 0 to 255 for u8, got 256"},
           {[<<4>>, [1], :u2], "an integer from 0 to 3"},
           {[["one"], [1], :f32], "a number"},
+          {[[[1, 2, 3], [4]], [2, 2], :f32], "nested lists of equal length"},
+          {[[1 | 2], [2], :f32], "a proper list"},
           {[:one, [1], :f32], "a list or a binary"},
           {[[1], [-1], :f32], "a shape"},
           {[[1], 1, :f32], "a shape"},
