@@ -64,10 +64,11 @@ def wait_for(result):
 
 def wait_until_idle():
     """Lets spinning worker threads fall asleep, so that they do not slow the other side."""
-    for _ in range(250):
+    for _ in range(25):
         used = time.process_time()
-        time.sleep(0.002)
-        if time.process_time() - used < 0.0005:
+        # Other threads' time is added up only at the kernel's ticks, which can be 10 ms apart.
+        time.sleep(0.02)
+        if time.process_time() - used < 0.002:
             return
 
 
