@@ -181,14 +181,17 @@ defmodule ExCubecl.Buffer do
 
   defp storage!(other, _shape, _type, _device), do: expected!("a list or a binary", other)
 
-  defp flatten!([first | _rest] = rows) when is_list(first) and length(rows) > 0 do
-    if Enum.all?(rows, &match?(row when length(row) == length(first), &1)),
-      do: rows |> Enum.concat() |> flatten!(),
-      else: expected!("nested lists of equal length", rows)
+  defp flatten!(list) do
+    cond do
+      List.improper?(list) -> expected!("a proper list", list)
+      not is_list(List.first(list)) -> list
+      Enum.all?(list, &equally_long?(&1, hd(list))) -> list |> Enum.concat() |> flatten!()
+      true -> expected!("nested lists of equal length", list)
+    end
   end
 
-  defp flatten!(numbers) when length(numbers) >= 0, do: numbers
-  defp flatten!(improper), do: expected!("a proper list", improper)
+  defp equally_long?(row, other) when length(row) == length(other), do: true
+  defp equally_long?(_row, _other), do: false
 
   defp check_count!(count, count, _unit, _shape, _type), do: :ok
 
