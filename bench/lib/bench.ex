@@ -9,7 +9,8 @@ defmodule Bench do
   alias Bench.{Limits, Measurement, Peer, Program, Report}
 
   @modules Enum.map(
-             ~w(Fused Movement Loops Dense Linalg Buffers Calls Compiling Models Training),
+             ~w(Fused Movement Loops Dense Layers Analysis Simulation) ++
+               ~w(Linalg Buffers Calls Compiling Models Training),
              &Module.concat(Bench.Programs, &1)
            )
 

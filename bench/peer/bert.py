@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from . import weights
-from .layers import attend, dense, gelu, layer_norm
+from .blocks import attend, dense, gelu, layer_norm
 
 LAYERS, HEADS, EPSILON = 6, 12, 1e-12
 

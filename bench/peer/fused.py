@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import jit
 
-from . import layers
+from . import blocks
 
-gelu = jit(layers.gelu)
+gelu = jit(blocks.gelu)
 softmax = jit(jax.nn.softmax)
 column_sums = jit(lambda x: x.sum(0))
 middle_max = jit(lambda x: x.max(1))
@@ -21,7 +21,7 @@ softmax_gradient = jit(lambda x, g: jax.grad(lambda x: (jax.nn.softmax(x) * g).s
 
 @jit
 def layer_norm(x, gain, bias):
-    return layers.layer_norm({".weight": gain, ".bias": bias}, "", x)
+    return blocks.layer_norm({".weight": gain, ".bias": bias}, "", x)
 
 
 @jit

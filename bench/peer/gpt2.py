@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax, random
 
 from . import weights
-from .layers import attend, dense, layer_norm
+from .blocks import attend, dense, layer_norm
 
 LAYERS, HEADS, WIDTH = 6, 12, 768
 NEW_TOKENS, TOP_K, TOP_P = 24, 40, 0.9

@@ -1,39 +1,41 @@
-"""Layers that the JAX models share. `w` maps names to weights."""
+"""Pieces of neural networks, as Bench.Programs.Layers has them."""
 
 import jax
 import jax.numpy as jnp
+from jax import jit, lax
+
+from .fused import cross_entropy
+
+rms_norm = jit(lambda x, gain: x * lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * gain)
+pick_per_row = jit(lambda x, indices: jnp.take_along_axis(x, indices, 1, mode="clip"))
+quantized_dense = jit(lambda x, kernel: jnp.dot(x, kernel, preferred_element_type=jnp.int32))
+channels_first_conv = jit(lambda x, kernel: lax.conv(x, kernel, (1, 1), "SAME"))
 
 
-def dense(w, name, x):
-    return x @ w[f"{name}.weight"] + w.get(f"{name}.bias", 0)
+@jit
+def swiglu(x):
+    gate, value = jnp.split(x, 2, -1)
+    return jax.nn.silu(gate) * value
 
 
-def layer_norm(w, name, x, epsilon=1e-5):
-    mean, variance = x.mean(-1, keepdims=True), x.var(-1, keepdims=True)
-    return (x - mean) * jax.lax.rsqrt(variance + epsilon) * w[f"{name}.weight"] + w[f"{name}.bias"]
+@jit
+def batch_norm(x, gain, bias):
+    scale = gain * lax.rsqrt(x.var((0, 1, 2)) + 1e-5)
+    return jax.nn.relu((x - x.mean((0, 1, 2))) * scale + bias)
 
 
-def attend(q, k, v, heads, visible=True):
-    q, k, v = (x.reshape(*x.shape[:2], heads, -1) for x in (q, k, v))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
-    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(*q.shape[:2], -1)
+@jit
+def rotary(x, angles):
+    (low, high), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def gelu(x):
-    return jax.nn.gelu(x, approximate=False)
+@jit
+def class_loss_gradient(logits, labels):
+    targets = jax.nn.one_hot(labels, logits.shape[1], dtype=logits.dtype)
+    return jax.value_and_grad(cross_entropy)(logits, targets)
 
 
-def conv(x, kernel, stride=1, groups=1):
-    # Nx's :same pads by half the kernel at any stride, unlike JAX's "SAME".
-    padding = [(kernel.shape[0] // 2,) * 2] * 2
-    layout = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups
-    )
-
-
-def max_pool(x, size, stride, padding="VALID"):
-    return jax.lax.reduce_window(
-        x, -jnp.inf, jax.lax.max, (1, size, size, 1), (1, stride, stride, 1), padding
-    )
+@jit
+def patches(images):
+    return images.reshape(-1, 14, 16, 14, 16, 3).transpose(0, 1, 3, 2, 4, 5).reshape(-1, 196, 768)

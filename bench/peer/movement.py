@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import jit
 
-from . import layers
+from . import blocks
 
 transpose = jit(jnp.transpose)
 channels_first = jit(lambda x: x.transpose(0, 3, 1, 2))
@@ -15,7 +15,7 @@ cumulative_sum = jit(lambda x: jnp.cumsum(x, -1))
 sort = jit(jnp.sort)
 argsort = jit(jnp.argsort)
 top_k = jit(lambda x: jax.lax.top_k(x, 10))
-max_pool = jit(lambda x: layers.max_pool(x, 3, 2))
+max_pool = jit(lambda x: blocks.max_pool(x, 3, 2))
 pad_and_join = jit(lambda a, b: jnp.pad(jnp.concatenate([a, b[::-1]], 1), 1))
 
 

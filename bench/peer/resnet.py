@@ -3,7 +3,7 @@
 import jax
 
 from . import weights
-from .layers import conv, dense, max_pool
+from .blocks import conv, dense, max_pool
 
 DEPTHS = (3, 4, 6, 3)
 

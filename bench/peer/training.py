@@ -8,7 +8,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from .layers import conv, max_pool
+from .blocks import conv, max_pool
 
 RATE, FIRST_DECAY, SECOND_DECAY, EPSILON = 1e-3, 0.9, 0.999, 1e-4
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import weights
-from .layers import attend, dense, gelu, layer_norm
+from .blocks import attend, dense, gelu, layer_norm
 
 REPOSITORY = "openai/whisper-tiny"
 LAYERS, HEADS = 4, 6

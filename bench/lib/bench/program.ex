@@ -31,10 +31,12 @@ defmodule Bench.Program do
 
   @doc """
   A program for each `name: inputs` entry, which jits that function of `module` and sets it
-  against the function of that name in the class's Python module.
+  against the function of that name in the Python module of the same name.
   """
   @spec jitted(atom(), module(), keyword([Input.t()]), String.t()) :: [t()]
   def jitted(class, module, entries, peer \\ xla()) do
+    peer_module = module |> Module.split() |> List.last() |> Macro.underscore()
+
     for {name, inputs} <- entries do
       fun = Function.capture(module, name, length(inputs))
 
@@ -44,9 +46,15 @@ defmodule Bench.Program do
         inputs: inputs,
         fun: fun,
         prepare: &call(Nx.Defn.jit(fun, compiler: ExCubecl), &1),
-        peers: [{peer, "#{class}.#{name}"}]
+        peers: [{peer, "#{peer_module}.#{name}"}]
       }
     end
+  end
+
+  @doc "As `jitted/4`, for a module with programs of several classes."
+  @spec by_class(module(), keyword(keyword([Input.t()]))) :: [t()]
+  def by_class(module, classes) do
+    Enum.flat_map(classes, fn {class, entries} -> jitted(class, module, entries) end)
   end
 
   @doc "A call of `fun` compiled beforehand, as servings and training loops make it."

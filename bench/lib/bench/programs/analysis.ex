@@ -1,0 +1,66 @@
+defmodule Bench.Programs.Analysis do
+  @moduledoc "Statistics, images and signals, as users of Scholar, NxImage and NxSignal write them."
+
+  import Bench.Input
+  import Nx.Defn
+
+  alias Bench.Programs.Fused
+
+  @spec programs() :: [Bench.Program.t()]
+  def programs do
+    Bench.Program.by_class(__MODULE__,
+      fused: [
+        grayscale: [integers({720, 1280, 3}, 0..255, :u8)],
+        standardize: [normal({50_000, 13}, :f64)],
+        cosine_rows: [normal({9000, 300}), normal({9000, 300})]
+      ],
+      movement: [
+        upsample: [normal({180, 320, 3})],
+        rolling_mean: [normal({400_000})],
+        running_totals: [normal({20_000, 30}, :f64)]
+      ],
+      loops: [k_means: [normal({5000, 12}, :f64), normal({6, 12}, :f64)]],
+      dense: [
+        covariance: [normal({30_000, 40})],
+        fir_filter: [normal({4, 1, 48_000}), normal({1, 1, 63})]
+      ]
+    )
+  end
+
+  defn grayscale(image), do: Nx.sum(image * Nx.tensor([0.299, 0.587, 0.114]), axes: [-1])
+  defn standardize(x), do: (x - Nx.mean(x, axes: [0])) / Nx.standard_deviation(x, axes: [0])
+
+  defn cosine_rows(a, b) do
+    Nx.sum(a * b, axes: [1]) / Nx.sqrt(Nx.sum(a * a, axes: [1]) * Nx.sum(b * b, axes: [1]))
+  end
+
+  defn upsample(image) do
+    {height, width, channels} = Nx.shape(image)
+
+    image
+    |> Nx.broadcast({height, 2, width, 2, channels}, axes: [0, 2, 4])
+    |> Nx.reshape({2 * height, 2 * width, channels})
+  end
+
+  defn rolling_mean(x), do: Nx.window_mean(x, {20})
+  defn running_totals(x), do: Nx.cumulative_sum(x, axis: 0)
+
+  defn k_means(points, centres) do
+    {centres, _points} =
+      while {centres, points}, _step <- 1..20 do
+        nearest = Nx.argmin(Fused.distances(points, centres), axis: 1, keep_axis: true)
+        members = nearest == Nx.iota({1, Nx.axis_size(centres, 0)})
+        counts = members |> Nx.sum(axes: [0]) |> Nx.max(1) |> Nx.new_axis(1)
+        {Nx.dot(members, [0], points, [0]) / counts, points}
+      end
+
+    centres
+  end
+
+  defn covariance(x) do
+    centred = x - Nx.mean(x, axes: [0])
+    Nx.dot(centred, [0], centred, [0]) / (Nx.axis_size(x, 0) - 1)
+  end
+
+  defn fir_filter(signal, taps), do: Nx.conv(signal, taps)
+end

@@ -1,0 +1,26 @@
+"""Statistics, images and signals, as Bench.Programs.Analysis has them."""
+
+import jax
+import jax.numpy as jnp
+from jax import jit, lax
+
+from .fused import distances
+
+grayscale = jit(lambda image: (image * jnp.array([0.299, 0.587, 0.114], jnp.float32)).sum(-1))
+standardize = jit(lambda x: (x - x.mean(0)) / x.std(0))
+cosine_rows = jit(lambda a, b: (a * b).sum(1) / jnp.sqrt((a * a).sum(1) * (b * b).sum(1)))
+upsample = jit(lambda image: image.repeat(2, 0).repeat(2, 1))
+rolling_mean = jit(lambda x: lax.reduce_window(x, 0.0, lax.add, (20,), (1,), "VALID") / 20)
+running_totals = jit(lambda x: jnp.cumsum(x, 0))
+covariance = jit(lambda x: jnp.cov(x, rowvar=False))
+fir_filter = jit(lambda signal, taps: lax.conv(signal, taps, (1,), "VALID"))
+
+
+@jit
+def k_means(points, centres):
+    def step(_, centres):
+        nearest = distances(points, centres).argmin(1)
+        members = jax.nn.one_hot(nearest, len(centres), dtype=points.dtype)
+        return members.T @ points / jnp.maximum(members.sum(0), 1)[:, None]
+
+    return lax.fori_loop(0, 20, step, centres)
