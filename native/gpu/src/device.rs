@@ -14,7 +14,7 @@ mod transfer;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
-pub use adapter::{Adapter, adapters};
+pub use adapter::{Adapter, adapter_count};
 pub use buffer::GpuBuffer;
 use excubecl_ir::{Kernel, Target};
 use parking_lot::Mutex;
@@ -31,7 +31,6 @@ use queue::{Queue, Work};
 /// Any thread may use it.
 pub struct Gpu {
     device: wgpu::Device,
-    adapter: Adapter,
     limits: Limits,
     queue: Mutex<Queue>,
     /// Holds the arguments of one submission's dispatches.
@@ -51,7 +50,7 @@ pub struct Usage {
 }
 
 impl Gpu {
-    /// Opens one of [`adapters`], held to `limits` where its own are wider.
+    /// Opens the [`Adapter`] of this index, held to `limits` where its own are wider.
     pub fn open(index: usize, limits: Limits) -> Result<Gpu, Error> {
         let (device, queue) = on_deep_stack(|| adapter::request_device(index, limits)).map_err(Error::Driver)??;
         let gpu = Gpu::new(device, queue, limits)?;
@@ -68,7 +67,6 @@ impl Gpu {
     fn new(device: wgpu::Device, queue: wgpu::Queue, limits: Limits) -> Result<Gpu, Error> {
         require(adapter::is_capable(&device.limits()), "the device is below wgpu's portable compute limits")?;
         Ok(Gpu {
-            adapter: Adapter::of(&device.adapter_info()),
             limits: Limits::of(&device.limits(), device.features()).meet(limits),
             queue: Mutex::new(Queue::new(queue)),
             arguments: scoped(&device, || queue::argument_buffer(&device))?,
@@ -77,10 +75,6 @@ impl Gpu {
             lost: Arc::default(),
             device,
         })
-    }
-
-    pub fn adapter(&self) -> &Adapter {
-        &self.adapter
     }
 
     pub fn limits(&self) -> Limits {

@@ -75,10 +75,28 @@ impl GpuKernel {
         })
     }
 
+    /// The same for people: each under a heading, and indented.
+    pub fn listing(&self) -> String {
+        let count = self.wgsl().count();
+        let listed = |(wgsl, number)| format!("// Dispatch {number} of {count}\n{}", indented(wgsl));
+        self.wgsl().zip(1..).map(listed).collect::<Vec<_>>().join("\n")
+    }
+
     /// The types of its inputs and of its outputs.
     pub fn operands(&self) -> (&[Type], &[Type]) {
         (&self.inputs, &self.outputs)
     }
+}
+
+/// CubeCL writes a statement to a line, and no indentation.
+fn indented(wgsl: &str) -> String {
+    let mut depth = 0usize;
+    let indent = |line: &str| {
+        let own = depth.saturating_sub(line.starts_with('}').into());
+        depth = (depth + line.matches('{').count()).saturating_sub(line.matches('}').count());
+        format!("{}{line}\n", "  ".repeat(own))
+    };
+    wgsl.lines().map(str::trim).filter(|line| !line.is_empty()).map(indent).collect()
 }
 
 /// How many words hold a value on the device. Whole vectors of four are always there to read and write.

@@ -15,7 +15,7 @@ mod shader;
 
 #[cfg(not(target_vendor = "apple"))]
 pub use device::VulkanDevice;
-pub use device::{Adapter, Gpu, GpuBuffer, PixelFormat, Texture, Usage, adapters};
+pub use device::{Adapter, Gpu, GpuBuffer, PixelFormat, Texture, Usage, adapter_count};
 pub use error::{Error, Unsupported};
 pub use kernel::{Command, GpuKernel};
 pub use limits::Limits;

@@ -6,7 +6,7 @@ pub mod texture;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use excubecl_gpu::{Gpu, GpuBuffer, GpuKernel, Limits};
+use excubecl_gpu::{Adapter, Gpu, GpuBuffer, GpuKernel, Limits};
 use excubecl_ir::{Target, Type};
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
@@ -49,7 +49,7 @@ fn open(index: usize) -> Result<Arc<Gpu>> {
 }
 
 pub fn count() -> usize {
-    excubecl_gpu::adapters().len()
+    excubecl_gpu::adapter_count()
 }
 
 pub fn best() -> Result<usize> {
@@ -57,13 +57,8 @@ pub fn best() -> Result<usize> {
 }
 
 pub fn info(index: usize) -> Result<DeviceInfo> {
-    let adapters = excubecl_gpu::adapters();
-    let adapter = adapters.get(index).ok_or(match adapters.len() {
-        0 => excubecl_gpu::Error::NoAdapter,
-        count => excubecl_gpu::Error::NoSuchAdapter { index, count },
-    })?;
-    let (backend, name) = (adapter.api.to_string(), adapter.name.clone());
-    Ok(DeviceInfo { backend, name, software: adapter.software, threads: None })
+    let Adapter { name, api, software } = Adapter::at(index)?;
+    Ok(DeviceInfo { backend: api.into(), name, software, threads: None })
 }
 
 pub fn target(index: usize) -> Result<Target> {
@@ -150,6 +145,6 @@ impl Kernel {
     }
 
     pub fn wgsl(&self) -> String {
-        self.0.wgsl().collect::<Vec<_>>().join("\n")
+        self.0.listing()
     }
 }

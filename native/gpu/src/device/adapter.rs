@@ -11,28 +11,29 @@ pub struct Adapter {
     pub name: String,
     /// "vulkan", "metal" or "dx12".
     pub api: &'static str,
-    /// The driver's name and version.
-    pub driver: String,
     /// Whether it is a program that runs on the CPU.
     pub software: bool,
 }
 
 impl Adapter {
-    pub(super) fn of(info: &wgpu::AdapterInfo) -> Adapter {
-        Adapter {
-            name: info.name.clone(),
-            api: info.backend.to_str(),
-            driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
-            software: info.device_type == DeviceType::Cpu,
-        }
+    /// The machine's GPUs are numbered best first, each once. Software adapters count only if there is no other.
+    pub fn at(index: usize) -> Result<Adapter, Error> {
+        let info = found(index)?.get_info();
+        Ok(Adapter { name: info.name, api: info.backend.to_str(), software: info.device_type == DeviceType::Cpu })
     }
 }
 
 static FOUND: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| on_deep_stack(find).unwrap_or_default());
 
-/// The machine's GPUs, best first, each once. Software adapters are listed only if there is no other.
-pub fn adapters() -> Vec<Adapter> {
-    FOUND.iter().map(|adapter| Adapter::of(&adapter.get_info())).collect()
+pub fn adapter_count() -> usize {
+    FOUND.len()
+}
+
+fn found(index: usize) -> Result<&'static wgpu::Adapter, Error> {
+    FOUND.get(index).ok_or(match FOUND.len() {
+        0 => Error::NoAdapter,
+        count => Error::NoSuchAdapter { index, count },
+    })
 }
 
 /// Those of the first API that has a real GPU. OpenGL's compute support is too uneven to use.
@@ -65,9 +66,7 @@ pub(super) fn is_capable(limits: &wgpu::Limits) -> bool {
 
 /// wgpu then refuses whatever goes beyond `limits`, or uses a type of other than 32 bits.
 pub(super) fn request_device(index: usize, limits: Limits) -> Result<(wgpu::Device, wgpu::Queue), Error> {
-    let count = FOUND.len();
-    let adapter =
-        FOUND.get(index).ok_or(if count == 0 { Error::NoAdapter } else { Error::NoSuchAdapter { index, count } })?;
+    let adapter = found(index)?;
     let own = adapter.limits();
     let limits = Limits::of(&own, adapter.features()).meet(limits);
     let descriptor = wgpu::DeviceDescriptor {

@@ -1,7 +1,7 @@
 //! Buffers, shader reuse, stored kernels and failures.
 
 use excubecl_frontend::{Builder, Tensor};
-use excubecl_gpu::{Error, Gpu, GpuKernel, Limits, adapters};
+use excubecl_gpu::{Error, Gpu, GpuKernel, Limits, adapter_count};
 use excubecl_ir::DType::{self, F32, F64, S32};
 use excubecl_ir::{Axis, Kernel, Reduction, Routine, SortOutput, Type, Unary};
 use fastrand::Rng;
@@ -108,7 +108,7 @@ fn what_cannot_be_computed_is_refused_with_a_reason() {
 #[test]
 fn misuse_and_exhaustion_are_errors_that_leave_the_device_working() {
     let (Some(gpu), Some(other)) = (open(Limits::WIDEST), open(Limits::WIDEST)) else { return };
-    let count = adapters().len();
+    let count = adapter_count();
     assert_eq!(Gpu::open(count, Limits::WIDEST).err(), Some(Error::NoSuchAdapter { index: count, count }));
     assert_eq!(gpu.allocate(Type::new(F32, 1 << 40)).err(), Some(Error::OutOfMemory));
     assert!(matches!(gpu.upload(Type::new(F32, 2), &[0; 7]), Err(Error::Invalid(_))));

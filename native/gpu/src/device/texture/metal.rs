@@ -9,7 +9,7 @@ use wgpu::TextureFormat;
 use wgpu::hal::{self, api::Metal};
 
 use crate::error::require;
-use crate::{Error, Gpu, Limits, adapters};
+use crate::{Error, Gpu, Limits, adapter_count};
 
 impl Gpu {
     /// Opens the GPU that an app's device stands for.
@@ -20,7 +20,7 @@ impl Gpu {
         // SAFETY: as the caller promises.
         let device = unsafe { (device as *const ProtocolObject<dyn MTLDevice>).as_ref() };
         let wanted = device.ok_or_else(|| Error::Invalid("the Metal device is null".into()))?.registryID();
-        let mut opened = (0..adapters().len()).filter_map(|index| Gpu::open(index, Limits::WIDEST).ok());
+        let mut opened = (0..adapter_count()).filter_map(|index| Gpu::open(index, Limits::WIDEST).ok());
         opened.find(|gpu| registry_id(&gpu.device) == Some(wanted)).ok_or(Error::NoAdapter)
     }
 }
