@@ -19,6 +19,10 @@ defmodule ExCubecl.SafetyTest do
     end
   end
 
+  test "a full cache keeps what it has just compiled" do
+    assert Peer.run(RuntimeScenarios, :compile_when_full, []) == [1, 1]
+  end
+
   test "a long kernel gives its answer from another thread, and leaves no message" do
     assert [result] = Program.run(compile(long_kernel(2 ** 28)), [floats([5])])
     assert Storage.to_binary(result) == floats([5])

@@ -16,6 +16,18 @@ defmodule ExCubecl.RuntimeScenarios do
     [before, both, one, Watch.live_bytes()]
   end
 
+  @doc "How often each of a large program and a small one compiles in three calls, once the cache is full."
+  def compile_when_full do
+    Enum.each(1..4100, &Programs.compile(Programs.multiply_add(&1)))
+    literal = {{:literal, <<0::size(4_000_000)-unit(8)>>}, [], [{:u8, false, [4_000_000]}]}
+
+    for trace <- [{[], [literal], [0]}, Programs.multiply_add(5000)] do
+      before = Native.stats().cache.misses
+      for _call <- 1..3, do: Programs.compile(trace)
+      Native.stats().cache.misses - before
+    end
+  end
+
   @doc "Kills more endless loops than there are dirty schedulers, and makes a call among them."
   def kill_endless_loops(device, len) do
     endless = Programs.compile(Programs.endless(len), device)

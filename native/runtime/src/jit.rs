@@ -103,6 +103,10 @@ pub fn find_or_compile(function: Function, options: Options) -> Result<(Arc<Comp
         is_cached = false;
         Compiled::new(key.function.clone(), options).map(Arc::new)
     })?;
+    // A full cache may drop an entry as it arrives, but keeps one that comes again.
+    if !is_cached && !CACHE.contains_key(&key) {
+        CACHE.insert(key, compiled.clone());
+    }
     if is_cached { &HITS } else { &MISSES }.fetch_add(1, Relaxed);
     Ok((compiled, is_cached))
 }
