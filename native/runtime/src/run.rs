@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use excubecl_cpu::Context;
-use excubecl_ir::{Callback, Slot, Step};
+use excubecl_ir::{Callback, Kernel, Slot, Step};
 
 use crate::executable::{Code, Placed, STEP_COST};
 use crate::{Buffer, Device, Error, Executable, Result};
@@ -119,6 +119,15 @@ impl Run {
     pub fn pending_callback(&self) -> Option<&Callback> {
         match self.executable.program().steps.get(self.state.next)? {
             Step::Callback { callback, .. } => Some(callback),
+            _ => None,
+        }
+    }
+
+    /// The kernel at which it stopped or failed.
+    pub fn pending_kernel(&self) -> Option<&Kernel> {
+        let program = self.executable.program();
+        match program.steps.get(self.state.next)? {
+            Step::Launch { kernel, .. } => Some(&program.kernels[*kernel]),
             _ => None,
         }
     }
