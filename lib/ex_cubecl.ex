@@ -57,10 +57,7 @@ defmodule ExCubecl do
       20
   """
   @spec supported_types() :: [type(), ...]
-  def supported_types do
-    integers = for kind <- [:s, :u], bits <- [2, 4, 8, 16, 32, 64], do: {kind, bits}
-    integers ++ [f: 8, f8_e4m3fn: 8, f: 16, bf: 16, f: 32, f: 64, c: 64, c: 128]
-  end
+  defdelegate supported_types(), to: ExCubecl.Type, as: :all
 
   @doc """
   Memory and cache figures for this node.
@@ -200,6 +197,8 @@ defmodule ExCubecl do
 
     @behaviour Nx.Defn.Compiler
 
+    alias ExCubecl.Outcome
+
     @doc """
     `Nx.Defn.jit/2` with this compiler.
 
@@ -221,6 +220,8 @@ defmodule ExCubecl do
     @doc """
     Shows how a function compiles for the given tensors or templates, without running it.
 
+    `fun` is the function itself, not what `jit/2` makes of it.
+
         iex> explanation = ExCubecl.explain(&Nx.tanh(Nx.add(&1, 1)), [Nx.template({8}, :f32)])
         iex> length(explanation.kernels)
         1
@@ -229,11 +230,15 @@ defmodule ExCubecl do
     def explain(fun, args, opts \\ []),
       do: ExCubecl.Program.explain(ExCubecl.Defn.program(fun, args, opts))
 
-    @doc "Runs a function once, and gives the time and bytes of each kernel."
+    @doc """
+    Runs a function once, and gives the time and bytes of each kernel.
+
+    A first run also pays for fresh memory, packing weights and compiling shaders, so profile twice.
+    """
     @spec profile(function(), list(), keyword()) :: ExCubecl.Profile.t()
     defdelegate profile(fun, args, opts \\ []), to: ExCubecl.Defn
 
-    defp with_compiler(opts), do: Keyword.put(opts, :compiler, __MODULE__)
+    defp with_compiler(opts), do: Keyword.put(Outcome.options!(opts), :compiler, __MODULE__)
 
     @impl true
     defdelegate __jit__(key, vars, fun, args_list, opts), to: ExCubecl.Defn, as: :jit
@@ -246,10 +251,12 @@ defmodule ExCubecl do
 
     @impl true
     def __partitions_options__(opts) do
-      Enum.flat_map(
-        Device.partitions(opts),
-        &List.duplicate(Keyword.put(opts, :device, &1), Keyword.get(opts, :max_concurrency, 1))
-      )
+      count = Keyword.get(opts, :max_concurrency, 1)
+
+      unless is_integer(count) and count > 0,
+        do: Outcome.expected!(":max_concurrency to be a positive integer", count)
+
+      for device <- Device.partitions(opts), _ <- 1..count, do: Keyword.put(opts, :device, device)
     end
 
     @impl true

@@ -7,7 +7,7 @@ defmodule ExCubecl.Buffer do
 
   import ExCubecl.Outcome
 
-  alias ExCubecl.{Command, Device, Native, Pressure, Storage}
+  alias ExCubecl.{Command, Device, Native, Pressure, Storage, Type}
 
   @typedoc "The garbage collector frees it."
   @type t :: reference()
@@ -20,31 +20,12 @@ defmodule ExCubecl.Buffer do
   @typedoc "A complex element is two numbers. An integer of under 8 bits takes a byte."
   @type data :: binary() | [number() | :nan | :infinity | :neg_infinity | list()]
 
-  # Each type as Nx writes it, with its stored type and the bytes of an element.
-  @types [
-           {{:f, 8}, :f8e5m2, 1},
-           {{:f8_e4m3fn, 8}, :f8e4m3, 1},
-           {{:bf, 16}, :bf16, 2},
-           {{:c, 64}, :f32, 8},
-           {{:c, 128}, :f64, 16}
-         ] ++
-           for(
-             {kind, widths} <- [
-               f: [16, 32, 64],
-               s: [2, 4, 8, 16, 32, 64],
-               u: [2, 4, 8, 16, 32, 64]
-             ],
-             bits <- widths,
-             do: {{kind, bits}, :"#{kind}#{bits}", div(bits + 7, 8)}
-           )
-
   @doc false
   @spec new(data(), shape(), type(), keyword()) :: ExCubecl.outcome(t())
   def new(data, shape, type, opts) do
     of(fn ->
-      unless Keyword.keyword?(opts), do: expected!("options as a keyword list", opts)
-      device = opts |> Keyword.validate!([:device]) |> Device.resolve()
-      {shape, type} = {shape!(shape), type!(type)}
+      device = opts |> options!() |> Keyword.validate!([:device]) |> Device.resolve()
+      {shape, type} = {shape!(shape), Type.parse!(type)}
       {:ok, data |> storage!(shape, type, device) |> wrap(shape, type)}
     end)
   end
@@ -55,7 +36,7 @@ defmodule ExCubecl.Buffer do
 
   @doc false
   @spec dtype(t()) :: ExCubecl.outcome(String.t())
-  def dtype(buffer), do: of(fn -> {:ok, name(info!(buffer).type)} end)
+  def dtype(buffer), do: of(fn -> {:ok, Type.name(info!(buffer).type)} end)
 
   @doc false
   @spec size(t()) :: ExCubecl.outcome(non_neg_integer())
@@ -94,7 +75,7 @@ defmodule ExCubecl.Buffer do
         }
   def info!(buffer) do
     {stored, info} = buffer |> Native.buffer_info() |> Map.split([:dtype, :complex])
-    Map.put(info, :type, from_stored(stored.dtype, stored.complex))
+    Map.put(info, :type, Type.from_stored(stored.dtype, stored.complex))
   end
 
   @doc false
@@ -108,7 +89,7 @@ defmodule ExCubecl.Buffer do
   @doc false
   # Takes the storage over, and deallocates its reference.
   @spec wrap(Storage.t(), [non_neg_integer()], ExCubecl.type()) :: t()
-  def wrap(storage, shape, type), do: Native.buffer_new(storage, shape, complex?(type))
+  def wrap(storage, shape, type), do: Native.buffer_new(storage, shape, Type.complex?(type))
 
   @doc false
   @spec shape!(shape()) :: [non_neg_integer()]
@@ -121,34 +102,8 @@ defmodule ExCubecl.Buffer do
   defp sizes?([size | rest]), do: is_integer(size) and size >= 0 and sizes?(rest)
   defp sizes?(rest), do: rest == []
 
-  @doc false
-  @spec type!(type()) :: ExCubecl.type()
-  def type!(type) do
-    case lookup(type) do
-      nil ->
-        expected!("one of the types #{Enum.map_join(@types, ", ", &name(elem(&1, 0)))}", type)
-
-      type ->
-        type
-    end
-  end
-
-  for {{kind, bits} = type, stored, size} <- @types do
-    name = if kind == :f8_e4m3fn, do: "#{kind}", else: "#{kind}#{bits}"
-
-    defp lookup(type) when type in unquote([type, name, String.to_atom(name)]), do: unquote(type)
-    defp name(unquote(type)), do: unquote(name)
-    defp to_stored(unquote(type)), do: unquote({stored, size})
-    defp from_stored(unquote(stored), unquote(kind == :c)), do: unquote(type)
-  end
-
-  defp lookup(_other), do: nil
-
-  defp complex?({kind, _bits}), do: kind == :c
-
   defp storage!(binary, shape, type, device) when is_binary(binary) do
-    {stored, size} = to_stored(type)
-    check_count!(byte_size(binary), Enum.product(shape) * size, "bytes", shape, type)
+    check_count!(byte_size(binary), Enum.product(shape) * Type.size(type), "bytes", shape, type)
 
     case type do
       # Going through numbers checks their range.
@@ -159,24 +114,16 @@ defmodule ExCubecl.Buffer do
         storage!(:binary.bin_to_list(binary), shape, type, device)
 
       _whole_bytes ->
-        Storage.from_binary(binary, stored, device)
+        Storage.from_binary(binary, Type.stored(type), device)
     end
   end
 
   defp storage!(list, shape, type, device) when is_list(list) do
-    {{stored, size}, count} = {to_stored(type), Enum.product(shape)}
-    numbers = flatten!(list)
-
-    check_count!(
-      length(numbers),
-      if(complex?(type), do: 2 * count, else: count),
-      "numbers",
-      shape,
-      type
-    )
-
-    Pressure.expect(count * size)
-    Native.storage_from_numbers(numbers, stored, device)
+    {numbers, count} = {flatten!(list), Enum.product(shape)}
+    wanted = if Type.complex?(type), do: 2 * count, else: count
+    check_count!(length(numbers), wanted, "numbers", shape, type)
+    Pressure.expect(count * Type.size(type))
+    Native.storage_from_numbers(numbers, Type.stored(type), device)
   end
 
   defp storage!(other, _shape, _type, _device), do: expected!("a list or a binary", other)
@@ -195,10 +142,6 @@ defmodule ExCubecl.Buffer do
 
   defp check_count!(count, count, _unit, _shape, _type), do: :ok
 
-  defp check_count!(count, wanted, unit, shape, type) do
-    expected!(
-      "#{wanted} #{unit} for #{name(type)} #{inspect(shape, charlists: :as_lists)}",
-      count
-    )
-  end
+  defp check_count!(count, wanted, unit, shape, type),
+    do: expected!("#{wanted} #{unit} for #{Type.describe(type, shape)}", count)
 end

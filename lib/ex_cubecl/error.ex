@@ -25,4 +25,8 @@ defmodule ExCubecl.Error do
   @type t :: %__MODULE__{reason: reason(), message: String.t()}
 
   defexception [:message, reason: :invalid]
+
+  @doc false
+  @spec within(t(), String.t()) :: t()
+  def within(error, context), do: %{error | message: "#{context}: #{error.message}"}
 end

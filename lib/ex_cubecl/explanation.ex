@@ -13,6 +13,10 @@ defmodule ExCubecl.Explanation do
   | `:kernels` | One `t:kernel/0` for each launch in the program |
   | `:steps` | The program as text: launches, jumps and where memory is released |
   | `:peak_bytes` | The most memory that the plan holds at once |
+
+  Inside a program a tensor is flat, so a kernel's `f32[2048]` may be a matrix of 64 x 32. The op
+  `contract` is any `dot` or convolution. A `row` kernel reduces a row and goes over it again, as softmax
+  does. In a drawing, `join` is a loop's state or a branch's result, and `branch` the test of either.
   """
 
   alias ExCubecl.{Device, Format}
@@ -134,7 +138,7 @@ defmodule ExCubecl.Explanation do
     for {label, text} <- details, text not in [nil, ""], do: "#{indent}#{label}: #{text}"
   end
 
-  defp draw(%{drawing: drawing, kernels: kernels}, {head, tail}, line) do
+  defp draw(%{drawing: drawing, kernels: kernels, device: device}, {head, tail}, line) do
     groups =
       drawing.nodes
       |> Enum.with_index()
@@ -146,7 +150,9 @@ defmodule ExCubecl.Explanation do
 
     inside =
       Enum.with_index(kernels, fn kernel, index ->
-        [{:open, index, title(kernel, index)}, nodes.(index, :inside), :close]
+        # Edges cross a long title.
+        title = String.replace_suffix(title(kernel, index), " on #{Format.device(device)}", "")
+        [{:open, index, title}, nodes.(index, :inside), :close]
       end)
 
     edges = for {from, to} <- drawing.edges, do: {:edge, from, to}
@@ -157,14 +163,19 @@ defmodule ExCubecl.Explanation do
     Enum.map_join([head | body] ++ tail, &(&1 <> "\n"))
   end
 
-  defp mermaid_text(label),
-    do: String.replace(label, ["\"", "<", ">"], &"##{:binary.first(&1)};")
+  # Mermaid would break a line inside a shape.
+  defp mermaid_text(label) do
+    label
+    |> String.replace(", ", ",")
+    |> String.replace(["\"", "<", ">"], &"##{:binary.first(&1)};")
+  end
 
   defimpl String.Chars do
     def to_string(explanation) do
       kernels =
         Enum.with_index(explanation.kernels, fn kernel, index ->
-          {"Kernel #{@for.title(kernel, index)}", Enum.join([kernel.code, kernel.wgsl])}
+          code = if kernel.wgsl, do: "#{kernel.code}\n#{kernel.wgsl}", else: kernel.code
+          {"Kernel #{@for.title(kernel, index)}", code}
         end)
 
       sections =

@@ -23,15 +23,8 @@ defmodule ExCubecl.Export do
   @spec write(Program.t(), [frozen()], Path.t(), keyword()) :: ExCubecl.outcome()
   def write(%Program{ref: ref}, frozen, path, opts \\ []) do
     Outcome.of(fn ->
-      opts = Keyword.validate!(opts, devices: [:cpu], optimize: true)
-
-      Native.file_export(
-        ref,
-        frozen,
-        opts[:devices],
-        opts[:optimize],
-        IO.chardata_to_string(path)
-      )
+      opts = Keyword.validate!(Outcome.options!(opts), devices: [:cpu], optimize: true)
+      Native.file_export(ref, frozen, opts[:devices], opts[:optimize], path!(path))
     end)
   end
 
@@ -39,10 +32,11 @@ defmodule ExCubecl.Export do
   @spec load(Path.t(), keyword()) :: ExCubecl.outcome(Program.t())
   def load(path, opts \\ []) do
     Outcome.of(fn ->
-      device = Device.resolve(opts)
-
-      {:ok,
-       Program.build(device, fn -> Native.file_load(IO.chardata_to_string(path), device) end)}
+      device = Device.resolve(Outcome.options!(opts))
+      {:ok, Program.build(device, fn -> Native.file_load(path!(path), device) end)}
     end)
   end
+
+  defp path!(path) when is_binary(path) or is_list(path), do: IO.chardata_to_string(path)
+  defp path!(other), do: Outcome.expected!("a path", other)
 end

@@ -34,27 +34,30 @@ defmodule ExCubecl.Profile do
     %__MODULE__{kernels: kernels, nanoseconds: total, events: events}
   end
 
-  @doc "Writes the launches in the Trace Event format, which Perfetto opens."
+  @doc "Writes the launches in the Trace Event format, which Perfetto opens, with a track for each device."
   @spec write_trace(t(), Path.t()) :: :ok
   def write_trace(%__MODULE__{kernels: kernels, events: events}, path) do
+    tracks = kernels |> Enum.map(& &1.device) |> Enum.uniq() |> Enum.with_index(2) |> Map.new()
+
     by_step =
       for {kernel, index} <- Enum.with_index(kernels), into: %{} do
-        details = %{ops: Format.tally(kernel.ops), bytes: kernel.bytes}
-        {kernel.step, %{name: Explanation.title(kernel, index), cat: kernel.kind, args: details}}
+        details = %{ops: Format.tally(kernel.ops), bytes: kernel.bytes, boundary: kernel.boundary}
+        name = "#{Explanation.title(kernel, index)}: #{details.ops}"
+        {kernel.step, %{ph: "X", pid: 1, tid: tracks[kernel.device], name: name, args: details}}
+      end
+
+    names =
+      for {device, tid} <- tracks do
+        %{ph: "M", pid: 1, tid: tid, name: "thread_name", args: %{name: Format.device(device)}}
       end
 
     slices =
       for {step, start, duration} <- events do
-        Map.merge(by_step[step], %{
-          ph: "X",
-          pid: 1,
-          tid: 1,
-          ts: start / 1000,
-          dur: duration / 1000
-        })
+        Map.merge(by_step[step], %{ts: start / 1000, dur: duration / 1000})
       end
 
-    File.write!(path, :json.encode(%{traceEvents: slices, displayTimeUnit: "ns"}))
+    process = %{ph: "M", pid: 1, name: "process_name", args: %{name: "ExCubecl"}}
+    File.write!(path, :json.encode(%{traceEvents: [process | names] ++ slices}))
   end
 
   defimpl String.Chars do

@@ -6,7 +6,8 @@ defmodule ExCubecl.Program do
   no lock across user code and ends when the process does.
   """
 
-  alias ExCubecl.{Device, Error, Explanation, Native, Pressure, Profile, Storage, Telemetry}
+  alias ExCubecl.{Device, Error, Explanation, Format, Native}
+  alias ExCubecl.{Pressure, Profile, Storage, Telemetry}
 
   @derive {Inspect, only: [:device]}
   @enforce_keys [:ref, :device, :bytes, :result_bytes]
@@ -32,6 +33,9 @@ defmodule ExCubecl.Program do
   @spec compile(term(), Device.t(), boolean() | :eager) :: t()
   def compile(trace, device, optimize?) do
     build(device, fn -> Native.program_compile(trace, device, optimize?) end)
+  rescue
+    error in Error ->
+      reraise Error.within(error, "cannot compile for #{Format.device(device)}"), __STACKTRACE__
   end
 
   @doc false

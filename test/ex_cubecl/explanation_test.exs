@@ -20,16 +20,16 @@ defmodule ExCubecl.ExplanationTest do
     %{nodes: nodes, edges: edges} = explanation.drawing
     label = &elem(Enum.at(nodes, &1), 0)
 
-    assert for({label, 0} <- nodes, do: label) == ["multiply", "add", "reduce add"]
+    assert for({label, 0} <- nodes, do: label) == ["multiply", "add", "reduce_sum"]
 
     assert Enum.sort(for {from, to} <- edges, do: {label.(from), label.(to)}) == [
              {"add", "output 0: f32[8]"},
-             {"add", "reduce add"},
+             {"add", "reduce_sum"},
              {"input 0: f32[8]", "add"},
              {"input 0: f32[8]", "multiply"},
              {"input 1: f32[8]", "multiply"},
              {"multiply", "add"},
-             {"reduce add", "output 1: f32[]"}
+             {"reduce_sum", "output 1: f32[]"}
            ]
 
     assert Explanation.to_mermaid(explanation) =~
@@ -43,7 +43,7 @@ defmodule ExCubecl.ExplanationTest do
     test "gives a GPU kernel's WGSL" do
       for kernel <- Program.explain(compile(multiply_add(8), unquote(device))).kernels do
         assert kernel.device == unquote(device)
-        assert kernel.wgsl =~ "@compute"
+        assert kernel.wgsl =~ ~r/^\/\/ Dispatch 1 of \d.*^@compute.*^  let .*^}\n/ms
       end
     end
   end
@@ -59,9 +59,9 @@ defmodule ExCubecl.ExplanationTest do
     path = Path.join(folder, "trace.json")
     Profile.write_trace(profile, path)
 
-    assert %{"traceEvents" => [%{"ph" => "X", "name" => "1. " <> _} = first, second]} =
-             :json.decode(File.read!(path))
-
+    assert %{"traceEvents" => [_process, track, first, second]} = :json.decode(File.read!(path))
+    assert %{"name" => "thread_name", "args" => %{"name" => "cpu"}, "tid" => tid} = track
+    assert %{"ph" => "X", "name" => "1. " <> _, "tid" => ^tid} = first
     assert first["ts"] + first["dur"] <= second["ts"]
   end
 end

@@ -50,6 +50,17 @@ defmodule ExCubecl.EdgeCasesTest do
         do: assert_close(result, expected)
   end
 
+  test "argmax and argmin with keep_axis and no axis take all of a vectorized tensor" do
+    for shape <- [{2, 12}, {2, 3, 4}, {2, 3, 2, 2}], extreme <- [&Nx.argmax/2, &Nx.argmin/2] do
+      tensor = Nx.vectorize(noise(shape), :batch)
+
+      for {_mode, result} <- each_way(&extreme.(&1, keep_axis: true), [tensor]) do
+        assert result.shape == Tuple.duplicate(1, tuple_size(shape) - 1)
+        assert elements(result) == elements(extreme.(tensor, []))
+      end
+    end
+  end
+
   test "any rank works" do
     shape = Tuple.duplicate(2, 10)
     assert_like_nx(&Nx.sum(Nx.add(Nx.transpose(&1), &1), axes: [0, 3, 9]), [noise(shape)])

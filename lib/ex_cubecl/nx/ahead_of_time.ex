@@ -2,15 +2,14 @@ defmodule ExCubecl.AheadOfTime do
   @moduledoc false
   # `ExCubecl.Export` on Nx's functions and tensors.
 
-  alias ExCubecl.{Backend, Elements, Export, Outcome, Program, Storage}
+  alias ExCubecl.{Backend, Elements, Export, Outcome, Program, Storage, Type}
   alias ExCubecl.Defn.{Capture, Tracer}
   alias Nx.Tensor, as: T
 
   @spec export(function(), list(), Path.t(), keyword()) :: ExCubecl.outcome()
   def export(fun, args, path, opts) do
-    {own, opts} = Keyword.split(opts, [:devices, :optimize])
-
     Outcome.of(fn ->
+      {own, opts} = Keyword.split(Outcome.options!(opts), [:devices, :optimize])
       {vars, fun, arguments, opts} = Capture.call(fun, args, opts)
       hooks = Map.keys(Keyword.get(opts, :hooks, %{}))
       %{trace: trace} = Tracer.trace(fun, vars, all_inputs: true, hooks: hooks)
@@ -59,19 +58,12 @@ defmodule ExCubecl.AheadOfTime do
     end
   end
 
-  defp describe(tensor),
-    do:
-      "#{Nx.Type.to_string(tensor.type)}#{inspect(Tuple.to_list(Elements.shape(tensor)), charlists: :as_lists)}"
+  defp describe(tensor), do: Type.describe(tensor.type, Elements.shape(tensor))
 
   defp template(%{dtype: dtype, complex: complex?, shape: shape}) do
-    type =
-      Enum.find(ExCubecl.supported_types(), fn {kind, _bits} = type ->
-        Elements.dtype(type) == dtype and kind == :c == complex?
-      end)
-
     # Nx.template/2 refuses an empty shape, which a function can still take and give.
     %T{
-      type: type,
+      type: Type.from_stored(dtype, complex?),
       shape: List.to_tuple(shape),
       names: Enum.map(shape, fn _size -> nil end),
       data: %Nx.TemplateBackend{}

@@ -20,7 +20,7 @@ defmodule ExCubecl.Backend do
   # Nx types a tensor's data as a struct with no fields, and the three results of `lu` as one.
   @dialyzer [:no_behaviours, {:nowarn_function, solve: 2}]
 
-  alias ExCubecl.{Cache, Device, Elements, Format, Ops, Program, Storage, Versions}
+  alias ExCubecl.{Cache, Device, Elements, Error, Format, Ops, Program, Storage, Type, Versions}
   alias ExCubecl.Defn.Tracer
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
@@ -39,7 +39,7 @@ defmodule ExCubecl.Backend do
   @impl true
   def from_binary(%T{type: type} = out, data, opts) do
     device = Device.resolve(opts)
-    storage = Storage.from_binary(Elements.to_stored(data, type), Elements.dtype(type), device)
+    storage = Storage.from_binary(Elements.to_stored(data, type), Type.stored(type), device)
     holding(out, storage, device)
   end
 
@@ -52,18 +52,19 @@ defmodule ExCubecl.Backend do
   def constant(out, number, opts) do
     type = Elements.number_type(number, out.type)
     arguments = [Elements.encode(number, type)]
-    hd(launch(:as_type, [{type, {}}], arguments, [out], Device.resolve(opts)))
+    hd(launch(:constant, :as_type, [{type, {}}], arguments, [out], Device.resolve(opts)))
   end
 
   @impl true
-  def eye(out, opts), do: hd(launch(:eye, [], [], [out], Device.resolve(opts)))
+  def eye(out, opts), do: hd(launch(:eye, :eye, [], [], [out], Device.resolve(opts)))
 
   @impl true
-  def iota(out, axis, opts), do: hd(launch({:iota, axis}, [], [], [out], Device.resolve(opts)))
+  def iota(out, axis, opts),
+    do: hd(launch(:iota, {:iota, axis}, [], [], [out], Device.resolve(opts)))
 
   @impl true
   def to_binary(%T{data: %{ref: ref}, type: type}, limit),
-    do: ref |> Storage.to_binary(0, limit * Elements.size(type)) |> Elements.from_stored(type)
+    do: ref |> Storage.to_binary(0, limit * Type.size(type)) |> Elements.from_stored(type)
 
   @impl true
   def to_batched(out, tensor, opts) do
@@ -90,6 +91,8 @@ defmodule ExCubecl.Backend do
     else
       elements
     end
+  rescue
+    error in Error -> "(#{error.reason})"
   end
 
   @impl true
@@ -125,7 +128,7 @@ defmodule ExCubecl.Backend do
   @impl true
   def from_pointer(%Nx.Pointer{} = pointer, type, shape, backend_opts, opts) do
     check_pointer!(pointer.kind, type)
-    size = Nx.size(shape) * Elements.size(type)
+    size = Nx.size(shape) * Type.size(type)
 
     if pointer.data_size != size do
       raise ArgumentError,
@@ -137,7 +140,7 @@ defmodule ExCubecl.Backend do
       raise ArgumentError, "ExCubecl supports pointers only to host memory, with device: :cpu"
     end
 
-    storage = Storage.from_pointer(pointer.address, size, Elements.dtype(type))
+    storage = Storage.from_pointer(pointer.address, size, Type.stored(type))
     holding(Nx.template(shape, type, names: opts[:names]), storage, :cpu)
   end
 
@@ -175,12 +178,12 @@ defmodule ExCubecl.Backend do
   end
 
   @impl true
-  def block(struct, out, args, fun) do
+  def block(%name{} = struct, out, args, fun) do
     case Ops.block(struct, args) do
       nil -> jit_default(struct, args, fun)
       :solve -> solve(out, args)
-      op when is_tuple(out) -> op |> run(args, Tuple.to_list(out)) |> List.to_tuple()
-      op -> hd(run(op, args, [out]))
+      op when is_tuple(out) -> List.to_tuple(run(name, op, args, Tuple.to_list(out)))
+      op -> hd(run(name, op, args, [out]))
     end
   end
 
@@ -192,7 +195,7 @@ defmodule ExCubecl.Backend do
 
   # A singular matrix gives no finite solution, so only then is it worth factoring again.
   defp solve(out, [a, _b] = args) do
-    [solution] = run(:solve, args, [out])
+    [solution] = run(:solve, :solve, args, [out])
     unbounded? = any?(&Nx.logical_or(Nx.is_nan(&1), Nx.is_infinity(&1)), solution)
     if unbounded?, do: a |> Nx.LinAlg.lu() |> elem(2) |> check_diagonal!()
     solution
@@ -225,6 +228,12 @@ defmodule ExCubecl.Backend do
           "cannot pass a tensor expression as argument to defn, got: #{Kernel.inspect(tensor)}"
   end
 
+  def argument(%T{data: %Nx.TemplateBackend{}} = template) do
+    raise ArgumentError,
+          "cannot run on the template #{describe(signatures([template]))}, which has no data. " <>
+            "Pass a tensor: only compile/3, explain/3 and export/4 take templates"
+  end
+
   def argument(%T{type: type} = tensor), do: Elements.to_stored(Nx.to_binary(tensor), type)
 
   @doc false
@@ -241,12 +250,12 @@ defmodule ExCubecl.Backend do
 
   defp compute(name, out, args) do
     {op, operands} = Ops.callback(name, args)
-    hd(run(op, operands, [out]))
+    hd(run(name, op, operands, [out]))
   end
 
   # Indices are arguments too, so that one program serves every slice of a shape.
-  defp run(op, operands, outs) do
-    launch(op, signatures(operands), arguments(operands), outs, device(operands))
+  defp run(name, op, operands, outs) do
+    launch(name, op, signatures(operands), arguments(operands), outs, device(operands))
   end
 
   defp arguments([index | rest]) when is_integer(index),
@@ -255,7 +264,8 @@ defmodule ExCubecl.Backend do
   defp arguments([tensor | rest]), do: [argument(tensor) | arguments(rest)]
   defp arguments([]), do: []
 
-  defp launch(op, inputs, arguments, outs, device) do
+  # `name` is that of the callback or the block, for errors.
+  defp launch(name, op, inputs, arguments, outs, device) do
     outputs = signatures(outs)
 
     program =
@@ -264,8 +274,20 @@ defmodule ExCubecl.Backend do
         {program, program.bytes}
       end)
 
-    :lists.zipwith(&holding(&1, &2, device), outs, Program.run(program, arguments))
+    try do
+      :lists.zipwith(&holding(&1, &2, device), outs, Program.run(program, arguments))
+    rescue
+      error in Error ->
+        call = "#{label(name)}(#{describe(inputs)}) -> #{describe(outputs)}"
+        reraise Error.within(error, "#{call} on #{Format.device(device)}"), __STACKTRACE__
+    end
   end
+
+  defp label(name),
+    do: name |> Atom.to_string() |> String.split(".") |> List.last() |> Macro.underscore()
+
+  defp describe(signatures),
+    do: Enum.map_join(signatures, ", ", fn {type, shape} -> Type.describe(type, shape) end)
 
   defp signatures([index | rest]) when is_integer(index), do: [{{:s, 64}, {}} | signatures(rest)]
   defp signatures([tensor | rest]), do: [{tensor.type, Elements.shape(tensor)} | signatures(rest)]

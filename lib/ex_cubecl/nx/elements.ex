@@ -1,30 +1,13 @@
 defmodule ExCubecl.Elements do
   @moduledoc false
-  # Nx's types and binaries, as the native side names and stores them. The two differ only for
+  # Nx's tensors and numbers, as the native side describes and stores them. Binaries differ only for
   # sub-byte integers, which Nx packs and the native side gives a byte each.
 
+  alias ExCubecl.Type
   alias Nx.Tensor, as: T
 
   @typedoc "The type of the stored elements, whether they pair up as complex numbers, and the shape."
   @type tensor_type :: {atom(), boolean(), [non_neg_integer()]}
-
-  @spec dtype(Nx.Type.t()) :: atom()
-  def dtype({:f, 8}), do: :f8e5m2
-  def dtype({:f8_e4m3fn, 8}), do: :f8e4m3
-  def dtype({:c, 64}), do: :f32
-  def dtype({:c, 128}), do: :f64
-
-  for {kind, sizes} <- [
-        s: [2, 4, 8, 16, 32, 64],
-        u: [2, 4, 8, 16, 32, 64],
-        f: [16, 32, 64],
-        bf: [16]
-      ],
-      bits <- sizes do
-    def dtype({unquote(kind), unquote(bits)}), do: unquote(:"#{kind}#{bits}")
-  end
-
-  def dtype(type), do: raise(ArgumentError, "ExCubecl does not support the type #{inspect(type)}")
 
   @doc "The shape with the vectorized axes in front."
   @spec shape(T.t(struct())) :: tuple()
@@ -33,11 +16,9 @@ defmodule ExCubecl.Elements do
 
   @spec tensor_type(T.t(struct()) | {Nx.Type.t(), tuple()}) :: tensor_type()
   def tensor_type(%T{type: type} = tensor), do: tensor_type({type, shape(tensor)})
-  def tensor_type({{kind, _} = type, shape}), do: {dtype(type), kind == :c, Tuple.to_list(shape)}
 
-  @doc "Bytes per stored element."
-  @spec size(Nx.Type.t()) :: pos_integer()
-  def size({_kind, bits}), do: max(div(bits, 8), 1)
+  def tensor_type({type, shape}),
+    do: {Type.stored(type), Type.complex?(type), Tuple.to_list(shape)}
 
   @spec to_stored(bitstring(), Nx.Type.t()) :: binary()
   def to_stored(data, {:s, bits}) when bits < 8,

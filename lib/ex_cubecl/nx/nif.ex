@@ -13,7 +13,7 @@ defmodule ExCubecl.NIF do
 
   import ExCubecl.Outcome
 
-  alias ExCubecl.{Backend, Bridge, Buffer}
+  alias ExCubecl.{Backend, Bridge, Buffer, Type}
 
   @type t :: Buffer.t()
 
@@ -73,10 +73,6 @@ defmodule ExCubecl.NIF do
     fun: quote(do: (Nx.Tensor.t(), Nx.Tensor.t() -> Nx.t()))
   }
 
-  # In the order of the C enum.
-  @dtype_codes [f: 32, f: 64, s: 32, s: 64, u: 32, u: 8, s: 8, s: 16, u: 16, u: 64, f: 16, bf: 16] ++
-                 [f: 8, f8_e4m3fn: 8, s: 2, s: 4, u: 2, u: 4, c: 64, c: 128]
-
   @doc "Loads the native library, which otherwise loads on first use."
   @spec load_nifs() :: ExCubecl.outcome()
   def load_nifs, do: with({:ok, _names} <- ExCubecl.kernels(), do: :ok)
@@ -86,7 +82,7 @@ defmodule ExCubecl.NIF do
   def new_tensor(binary, shape, type) do
     wrap(fn ->
       binary
-      |> Nx.from_binary(Buffer.type!(type), backend: Backend)
+      |> Nx.from_binary(Type.parse!(type), backend: Backend)
       |> Nx.reshape(cast(:shape, shape))
     end)
   end
@@ -101,12 +97,7 @@ defmodule ExCubecl.NIF do
 
   @doc "A tensor's type, as its value of the C enum `ex_cubecl_dtype_t`."
   @spec tensor_dtype(t()) :: ExCubecl.outcome(non_neg_integer())
-  def tensor_dtype(x) do
-    of(fn ->
-      %{type: type} = Buffer.info!(x)
-      {:ok, Enum.find_index(@dtype_codes, &(&1 == type))}
-    end)
-  end
+  def tensor_dtype(x), do: of(fn -> {:ok, Type.code(Buffer.info!(x).type)} end)
 
   @doc "Frees a tensor. Any later use of it is an error."
   @spec deallocate_tensor(t()) :: ExCubecl.outcome()
@@ -153,13 +144,13 @@ defmodule ExCubecl.NIF do
 
   defp wrap(compute), do: of(fn -> {:ok, Bridge.from_tensor!(compute.())} end)
 
-  defp creation(type), do: [type: Buffer.type!(type), backend: Backend]
+  defp creation(type), do: [type: Type.parse!(type), backend: Backend]
 
   defp cast(:tensor, number) when is_number(number), do: number
   defp cast(:tensor, reference), do: Bridge.to_tensor!(reference)
   defp cast(:tensors, list) when is_list(list), do: Enum.map(list, &cast(:tensor, &1))
   defp cast(:shape, list) when is_list(list), do: List.to_tuple(list)
-  defp cast(:type, type), do: Buffer.type!(type)
+  defp cast(:type, type), do: Type.parse!(type)
   defp cast(:opts, map) when is_map(map), do: Map.to_list(map)
   defp cast(:list, axes), do: List.wrap(axes)
   defp cast(:axes_option, nil), do: []

@@ -3,37 +3,28 @@ defmodule ExCubecl.Ops do
   # The table from Nx's callbacks and blocks to the ops of a trace. Expression nodes have the same
   # arguments as backend callbacks, so the tracer and the backend both read it.
 
-  alias ExCubecl.Elements
+  alias ExCubecl.Type
   alias Nx.Block
+  alias Nx.Tensor, as: T
 
   @typedoc "A `TraceOp` of the native frontend."
   @type op :: atom() | tuple()
 
   @typedoc "An integer is an index, which stands for an s64 scalar."
-  @type operand :: Nx.Tensor.t() | integer()
+  @type operand :: T.t() | integer()
 
-  @unary ~w(abs negate sign ceil floor round exp expm1 log log1p sigmoid sqrt rsqrt cbrt sin cos tan
-            asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erf_inv bitwise_not
-            count_leading_zeros population_count)a
-
-  @binary ~w(add subtract multiply divide pow remainder atan2 min max bitwise_and bitwise_or
-             bitwise_xor left_shift right_shift)a
-
-  # The callbacks whose arguments are all operands, by arity.
+  # The callbacks whose arguments are all operands, by arity, apart from the IR's elementwise ops.
   @plain %{
     0 => [eye: :eye],
     1 =>
-      Enum.map(@unary, &{&1, {:unary, &1}}) ++
-        Enum.map(~w(conjugate imag is_nan is_infinity as_type bitcast reshape)a, &{&1, &1}) ++
+      Enum.map(~w(conjugate imag is_nan is_infinity as_type bitcast reshape)a, &{&1, &1}) ++
         [real: :as_type],
-    2 =>
-      Enum.map(@binary, &{&1, {:binary, &1}}) ++
-        [
-          quotient: {:binary, :divide},
-          logical_and: {:logical, :bitwise_and},
-          logical_or: {:logical, :bitwise_or},
-          logical_xor: {:logical, :bitwise_xor}
-        ],
+    2 => [
+      quotient: {:binary, :divide},
+      logical_and: {:logical, :bitwise_and},
+      logical_or: {:logical, :bitwise_or},
+      logical_xor: {:logical, :bitwise_xor}
+    ],
     3 => [select: :select, clip: :clip]
   }
 
@@ -66,7 +57,7 @@ defmodule ExCubecl.Ops do
   end
 
   def callback(name, [a, b]) when name in ~w(equal not_equal less less_equal)a,
-    do: {{:compare, name, Elements.dtype(Nx.Type.merge(a.type, b.type))}, [a, b]}
+    do: {{:compare, name, Type.stored(Nx.Type.merge(a.type, b.type))}, [a, b]}
 
   def callback(:greater, [a, b]), do: callback(:less, [b, a])
   def callback(:greater_equal, [a, b]), do: callback(:less_equal, [b, a])
@@ -126,9 +117,14 @@ defmodule ExCubecl.Ops do
   def callback(:triangular_solve, [a, b, opts]),
     do: {{:triangular_solve, !!opts[:lower], !!opts[:left_side], opts[:transform_a]}, [a, b]}
 
+  # The IR's table of elementwise ops has Nx's names, and refuses one that it lacks.
+  def callback(name, [%T{}] = operands), do: {{:unary, name}, operands}
+  def callback(name, [%T{}, %T{}] = operands), do: {{:binary, name}, operands}
+
   def callback(name, args) do
     raise ArgumentError,
-          "ExCubecl does not know the operation #{name} of #{length(args)} arguments"
+          "ExCubecl does not know the operation #{name} of #{length(args)} arguments, " <>
+            "which may be from a newer Nx than it supports"
   end
 
   @doc "The op for a block whose operands are its arguments, or `nil` if its default is to be used."
@@ -151,7 +147,7 @@ defmodule ExCubecl.Ops do
   def block(_struct, _args), do: nil
 
   @doc "The axes that a reduction's options name."
-  @spec axes(Nx.Tensor.t(), keyword()) :: [non_neg_integer()]
+  @spec axes(T.t(), keyword()) :: [non_neg_integer()]
   def axes(tensor, opts), do: opts[:axes] || Nx.axes(tensor)
 
   @doc "The size, stride, dilation and padding of each axis of a window."

@@ -119,7 +119,10 @@ impl<'b> Lowering<'b> {
     fn define(&self, index: usize, results: Vec<Value<'b>>) -> Option<()> {
         let node = &self.trace.nodes[index];
         if results.len() != node.results.len() {
-            self.builder.fail("the operands or results do not fit it");
+            self.builder.fail(match self.operand_types(node).any(|ty| ty.complex) {
+                true => "it does not take complex numbers. Apply it to their Nx.abs/1 or Nx.real/1",
+                false => "the operands or results do not fit it",
+            });
         }
         match self.budget.get().checked_sub(1) {
             Some(budget) => self.budget.set(budget),
@@ -156,11 +159,14 @@ impl<'b> Lowering<'b> {
 
     /// Such as `add(f32[2], s32[3]) -> f32[2]`.
     fn describe(&self, node: &TraceNode) -> String {
-        let type_of = |&value: &ValueId| {
+        format!("{}({}) -> {}", node.op.name(), list(self.operand_types(node)), list(node.results.iter()))
+    }
+
+    fn operand_types(&self, node: &TraceNode) -> impl ExactSizeIterator<Item = &TensorType> {
+        node.operands.iter().map(|&value| {
             let producer = self.placement.producers[value];
             &self.trace.nodes[producer].results[value - self.placement.first_value[producer]]
-        };
-        format!("{}({}) -> {}", node.op.name(), list(node.operands.iter().map(type_of)), list(node.results.iter()))
+        })
     }
 }
 

@@ -7,7 +7,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use excubecl_ir::{Binary, Compare, DType, Dims, Reduction, TensorType, Unary};
+use excubecl_ir::{Binary, Compare, DType, Dims, Reduction, TensorType, Unary, variant_name};
 use serde::{Deserialize, Deserializer, de};
 
 /// The index of a result among those of all the nodes.
@@ -161,21 +161,23 @@ impl TraceOp {
         bodies.into_iter().flatten()
     }
 
-    /// Its name in messages.
+    /// Its name in messages, which is Nx's where it can be.
     pub(crate) fn name(&self) -> String {
-        let debug = match self {
-            TraceOp::Unary(op) => format!("{op:?}"),
-            TraceOp::Binary(op) => format!("{op:?}"),
-            TraceOp::Compare(op, _) => format!("{op:?}"),
-            TraceOp::Reduce(reduction, _) => format!("Reduce{reduction:?}"),
-            op => format!("{op:?}"),
-        };
-        let mut name = String::new();
-        for letter in debug.chars().take_while(char::is_ascii_alphanumeric) {
-            name.extend((letter.is_uppercase() && !name.is_empty()).then_some('_'));
-            name.push(letter.to_ascii_lowercase());
+        match self {
+            TraceOp::Unary(op) => variant_name(op),
+            TraceOp::Binary(op) => variant_name(op),
+            TraceOp::Compare(op, _) => variant_name(op),
+            TraceOp::Reduce(reduction, _) => format!("reduce_{}", variant_name(reduction)),
+            TraceOp::ArgExtreme(extreme, ..) => format!("arg{}", variant_name(extreme)),
+            TraceOp::Window(reduction, _)
+            | TraceOp::WindowScatter(reduction, _)
+            | TraceOp::Cumulative(reduction, ..) => {
+                format!("{}_{}", variant_name(self), variant_name(reduction))
+            }
+            TraceOp::Fold(..) => "reduce".into(),
+            TraceOp::WindowFold(..) => "window_reduce".into(),
+            op => variant_name(op),
         }
-        name
     }
 }
 

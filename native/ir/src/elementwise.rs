@@ -1,18 +1,20 @@
 //! The table of elementwise ops and reductions. Variants are named as in Nx, and only ever appended,
-//! because exported files number them.
+//! because exported files store their numbers.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{DType, Lane, Scalar};
 
 macro_rules! op_table {
-    ($(#[$doc:meta])* $name:ident { $($(#[$op_doc:meta])* $op:ident: $operands:ident,)* }) => {
+    ($(#[$doc:meta])* $name:ident { $($(#[$op_doc:meta])* $op:ident = $number:literal: $operands:ident,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
         pub enum $name {
             $($(#[$op_doc])* $op,)*
         }
+
+        $(const _: () = assert!($name::$op as usize == $number, "an op's number is its place in the table");)*
 
         impl $name {
             pub const ALL: &[$name] = &[$($name::$op,)*];
@@ -41,87 +43,87 @@ fn integer(lane: Lane) -> bool {
 op_table! {
     /// The result has the operand's type. Integers wrap.
     Unary {
-        Abs: any,
-        Negate: any,
+        Abs = 0: any,
+        Negate = 1: any,
         /// NaN and both zeros give themselves.
-        Sign: any,
-        Ceil: float,
-        Floor: float,
+        Sign = 2: any,
+        Ceil = 3: float,
+        Floor = 4: float,
         /// Halves go away from zero.
-        Round: float,
-        Exp: float,
-        Expm1: float,
-        Log: float,
-        Log1p: float,
-        Sigmoid: float,
-        Sqrt: float,
-        Rsqrt: float,
-        Cbrt: float,
-        Sin: float,
-        Cos: float,
-        Tan: float,
-        Asin: float,
-        Acos: float,
-        Atan: float,
-        Sinh: float,
-        Cosh: float,
-        Tanh: float,
-        Asinh: float,
-        Acosh: float,
-        Atanh: float,
-        Erf: float,
-        Erfc: float,
-        ErfInv: float,
-        BitwiseNot: integer,
-        CountLeadingZeros: integer,
-        PopulationCount: integer,
+        Round = 5: float,
+        Exp = 6: float,
+        Expm1 = 7: float,
+        Log = 8: float,
+        Log1p = 9: float,
+        Sigmoid = 10: float,
+        Sqrt = 11: float,
+        Rsqrt = 12: float,
+        Cbrt = 13: float,
+        Sin = 14: float,
+        Cos = 15: float,
+        Tan = 16: float,
+        Asin = 17: float,
+        Acos = 18: float,
+        Atan = 19: float,
+        Sinh = 20: float,
+        Cosh = 21: float,
+        Tanh = 22: float,
+        Asinh = 23: float,
+        Acosh = 24: float,
+        Atanh = 25: float,
+        Erf = 26: float,
+        Erfc = 27: float,
+        ErfInv = 28: float,
+        BitwiseNot = 29: integer,
+        CountLeadingZeros = 30: integer,
+        PopulationCount = 31: integer,
     }
 }
 
 op_table! {
     /// Both operands and the result have one type. Integers wrap.
     Binary {
-        Add: any,
-        Subtract: any,
-        Multiply: any,
+        Add = 0: any,
+        Subtract = 1: any,
+        Multiply = 2: any,
         /// Integers truncate, and `x / 0` has all bits set.
-        Divide: any,
+        Divide = 3: any,
         /// Has the dividend's sign. For integers, `x % 0` is `x`.
-        Remainder: any,
+        Remainder = 4: any,
         /// An integer to a negative power is 0, unless the base is 1 or -1.
-        Pow: any,
-        Atan2: float,
+        Pow = 5: any,
+        Atan2 = 6: float,
         /// NaN if either operand is.
-        Min: any,
+        Min = 7: any,
         /// NaN if either operand is.
-        Max: any,
-        BitwiseAnd: integer,
-        BitwiseOr: integer,
-        BitwiseXor: integer,
+        Max = 8: any,
+        BitwiseAnd = 9: integer,
+        BitwiseOr = 10: integer,
+        BitwiseXor = 11: integer,
         /// A negative count, or one of the width or more, shifts every bit out.
-        LeftShift: integer,
+        LeftShift = 12: integer,
         /// Fills with the sign. Counts are as for `LeftShift`.
-        RightShift: integer,
+        RightShift = 13: integer,
     }
 }
 
 op_table! {
     /// Both operands have one type, and the result is 0 or 1. NaN is only ever not equal.
     Compare {
-        Equal: any,
-        NotEqual: any,
-        Less: any,
-        LessEqual: any,
+        Equal = 0: any,
+        NotEqual = 1: any,
+        Less = 2: any,
+        LessEqual = 3: any,
     }
 }
 
 op_table! {
     /// Combines as the [`Binary`] op does, in any order that is the same from run to run.
     Reduction {
-        Sum: any,
-        Product: any,
-        Min: any,
-        Max: any,
+        Sum = 0: any,
+        Product = 1: any,
+        Min = 2: any,
+        Max = 3: any,
     }
 }
 

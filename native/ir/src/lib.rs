@@ -21,6 +21,7 @@ pub use elementwise::{Binary, Compare, Reduction, Unary};
 pub use graph::{Callback, Cond, Function, Gather, Graph, Node, Op, Place, Value, While};
 pub use kernel::{Access, Body, Fused, Instruction, Kernel, Level, Lookup, Product, Register, Store};
 pub use layout::{Dims, DynamicAxis, Layout, Splits, Strides, coalesce_together};
+pub use print::variant_name;
 pub use program::{Literal, Move, Program, Slot, Step, Target};
 pub use routine::{Axis, Decomposition, Matrices, Routine, Scatter, SortOutput};
 pub use verify::Invalid;

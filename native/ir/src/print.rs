@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// The variant's name in snake case. Formatting stops before its fields, which may be very long.
-fn variant_name(value: &impl Debug) -> String {
+pub fn variant_name(value: &impl Debug) -> String {
     struct Name(String);
 
     impl Write for Name {
@@ -66,6 +66,11 @@ impl Op {
 }
 
 impl Kernel {
+    /// Such as `matmul(f32[6], f32[3]) -> f32[2]`.
+    pub fn signature(&self) -> String {
+        format!("{}({}) -> {}", self.kind(), list("", &self.inputs), list("", &self.outputs))
+    }
+
     /// What sort of kernel it is, in a word.
     pub fn kind(&self) -> String {
         match &self.body {
@@ -171,7 +176,7 @@ impl Display for Fused {
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        writeln!(f, "{}({}) -> {}", self.kind(), list("", &self.inputs), list("", &self.outputs))?;
+        writeln!(f, "{}", self.signature())?;
         match &self.body {
             Body::Fused(fused) => write!(f, "{fused}"),
             Body::Product(product) => {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use excubecl_ir::{DType, TensorType, Type};
+use excubecl_ir::TensorType;
 use excubecl_runtime::commands::{self, Command, MutableBuffer, Parameter, Parameters, Pipeline, Progress};
 use excubecl_runtime::{Buffer, Device};
 use parking_lot::Mutex;
@@ -15,13 +15,13 @@ use smallvec::SmallVec;
 
 use crate::call::{INLINE_BUDGET, charge, require};
 use crate::error::{Error, Result};
+use crate::numbers::number;
 use crate::program;
 use crate::storage::Storage;
-use crate::terms::{decode, decode_device, decode_dtype, encode_device, encode_dtype, unexpected};
+use crate::terms::{MAX_INLINE_ITEMS, decode, encode_device, encode_dtype, items, unexpected};
 
 export!(
     kernel_names / 0,
-    storage_from_numbers / 3,
     buffer_new / 3,
     buffer_info / 1,
     buffer_contents / 1,
@@ -38,14 +38,12 @@ export!(
     pipeline_free / 1,
 );
 
-rustler::atoms! { pending, running, uncompiled, wait, nan, infinity, neg_infinity }
+rustler::atoms! { pending, running, uncompiled, wait }
 
 /// Longer work, in nanoseconds, goes to the queue's workers, so that no dirty scheduler is held for long.
 const MAX_DIRTY_COST: u64 = 20_000_000;
 /// With more commands unfinished than this, a submitter waits for its own, which bounds the queue's memory.
 const MAX_BACKLOG: usize = 1 << 14;
-/// Reading more list items or stages than this is too long for a normal scheduler.
-const MAX_INLINE_ITEMS: usize = 1024;
 
 /// Empty once freed. Commands and pipelines hold the buffer itself.
 struct BufferRef(Mutex<Option<MutableBuffer>>);
@@ -80,64 +78,6 @@ fn encode_command(env: Env, command: Command) -> Term {
 
 fn is_freed(what: &str) -> Error {
     Error::invalid(format!("the {what} has been freed"))
-}
-
-/// Reads the items of a proper list, on a dirty scheduler if they are many.
-fn items<'a, T>(
-    mut list: Term<'a>,
-    expected: &str,
-    read: impl Fn(Term<'a>) -> Result<T>,
-) -> impl Iterator<Item = Result<T>> {
-    (0..).map_while(move |count| {
-        (!list.is_empty_list()).then(|| {
-            let item;
-            (item, list) = list.list_get_cell().map_err(|_| unexpected(list, expected))?;
-            if count == MAX_INLINE_ITEMS {
-                require(Device::Cpu)?;
-            }
-            read(item)
-        })
-    })
-}
-
-fn number(term: Term) -> Option<f64> {
-    let specials = || [(nan(), f64::NAN), (infinity(), f64::INFINITY), (neg_infinity(), f64::NEG_INFINITY)];
-    let finite = term.decode().ok().or_else(|| term.decode::<i128>().ok().map(|integer| integer as f64));
-    finite.or_else(|| specials().into_iter().find(|(atom, _)| *atom == term).map(|(_, value)| value))
-}
-
-/// The element's bits, as they are stored.
-fn element(term: Term, dtype: DType) -> Result<u64> {
-    if dtype.is_float() {
-        let value = number(term).ok_or_else(|| unexpected(term, "a number"))?;
-        return Ok(if dtype == DType::F64 { value.to_bits() } else { dtype.encode(value as f32).into() });
-    }
-    let (least, greatest) = dtype.integer_range();
-    let expected = || format!("an integer from {least} to {greatest} for {dtype}");
-    match term.decode::<i128>() {
-        Ok(integer) if (least..=greatest).contains(&integer) => Ok(integer as u64),
-        Ok(integer) => Err(Error::invalid(format!("expected {}, got {integer}", expected()))),
-        Err(_) => Err(unexpected(term, &expected())),
-    }
-}
-
-fn storage_from_numbers<'a>(env: Env<'a>, [list, dtype, device]: [Term<'a>; 3]) -> Result<Term<'a>> {
-    let (dtype, device) = (decode_dtype(dtype)?, decode_device(device)?);
-    if device != Device::Cpu {
-        require(device)?;
-    }
-    let len = items(list, "a list of numbers", Ok).try_fold(0, |len, item| item.map(|_| len + 1))?;
-    let mut outcome: Result<()> = Ok(());
-    let host = Buffer::from_fn(Type::new(dtype, len), |bytes| {
-        let elements = items(list, "a list of numbers", |item| element(item, dtype));
-        outcome = bytes
-            .chunks_exact_mut(dtype.size())
-            .zip(elements)
-            .try_for_each(|(place, bits)| bits.map(|bits| place.copy_from_slice(&bits.to_le_bytes()[..dtype.size()])));
-        Ok(())
-    })?;
-    outcome?;
-    Ok(Storage::encode(env, host.to_device(device)?))
 }
 
 fn kernel_names<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {

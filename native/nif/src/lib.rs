@@ -10,6 +10,7 @@ mod terms;
 mod commands;
 mod error;
 mod export;
+mod numbers;
 mod program;
 mod run;
 mod storage;

@@ -153,10 +153,11 @@ fn run_abandon<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
 fn advance<'a>(env: Env<'a>, mut run: Run, handle: Option<Term<'a>>) -> Result<Term<'a>> {
     let status = if is_on_normal_scheduler() {
         let mut budget = INLINE_BUDGET;
-        run.resume_within(&mut budget).inspect(|_| charge(env, INLINE_BUDGET - budget))?
+        run.resume_within(&mut budget).inspect(|_| charge(env, INLINE_BUDGET - budget))
     } else {
-        run.resume_below(MAX_DIRTY_COST)?
+        run.resume_below(MAX_DIRTY_COST)
     };
+    let status = status.map_err(|error| Error::during(&run, error))?;
     if matches!(status, Status::Paused) && run.next_cost() > MAX_DIRTY_COST {
         return Ok((waiting(), hand_to_worker(env, run)?).encode(env));
     }
@@ -172,7 +173,8 @@ fn hand_to_worker(env: Env, mut run: Run) -> Result<Term> {
         if unsafe { rustler::sys::enif_is_process_alive(std::ptr::null_mut(), caller.as_c_arg()) } != 0 {
             // If the caller has died since, the results are freed with the message.
             let _ = message.send_and_clear(&caller, |env| {
-                let outcome = guarded(|| report(env, run.resume()?, run, None));
+                let outcome =
+                    guarded(|| report(env, run.resume().map_err(|error| Error::during(&run, error))?, run, None));
                 (saved_tag.load(env), outcome.unwrap_or_else(|error| error.exception(env)))
             });
         }

@@ -4,9 +4,13 @@ use excubecl_ir::DType;
 use excubecl_runtime::Device;
 use rustler::{Atom, Decoder, Encoder, Env, Resource, Term};
 
+use crate::call::require;
 use crate::error::{Error, Result};
 
 rustler::atoms! { cpu, gpu }
+
+/// Reading more list items than this is too long for a normal scheduler.
+pub const MAX_INLINE_ITEMS: usize = 1024;
 
 /// A map with atom keys.
 macro_rules! map {
@@ -34,6 +38,24 @@ pub fn unexpected(term: Term, expected: &str) -> Error {
 
 pub fn resource<'a, T: Resource>(term: Term<'a>, expected: &str) -> Result<&'a T> {
     term.try_get_resource().ok_or_else(|| if term.is_ref() { Error::Unknown } else { unexpected(term, expected) })
+}
+
+/// Reads the items of a proper list, on a dirty scheduler if they are many.
+pub fn items<'a, T>(
+    mut list: Term<'a>,
+    expected: &str,
+    read: impl Fn(Term<'a>) -> Result<T>,
+) -> impl Iterator<Item = Result<T>> {
+    (0..).map_while(move |count| {
+        (!list.is_empty_list()).then(|| {
+            let item;
+            (item, list) = list.list_get_cell().map_err(|_| unexpected(list, expected))?;
+            if count == MAX_INLINE_ITEMS {
+                require(Device::Cpu)?;
+            }
+            read(item)
+        })
+    })
 }
 
 pub fn decode_device(term: Term) -> Result<Device> {

@@ -52,7 +52,7 @@ defmodule ExCubecl.BufferTest do
 
   test "bad input says what was expected" do
     for {arguments, expected} <- [
-          {[[1, 2, 3], [4], :f32], "4 numbers for f32 [4], got: 3"},
+          {[[1, 2, 3], [4], :f32], "4 numbers for f32[4], got: 3"},
           {[<<1, 2, 3>>, [1], :f32], "4 bytes"},
           {[[1], [2 ** 70], :f32], "#{2 ** 70} numbers"},
           {[[1.5], [1], :s32], "an integer from"},

@@ -25,7 +25,12 @@ defmodule ExCubecl.Test.OpTable do
 
   @spec rows() :: [row()]
   def rows do
-    for row <- unary() ++ binary() ++ movement() ++ indexing() ++ reductions() ++ algebra() do
+    listed = unary() ++ binary() ++ movement() ++ indexing() ++ reductions() ++ algebra()
+
+    # A mathematical function of Nx's needs a row only if it takes other types or fewer values.
+    unlisted = Keyword.keys(Nx.Shared.unary_math_funs()) -- Enum.map(listed, &elem(&1, 0))
+
+    for row <- listed ++ each(unlisted, @floats, [:any]) do
       if tuple_size(row) == 4, do: Tuple.insert_at(row, 4, []), else: row
     end
   end
@@ -47,7 +52,6 @@ defmodule ExCubecl.Test.OpTable do
       each(~w(exp expm1 sigmoid sin cos atan sinh cosh tanh asinh)a, @inexact ++ [s: 2], [:any]) ++
       each(~w(log log1p sqrt rsqrt cbrt phase)a, @inexact ++ [u: 8], [:positive]) ++
       each(~w(tan asin atanh)a, @inexact, [:unit]) ++
-      each(~w(erf erfc)a, @floats, [:any]) ++
       each([:acosh], @inexact, [:above_one]) ++
       each([:bitwise_not], @integers, [:any]) ++
       [

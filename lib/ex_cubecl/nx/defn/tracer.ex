@@ -211,6 +211,11 @@ defmodule ExCubecl.Defn.Tracer do
   defp fold(op, axes, operands, %T{data: %Expr{args: [_parameters, body, _mfa]}}, tensor, state) do
     {operands, state} = value_list(operands, state)
     {result, state} = closed(state, :body, &value(body, &1))
+
+    unless is_integer(result) do
+      raise ArgumentError, "expected the function of a reduction to give one scalar, got a tuple"
+    end
+
     emit({op, axes, result}, operands, tensor, state)
   end
 

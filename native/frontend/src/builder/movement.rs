@@ -49,10 +49,15 @@ impl Padding {
 }
 
 impl Window {
+    /// How many elements it reaches across.
+    fn span(self) -> Option<usize> {
+        self.size.checked_sub(1)?.checked_mul(self.dilation)?.checked_add(1)
+    }
+
     /// The axis of the window's positions and the axis of its elements, as sizes and strides.
     pub(super) fn split(self, (size, stride): (usize, isize)) -> Option<[(usize, isize); 2]> {
-        let span = self.size.checked_sub(1)?.checked_mul(self.dilation)?.checked_add(1)?;
-        let count = size.checked_sub(span).map_or(Some(0), |slack| Some(slack.checked_div(self.stride)? + 1))?;
+        let count =
+            size.checked_sub(self.span()?).map_or(Some(0), |slack| Some(slack.checked_div(self.stride)? + 1))?;
         let stepping = |count, step: usize| (count, if count > 1 { stride.saturating_mul(step as isize) } else { 0 });
         Some([stepping(count, self.stride), stepping(self.size, self.dilation)])
     }
@@ -178,8 +183,16 @@ impl<'b> Tensor<'b> {
         self.builder.assemble([(kept, inside)].into_iter().chain(borders), self.dtype(), &shape)
     }
 
-    /// Every window that fits, one `Window` per axis. The result is `[positions.., window..]`.
+    /// Every window that fits, one `Window` per axis, and at least one must. The result is `[positions.., window..]`.
     pub fn windows(self, windows: &[Window]) -> Tensor<'b> {
+        let spans: Dims = windows.iter().map(|window| window.span().unwrap_or(0)).collect();
+        if spans.iter().zip(&self.shape()).any(|(span, size)| span > size) {
+            return self.builder.fail(format!(
+                "the window spans {spans:?} with its dilation, but the padded input is only {:?}. Pad the input, or use \
+                 a smaller window",
+                self.shape()
+            ));
+        }
         let axes: Option<Vec<_>> = windows.iter().zip(self.layout().axes()).map(|(w, axis)| w.split(axis)).collect();
         let Some(axes) = axes.filter(|_| windows.len() == self.rank()) else {
             return self.reject("take windows of", windows);

@@ -95,6 +95,8 @@ impl<'b> Lowering<'b> {
             }
             (TraceOp::WindowFold(axes, result), &[a, initial], [ty]) => {
                 let (windows, inside) = window::windows(a.convert(ty), initial.convert(ty), axes);
+                // Otherwise the body's first op would be blamed for a window that does not fit.
+                self.builder.check().ok()?;
                 self.fold(windows, initial.convert(ty), &inside, (region, *result), ty).into_iter().collect()
             }
             _ => return None,

@@ -70,7 +70,7 @@ fn single<'b>(builder: &'b Builder, op: &TraceOp, operands: &[Value<'b>], ty: &T
         (TraceOp::All(axes), &[a]) => a.truth().reduce(Reduction::Min, axes).into(),
         (TraceOp::Any(axes), &[a]) => a.truth().reduce(Reduction::Max, axes).into(),
         (TraceOp::ArgExtreme(extreme, axis, last), &[a]) => {
-            reduction::arg_extreme(*extreme, a.real()?, *axis, *last)?.into()
+            reduction::arg_extreme(*extreme, a.real()?, *axis, *last, ty.flat().len)?.into()
         }
         (TraceOp::Window(reduction, axes), &[a]) => window::reduce(*reduction, a.cast(ty.dtype), axes)?,
         (TraceOp::WindowScatter(extreme, axes), &[a, source, initial]) => {

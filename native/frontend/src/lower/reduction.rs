@@ -46,9 +46,14 @@ pub fn settled(a: Tensor) -> Tensor {
     if dtype.is_float() { a.cast(wide).cast(dtype).cast(wide) } else { a }
 }
 
-/// The first NaN wins over any number.
-pub fn arg_extreme(extreme: Reduction, a: Tensor, axis: Option<usize>, last: bool) -> Option<Tensor> {
-    let (a, axis) = axis.map_or_else(|| (a.reshape(&[a.len()]), 0), |axis| (a, axis));
+/// Gives `count` positions. The first NaN wins over any number.
+pub fn arg_extreme(extreme: Reduction, a: Tensor, axis: Option<usize>, last: bool, count: usize) -> Option<Tensor> {
+    // For all of a vectorized tensor with `keep_axis`, Nx names only the first of the axes that it means.
+    let takes_the_rest = |axis| axis_of(&a.shape(), axis).is_some_and(|axis| axis.outer == count);
+    let (a, axis) = match axis {
+        Some(axis) if !takes_the_rest(axis) => (a, axis),
+        _ => (a.reshape(&[count, a.len().checked_div(count)?]), 1),
+    };
     let (a, shape) = (settled(a), a.shape());
     let len = shape.get(axis).copied().filter(|&len| len > 0)?;
     let positions = a.builder().iota(index_type(2 * len), &shape, Some(axis));

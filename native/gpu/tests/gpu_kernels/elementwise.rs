@@ -78,10 +78,10 @@ fn binary_ops_and_comparisons_match() {
         let len = pairs(dtype)[0].len();
         for &op in Binary::ALL.iter().filter(|op| op.accepts(dtype.lane())) {
             let tolerance = match op {
-                Binary::Divide | Binary::Pow | Binary::Atan2 => Tolerance::Function(0.0),
+                Binary::Add | Binary::Subtract | Binary::Multiply | Binary::Remainder => Tolerance::Exact,
                 // Either zero will do.
                 Binary::Min | Binary::Max => Tolerance::Function(1e-45),
-                _ => Tolerance::Exact,
+                _ => Tolerance::Function(0.0),
             };
             let check = Check::new(format!("{op:?} of {dtype:?}"), tolerance).portable().with(pairs(dtype));
             check.run(|b| vec![b.parameter(dtype, &[len]).binary(op, b.parameter(dtype, &[len]))]);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use excubecl_ir::{Access, Body, Function, Fused, Instruction, Kernel, Op, Program, Slot, Step};
+use excubecl_ir::{Access, Body, Function, Fused, Instruction, Kernel, Op, Program, Slot, Step, variant_name};
 
 #[derive(Clone, Debug, Default)]
 pub struct Drawing {
@@ -132,7 +132,7 @@ impl Drawing {
                 Instruction::Binary(op, ..) => Some(Op::Binary(*op).name()),
                 Instruction::Compare(op, ..) => Some(Op::Compare(*op).name()),
                 Instruction::Select(..) => Some(Op::Select.name()),
-                Instruction::Reduce(op, _) => Some(format!("reduce {}", Op::Binary(op.binary()).name())),
+                Instruction::Reduce(op, _) => Some(format!("reduce_{}", variant_name(op))),
                 Instruction::Bitcast(_) => Some(Op::Bitcast.name()),
                 Instruction::Convert(_) => Some(format!("to {}", lane.dtype())),
                 Instruction::Encode(dtype, _) => Some(format!("to {dtype}")),

@@ -45,8 +45,8 @@ pub fn binary(a: u32, b: u32, #[comptime] op: Binary, #[comptime] signed: bool) 
             let fill = sign_fill(a, signed);
             shift_right(a ^ fill, b) ^ fill
         }
-        // It takes only floats.
-        Binary::Atan2 => a,
+        // The others take only floats.
+        _ => a,
     }
 }
 

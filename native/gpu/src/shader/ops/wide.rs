@@ -47,8 +47,8 @@ pub fn binary(a: Wide, b: Wide, #[comptime] op: Binary, #[comptime] signed: bool
             let fill = sign_fill(a, signed);
             shift_right(a ^ fill, count(b)) ^ fill
         }
-        // It takes only floats.
-        Binary::Atan2 => a,
+        // The others take only floats.
+        _ => a,
     }
 }
 
