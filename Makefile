@@ -1,14 +1,16 @@
 # Each target sets up what it needs; scripts/setup.sh says what, and where it goes.
 
-.PHONY: soak help demo test test-elixir lint bench check-models example record-demo
+.PHONY: soak help demo test test-elixir test-install lint docs bench check-models example record-demo
 .PHONY: test-c library android xcframework header cli kit bench-export cross fuzz
 
 help:
 	@echo 'make demo           compile a transformer block, explain it and time it'
 	@echo 'make test           run the Rust, C and Elixir tests'
 	@echo 'make test-elixir    run the Elixir tests alone; ARGS go to mix test'
+	@echo 'make test-install   install it from git, from its package, in a release and in a script'
 	@echo 'make soak           run the long production tests; ONLY=mixed MINUTES=5 for a short mixed run'
-	@echo 'make lint           check formatting, warnings, Clippy, Credo and Dialyzer'
+	@echo 'make lint           check formatting, warnings, Clippy, Credo, ExDoc and Dialyzer'
+	@echo 'make docs           build the documentation in doc'
 	@echo 'make bench          time programs beside XLA; ONLY="fused matmul" picks classes or names'
 	@echo 'make check-models   check real models against independent implementations'
 	@echo 'make example NAME=minilm_embeddings ARGS="--device gpu"'
@@ -33,11 +35,17 @@ test:
 test-elixir:
 	@scripts/test.sh elixir $(ARGS)
 
+test-install:
+	@scripts/test_install.sh
+
 soak:
 	@scripts/soak.sh $(ONLY)
 
 lint:
 	@scripts/lint.sh
+
+docs:
+	@scripts/docs.sh
 
 bench:
 	@scripts/bench.sh bench $(ONLY)

@@ -3,6 +3,14 @@ Code.require_file("mix/compile.ex_cubecl.exs", __DIR__)
 defmodule ExCubecl.MixProject do
   use Mix.Project
 
+  @deps [
+    {:nx, "~> 0.12 or ~> 1.0", []},
+    {:telemetry, "~> 1.0", []},
+    {:kino, "~> 0.14", only: :test},
+    {:credo, "~> 1.7", only: :tools},
+    {:ex_doc, "~> 0.36", only: :tools}
+  ]
+
   def project do
     [
       app: :ex_cubecl,
@@ -15,26 +23,24 @@ defmodule ExCubecl.MixProject do
       test_paths: usable(["test/ex_cubecl", "test/nx"]),
       deps: deps(),
       package: package(),
-      docs: [main: "readme", extras: ["README.md", "CHANGELOG.md" | Path.wildcard("docs/*.md")]]
+      docs: docs()
     ]
   end
 
+  def cli, do: [preferred_envs: [credo: :tools, docs: :tools]]
+
   def application do
-    installed = if nx_source() == :installed, do: [:nx, :telemetry], else: []
+    installed =
+      for {app, _requirement, opts} <- @deps,
+          nx_source() == :installed and opts[:only] in [nil, Mix.env()] and installed?(app),
+          do: app
+
     [mod: {ExCubecl.Application, []}, extra_applications: [:logger, :crypto | installed]]
   end
 
   defp deps do
     # The package lists its dependencies however Nx is found on the machine that builds it.
-    if nx_source() == :hex or match?(["hex." <> _ | _], System.argv()) do
-      [
-        {:nx, "~> 0.12 or ~> 1.0"},
-        {:telemetry, "~> 1.0"},
-        {:ex_doc, "~> 0.34", only: :docs, runtime: false}
-      ]
-    else
-      []
-    end
+    if nx_source() == :hex or match?(["hex." <> _ | _], System.argv()), do: @deps, else: []
   end
 
   defp package do
@@ -42,6 +48,27 @@ defmodule ExCubecl.MixProject do
       licenses: ["Apache-2.0"],
       links: %{},
       files: ~w(lib mix native docs mix.exs Cargo.toml Cargo.lock README.md CHANGELOG.md LICENSE)
+    ]
+  end
+
+  defp docs do
+    groups =
+      for {group, pages} <- [
+            Guides: ~w(getting_started.md tour.livemd tensors.md from_exla.md gpu.md buffers.md),
+            Deploying: ~w(production.md export.md mobile.md),
+            Reference: ~w(numerics.md performance.md format.md architecture.md)
+          ],
+          do: {group, Enum.map(pages, &"docs/#{&1}")}
+
+    [
+      main: "readme",
+      extras: ["README.md", "CHANGELOG.md" | Enum.flat_map(groups, &elem(&1, 1))],
+      groups_for_extras: groups,
+      groups_for_modules: [
+        "Looking inside": [ExCubecl.Explanation, ExCubecl.Profile, ExCubecl.Telemetry],
+        Buffers: [ExCubecl.Buffer, ExCubecl.Command, ExCubecl.Pipeline, ExCubecl.NIF],
+        "Programs as files": [ExCubecl.Export, ExCubecl.Program, ExCubecl.Recording]
+      ]
     ]
   end
 
@@ -57,18 +84,18 @@ defmodule ExCubecl.MixProject do
   defp nx_source do
     cond do
       System.get_env("EX_CUBECL_NX") == "none" -> :none
-      nx_installed?() -> :installed
+      installed?(:nx) -> :installed
       true -> :hex
     end
   end
 
   # Looks in the folders, because Mix adds to and prunes the code path as it goes.
-  defp nx_installed? do
+  defp installed?(app) do
     separator = if match?({:win32, _}, :os.type()), do: ";", else: ":"
     folders = String.split(System.get_env("ERL_LIBS", ""), separator, trim: true)
 
     Enum.any?([:code.lib_dir() | folders], fn folder ->
-      Path.wildcard(Path.join(folder, "{nx,nx-*}/ebin/nx.app")) != []
+      Path.wildcard(Path.join(folder, "{#{app},#{app}-*}/ebin/#{app}.app")) != []
     end)
   end
 end

@@ -1,4 +1,6 @@
-# Blurs sixty 1080p frames in the background: mix run examples/async_frames.exs [--device gpu]
+# Blurs sixty 1080p frames in the background.
+#
+#     make example NAME=async_frames ARGS="--device gpu"
 
 Code.require_file("support/options.exs", __DIR__)
 Code.require_file("support/reference.exs", __DIR__)

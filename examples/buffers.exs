@@ -1,4 +1,6 @@
-# Buffers and named kernels, which need no Nx: mix run examples/buffers.exs [--device gpu]
+# Buffers and named kernels, which need no Nx.
+#
+#     make example NAME=buffers ARGS="--device gpu"
 
 Code.require_file("support/options.exs", __DIR__)
 Code.require_file("support/reference.exs", __DIR__)

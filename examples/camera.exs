@@ -1,5 +1,6 @@
-# Finds the edges in a camera's NV12 frame, and writes a picture of the frame beside them:
-# mix run examples/camera.exs [--device gpu] [PATH]
+# Finds the edges in a camera's NV12 frame, and writes a picture of the frame beside them.
+#
+#     make example NAME=camera ARGS="--device gpu edges.png"
 
 Code.require_file("support/options.exs", __DIR__)
 Code.require_file("support/reference.exs", __DIR__)

@@ -1,6 +1,6 @@
 # Fits a line in Elixir, exports it, and runs the file from export_to_c.c, with no BEAM.
 #
-#     make library && make example NAME=export_to_c
+#     make example NAME=export_to_c
 
 Nx.Defn.global_default_options(compiler: ExCubecl)
 
@@ -24,8 +24,9 @@ end
 # The points lie on 2a - b + 3.
 line = Line.fit(Nx.f32([[0, 0], [1, 0], [0, 1], [1, 1]]), Nx.f32([3, 5, 2, 4]))
 
-folder = Path.expand("../_build/c", __DIR__)
-File.exists?("#{folder}/lib/libex_cubecl.a") || raise "Run `make library` first."
+root = Path.expand("..", __DIR__)
+{_output, 0} = System.cmd("make", ["--silent", "library"], cd: root, into: IO.stream())
+folder = Path.join(root, "_build/c")
 
 # The tensors of `line` are frozen in, and the template is the file's input.
 :ok = ExCubecl.export(&Line.predict/2, [line, Nx.template({2}, :f32)], "#{folder}/line.excubecl")

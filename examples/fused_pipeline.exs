@@ -1,4 +1,6 @@
-# Three stages that run as one kernel: mix run examples/fused_pipeline.exs [--device gpu]
+# Three stages that run as one kernel.
+#
+#     make example NAME=fused_pipeline ARGS="--device gpu"
 
 Code.require_file("support/options.exs", __DIR__)
 Code.require_file("support/reference.exs", __DIR__)

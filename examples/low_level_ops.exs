@@ -1,4 +1,6 @@
-# One function per op, on references: mix run examples/low_level_ops.exs [--device gpu]
+# One function per op, on references.
+#
+#     make example NAME=low_level_ops ARGS="--device gpu"
 
 Code.require_file("support/options.exs", __DIR__)
 Code.require_file("support/op_table.exs", __DIR__)

@@ -10,7 +10,7 @@ cd bench
 need_mix_project
 [ "$nx" != none ] || fail "This needs Nx. $why_no_nx"
 
-has_models() { [ "$nx" = hex ] || on_erl_libs bumblebee; }
+has_models() { has_package bumblebee; }
 why_no_models="ERL_LIBS ($ERL_LIBS) has Nx but not Bumblebee."
 
 # A preset core type would hold NumPy's BLAS back.

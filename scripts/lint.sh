@@ -17,10 +17,15 @@ check cargo clippy --package excubecl-ffi --no-default-features -- -D warnings
 check mix format --check-formatted
 check mix compile --force --warnings-as-errors
 check env MIX_ENV=test mix compile --force --warnings-as-errors
-if mix help credo >/dev/null 2>&1; then
+if has_package credo; then
   check mix credo --strict
 else
   leave_out "Credo, which is not installed."
+fi
+if [ "$nx" != none ] && has_package ex_doc; then
+  check scripts/docs.sh
+else
+  leave_out "The documentation, which needs Nx and ExDoc."
 fi
 check mix run --no-start scripts/dialyzer.exs "$cache"
 

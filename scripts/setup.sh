@@ -98,6 +98,9 @@ need_mix_project() {
   export MIX_BUILD_ROOT=${MIX_BUILD_ROOT:-$cache/build/${build%% *}}
 }
 
+# Whether the project's dependency of this name is there, after need_mix_project.
+has_package() { [ "$nx" = hex ] || on_erl_libs "$1"; }
+
 # Mesa's software Vulkan stands in for a GPU. macOS always has Metal.
 want_gpu_adapter() {
   [ "$(uname)" = Linux ] || return 0

@@ -10,6 +10,7 @@ status=0
 if [ "$1" = all ]; then
   cargo test --release --workspace --no-fail-fast || status=1
   scripts/test_c.sh || status=1
+  export EXCUBECL_C_LIBRARY=$CARGO_TARGET_DIR/release/libex_cubecl.a
 fi
 mix test "${@:2}" || status=1
 if [ "$1" = all ]; then

@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Installs the committed tree in each way that a user can, outside the checkout, and runs the README's example.
+# It builds without the GPU, which changes nothing else about installing and takes far less time.
+source "$(dirname "$0")/setup.sh"
+
+need_mix_project
+[ "$nx" != none ] || fail "This needs Nx. $why_no_nx"
+
+work=$(mktemp -d)
+echo "Working in $work, which stays if a step fails"
+unset MIX_BUILD_ROOT
+export CARGO_TARGET_DIR=$cache/target-install MIX_INSTALL_DIR=$work/installs
+
+example=$(sed -n 's/^    iex> //p' README.md)
+expected=$(grep -A1 '^    iex> ' README.md | sed -n '$s/^ *//p')
+check="($example) == $expected || raise(\"the result is not the README's\"); IO.puts(\"It works.\")"
+
+new_project() {
+  cd "$work"
+  mix new "$1" >/dev/null
+  cd "$1"
+  sed -i.original "s|# {:dep_from_git.*|{:ex_cubecl, $2}|" mix.exs
+  mkdir config
+  printf 'import Config\nconfig :ex_cubecl, gpu: false\n' >config/config.exs
+  mix deps.get
+  mix run -e "$check"
+}
+
+echo "== A git dependency"
+new_project from_git "git: \"file://$root\""
+
+echo "== A second build, in which nothing has changed"
+time mix compile
+
+echo "== A release, moved, with no cargo and no Elixir"
+MIX_ENV=prod mix release --quiet --path "$work/release"
+rm -rf "$work/from_git/_build"
+mkdir "$work/bin"
+for tool in sh basename cat cut date dd dirname grep od awk readlink sed; do ln -s "$(command -v "$tool")" "$work/bin"; done
+env -i LANG=C.UTF-8 PATH="$work/bin" "$work/release/bin/from_git" eval \
+  "{:ok, _} = Application.ensure_all_started(:from_git); $check"
+
+echo "== Mix.install"
+cd "$work"
+elixir -e "Mix.install([{:ex_cubecl, path: \"from_git/deps/ex_cubecl\"}], config: [ex_cubecl: [gpu: false]])" -e "$check"
+
+if mix help hex.build >/dev/null 2>&1; then
+  echo "== The Hex package"
+  (cd from_git/deps/ex_cubecl && mix hex.build --unpack --output "$work/package")
+  for name in nx telemetry; do
+    grep -qF "{<<\"name\">>,<<\"$name\">>}" package/hex_metadata.config || fail "The package does not list $name."
+  done
+  new_project from_package 'path: "../package"'
+else
+  leave_out "The Hex package: Hex is not installed."
+fi
+rm -rf "$work"

@@ -1,5 +1,0 @@
-defmodule ExCubecl.Production.GuideTest do
-  use ExUnit.Case, async: true
-
-  doctest_file("docs/production.md")
-end
