@@ -98,11 +98,12 @@ impl Planner {
     /// Gives the values written.
     fn plan_launch(&mut self, scope: &mut Scope, launch: Launch) -> Vec<usize> {
         let Launch { kernel, inputs, outputs: written, overwrites, ops, boundary } = launch;
-        let outputs: Vec<_> = written.iter().flat_map(|&value| scope.bind(value, |ty| self.owned_slot(ty))).collect();
-        if let Some(target) = overwrites {
-            let taken = scope.take(&[target], &inputs);
-            self.assign(&taken, &outputs[..1]);
-        }
+        let target = overwrites.map(|target| scope.take(&[target], &inputs)[0]);
+        // An update stays in its target's slot, so a loop's state that is only updated never moves.
+        let mut reused = target.filter(|target| target.is_owned);
+        let mut new_slot = |ty| reused.take().unwrap_or_else(|| self.owned_slot(ty));
+        let outputs: Vec<_> = written.iter().flat_map(|&value| scope.bind(value, &mut new_slot)).collect();
+        self.assign(target.as_slice(), &outputs);
         let next = self.kernels.len();
         let kernel = *self.kernels.entry(kernel).or_insert(next);
         self.launches.push(LaunchReport { step: self.steps.len(), ops, boundary });

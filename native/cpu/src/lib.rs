@@ -1,6 +1,7 @@
 //! Runs one kernel on host memory.
 
 use excubecl_fused_kernels::FusedPlan;
+pub use excubecl_fused_kernels::{TILE_BYTES, Tape};
 pub use excubecl_host::*;
 use excubecl_ir::{Body, Kernel};
 use excubecl_library_kernels::RoutinePlan;
@@ -46,6 +47,35 @@ impl Prepared {
             Plan::Product(plan) => plan.run(context, inputs, outputs),
             Plan::Attention(plan) => plan.run(context, inputs, outputs),
             Plan::Routine(plan) => plan.run(context, inputs, outputs),
+        }
+    }
+
+    /// Whether it is small enough to record.
+    pub fn fits_tape(&self) -> bool {
+        match &self.0 {
+            Plan::Fused(plan) => plan.fits_tape(),
+            Plan::Product(plan) => plan.fits_tape(),
+            Plan::Attention(_) | Plan::Routine(_) => false,
+        }
+    }
+
+    /// # Safety
+    /// It fits a tape, and the operands have its types. An input that has `derived` forms does not change while
+    /// the tape lives.
+    pub unsafe fn record<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        context: &Context,
+        inputs: &[Input<'a>],
+        outputs: &[Output<'a>],
+    ) -> Result<(), OutOfMemory> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.0 {
+                Plan::Fused(plan) => plan.record(tape, inputs, outputs),
+                Plan::Product(plan) => plan.record(tape, context, inputs, outputs),
+                Plan::Attention(_) | Plan::Routine(_) => unreachable!("it fits no tape"),
+            }
         }
     }
 }

@@ -66,7 +66,8 @@ pub enum Op {
 
     /// Combines `operand[i]` into `result[layout(i)]`, where `layout` is a [`Layout::reducing`].
     Reduce(Reduction, Layout),
-    /// Gives a float type, and sums in its lane. Operands of any type are cast to that lane.
+    /// Gives a float type, and sums in its lane, to which operands of any type are cast. Or gives a 32-bit
+    /// integer type, which both operands have, and wraps.
     Contract(Box<Contraction>),
     Attention(Box<Attention>),
 

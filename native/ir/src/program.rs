@@ -76,3 +76,13 @@ pub struct Move {
     /// Shares the buffer instead of emptying `from`.
     pub keep: bool,
 }
+
+impl Step {
+    /// The step that it may jump to.
+    pub fn target(&self) -> Option<usize> {
+        match *self {
+            Step::Jump(to) | Step::JumpIfZero { to, .. } | Step::CountDown(to) => Some(to),
+            _ => None,
+        }
+    }
+}

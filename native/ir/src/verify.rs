@@ -44,6 +44,10 @@ fn in_bounds(layout: &Layout, dynamic: impl IntoIterator<Item = DynamicAxis> + C
     require(layout.extent().is_some_and(|extent| extent.end <= len), "a layout leaves its operand")
 }
 
+fn can_contract(result: DType, operands: [Type; 2]) -> bool {
+    result.is_float() || (result.bits() == 32 && operands.iter().all(|operand| operand.dtype == result))
+}
+
 fn is_count(ty: Type) -> bool {
     ty.len == 1 && matches!(ty.dtype, DType::U32 | DType::U64)
 }

@@ -202,8 +202,7 @@ fn place(kernel: &Kernel, for_gpu: Option<Result<gpu::Kernel, String>>) -> Place
 }
 
 fn has_loops(program: &Program) -> bool {
-    let goes_back = |(at, step): (usize, &Step)| matches!(*step, Step::Jump(to) | Step::JumpIfZero { to, .. } | Step::CountDown(to) if to <= at);
-    program.steps.iter().enumerate().any(goes_back)
+    program.steps.iter().enumerate().any(|(at, step)| step.target().is_some_and(|to| to <= at))
 }
 
 fn classes(types: &[Type]) -> Vec<usize> {

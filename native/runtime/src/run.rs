@@ -2,32 +2,28 @@
 //!
 //! It holds no lock and no thread while it is stopped, and dropping it frees everything that it holds.
 
+mod budget;
 mod counts;
 mod frame;
 mod profile;
 mod slots;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use excubecl_cpu::Context;
 use excubecl_ir::{Callback, Kernel, Slot, Step};
 
 use crate::executable::{Code, Placed, STEP_COST};
 use crate::{Buffer, Device, Error, Executable, Result};
+use budget::Budget;
 use counts::Counts;
 pub(crate) use frame::SmallLoop;
 pub use profile::{Event, Profile, Total};
 use slots::Slots;
 
-/// Short enough that a killed caller stops soon, and long enough that pausing costs under 1%.
-const SLICE: Duration = Duration::from_millis(10);
-
-/// The estimated nanoseconds of work between two looks at the clock.
-const CLOCK_INTERVAL: u64 = 200_000;
-
 /// After this many trips a small loop goes on in a frame, which costs about what the next as many save.
-const HOT_TRIPS: usize = 32;
+const HOT_TRIPS: usize = 16;
 
 pub struct Run {
     executable: Arc<Executable>,
@@ -37,6 +33,8 @@ pub struct Run {
 struct State {
     slots: Slots,
     next: usize,
+    /// Trips of small loops in a row. A frame may round otherwise, so pauses must not change when one starts.
+    trips: usize,
     counts: Counts,
     context: Context,
     profile: Option<Box<Profile>>,
@@ -61,7 +59,14 @@ impl Run {
         slots.receive(&executable, &executable.program().parameters, arguments, "argument")?;
         Ok(Run {
             executable,
-            state: State { slots, next: 0, counts: Counts::default(), context: Context::parallel(), profile: None },
+            state: State {
+                slots,
+                next: 0,
+                trips: 0,
+                counts: Counts::default(),
+                context: Context::parallel(),
+                profile: None,
+            },
         })
     }
 
@@ -90,19 +95,16 @@ impl Run {
 
     /// As [`Run::resume`], but also pauses before a step that costs more than so many nanoseconds.
     pub fn resume_below(&mut self, max_cost: u64) -> Result<Status> {
-        let started = Instant::now();
-        while self.next_cost() <= max_cost {
-            match self.state.advance(&self.executable, &mut self.next_cost().saturating_add(CLOCK_INTERVAL))? {
-                Status::Paused if started.elapsed() < SLICE => {}
-                status => return Ok(status),
-            }
-        }
-        Ok(Status::Paused)
+        let mut budget = Budget::slice(self.next_cost(), max_cost);
+        self.state.advance(&self.executable, &mut budget)
     }
 
     /// As [`Run::resume`], but spends from a budget of estimated time, and pauses before a step that it cannot afford.
     pub fn resume_within(&mut self, nanoseconds: &mut u64) -> Result<Status> {
-        self.state.advance(&self.executable, nanoseconds)
+        let mut budget = Budget::fixed(*nanoseconds);
+        let status = self.state.advance(&self.executable, &mut budget);
+        *nanoseconds = budget.left;
+        status
     }
 
     /// Gives the results of the callback at which it stopped.
@@ -158,23 +160,25 @@ impl Run {
     }
 }
 
-/// Gives false, and takes nothing, if the budget is too small.
-#[inline]
-fn spend(budget: &mut u64, cost: u64) -> bool {
-    budget.checked_sub(cost).map(|left| *budget = left).is_some()
-}
-
 impl State {
     /// Every loop has a jump, so charging for launches and jumps bounds the time.
-    fn advance(&mut self, executable: &Executable, budget: &mut u64) -> Result<Status> {
+    fn advance(&mut self, executable: &Executable, budget: &mut Budget) -> Result<Status> {
         let program = executable.program();
-        let mut trips = 0;
         while let Some(step) = program.steps.get(self.next) {
+            if self.trips >= HOT_TRIPS {
+                if let Some(hot) = executable.small_loop_at(self.next).filter(|_| self.profile.is_none())
+                    && hot.run(executable, self, budget)?
+                {
+                    return Ok(Status::Paused);
+                }
+                self.trips = 0;
+                continue;
+            }
             let mut following = self.next + 1;
             match step {
                 Step::Launch { kernel, inputs, outputs } => {
                     let kernel = &executable.kernels[*kernel];
-                    if !spend(budget, kernel.cost) {
+                    if !budget.spend(kernel.cost) {
                         return Ok(Status::Paused);
                     }
                     match (&kernel.code, &self.profile) {
@@ -187,20 +191,13 @@ impl State {
                 Step::Release(slots) => slots.iter().for_each(|&slot| self.slots.release(executable, slot)),
                 Step::Assign(moves) => self.slots.assign(executable, moves)?,
                 Step::Literal { literal, to } => self.slots.put(executable, *to, executable.literals[*literal].clone()),
-                Step::Jump(_) | Step::JumpIfZero { .. } | Step::CountDown(_) if !spend(budget, STEP_COST) => {
+                Step::Jump(_) | Step::JumpIfZero { .. } | Step::CountDown(_) if !budget.spend(STEP_COST) => {
                     return Ok(Status::Paused);
                 }
                 Step::Jump(to) if *to > self.next => following = *to,
                 Step::Jump(to) => {
-                    let small_loop = executable.small_loop_at(self.next);
-                    (self.next, trips) = (*to, if small_loop.is_some() { trips + 1 } else { 0 });
-                    if let Some(hot) = small_loop.filter(|small| trips >= HOT_TRIPS && small.steps.contains(to))
-                        && self.profile.is_none()
-                    {
-                        trips = 0;
-                        hot.run(executable, self, budget)?;
-                    }
-                    continue;
+                    self.trips = executable.small_loop_at(self.next).map_or(0, |_| self.trips + 1);
+                    following = *to;
                 }
                 Step::JumpIfZero { predicate, to } => {
                     if self.slots.inspect(*predicate, |bytes| bytes == [0])? {

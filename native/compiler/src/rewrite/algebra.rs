@@ -1,7 +1,7 @@
 //! Rules on elementwise ops.
 
 use egg::Id;
-use excubecl_ir::{Binary, Layout, Op, Scalar, Type};
+use excubecl_ir::{Binary, Compare, Layout, Op, Reduction, Scalar, Type};
 use smallvec::SmallVec;
 
 use super::fold::fold;
@@ -11,6 +11,8 @@ use crate::compose::axes_where;
 pub const RULES: &[(&str, Rule)] = &[
     ("fold-constants", fold_constants),
     ("drop-identity", drop_identity),
+    ("test-truth-once", test_truth_once),
+    ("test-low-bits", test_low_bits),
     ("power-to-product", power_to_product),
     ("divide-by-constant", divide_by_constant),
     ("divide-by-shifting", divide_by_shifting),
@@ -40,6 +42,50 @@ fn drop_identity(rw: &mut Rewriter, term: &Term) -> Option<Id> {
         (Op::Binary(Binary::Subtract), &[a, b]) if is(b, 0.0) => Some(a),
         _ => None,
     }
+}
+
+/// The operand of an integer comparison with 0.
+fn compared_with_zero(rw: &Rewriter, term: &Term) -> Option<Id> {
+    let (Op::Compare(Compare::Equal | Compare::NotEqual), &[a, b]) = (&term.op, &term.operands[..]) else {
+        return None;
+    };
+    (rw.as_constant(b) == Some(Scalar(0)) && !rw.ty(b).dtype.is_float()).then_some(a)
+}
+
+/// Logical ops, `any` and `all` first test their operands against 0, which a comparison's result does not need.
+fn test_truth_once(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    /// Bounds the search through a long run of logical ops.
+    const MAX_DEPTH: usize = 4;
+    fn is_truth(rw: &Rewriter, class: Id, depth: usize) -> bool {
+        let Term { op, operands, .. } = rw.term(class);
+        let keeps_truths = matches!(
+            op,
+            Op::Binary(Binary::BitwiseAnd | Binary::BitwiseOr | Binary::BitwiseXor)
+                | Op::Reduce(Reduction::Min | Reduction::Max, _)
+                | Op::View(_)
+        );
+        matches!(op, Op::Compare(_))
+            || (keeps_truths && depth < MAX_DEPTH && operands.iter().all(|&operand| is_truth(rw, operand, depth + 1)))
+    }
+    compared_with_zero(rw, term).filter(|&value| term.op == Op::Compare(Compare::NotEqual) && is_truth(rw, value, 0))
+}
+
+/// Whether a power of two divides a number does not depend on its sign.
+fn test_low_bits(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let forms = &rw.egraph[compared_with_zero(rw, term)?].nodes;
+    let remainder = forms.iter().find(|form| form.op == Op::Binary(Binary::Remainder))?;
+    let (dividend, ty) = (remainder.operands[0], remainder.ty);
+    let mask = power_of_two(rw, remainder.operands[1])? - 1;
+    let mask = rw.constant(Scalar::from_integer(mask, ty.dtype), ty);
+    let low_bits = rw.add(Op::Binary(Binary::BitwiseAnd), &[dividend, mask], ty);
+    (low_bits != term.operands[0]).then(|| rw.add(term.op.clone(), &[low_bits, term.operands[1]], term.ty))
+}
+
+/// The value of an integer constant that is 2, 4, 8 and so on.
+fn power_of_two(rw: &Rewriter, class: Id) -> Option<i128> {
+    let dtype = rw.ty(class).dtype;
+    let value = rw.as_constant(class).filter(|_| !dtype.is_float())?.to_integer(dtype.lane());
+    (value >= 2 && value.count_ones() == 1).then_some(value)
 }
 
 pub fn rounds(ty: Type) -> bool {
@@ -79,10 +125,7 @@ fn divide_by_shifting(rw: &mut Rewriter, term: &Term) -> Option<Id> {
         return None;
     };
     let dtype = term.ty.dtype;
-    let divisor = rw.as_constant(divisor).filter(|_| !dtype.is_float())?.to_integer(dtype.lane());
-    if divisor < 2 || divisor.count_ones() != 1 || term.ty.len == 1 {
-        return None;
-    }
+    let divisor = power_of_two(rw, divisor).filter(|_| term.ty.len > 1)?;
     let with = |rw: &mut Rewriter, op, class, constant: i128| {
         let constant = rw.constant(Scalar::from_integer(constant, dtype), term.ty);
         rw.add(Op::Binary(op), &[class, constant], term.ty)

@@ -27,7 +27,9 @@ fn absorbed(rw: &Rewriter, contraction: &Contraction, operands: &[Id], ty: Type)
             let term = rw.term(*operand);
             let reads_through = match &term.op {
                 Op::View(view) => compose_among(&mut layouts, side, view).is_some(),
-                Op::Cast => term.ty.dtype == ty.dtype.lane().dtype(),
+                Op::Cast if ty.dtype.is_float() => {
+                    term.ty.dtype == ty.dtype.lane().dtype() || holds(term.ty.dtype, rw.ty(term.operands[0]).dtype)
+                }
                 _ => false,
             };
             if !reads_through {
@@ -38,6 +40,12 @@ fn absorbed(rw: &Rewriter, contraction: &Contraction, operands: &[Id], ty: Type)
     }
     let [lhs, rhs, out] = layouts;
     (Contraction { lhs, rhs, out }.normalized(), operands)
+}
+
+/// Whether both are integer types, and the first has every value of the second.
+fn holds(wide: DType, narrow: DType) -> bool {
+    let [(least, greatest), (low, high)] = [wide, narrow].map(DType::integer_range);
+    !wide.is_float() && !narrow.is_float() && least <= low && high <= greatest
 }
 
 fn absorb_into_dot(rw: &mut Rewriter, term: &Term) -> Option<Id> {
@@ -72,9 +80,32 @@ fn sum_of_products(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let Term { op: Op::Binary(Binary::Multiply), operands, .. } = rw.term(term.operands[0]) else { return None };
     let whole = Layout::contiguous(&out.shape);
     let plain = Contraction { lhs: whole.clone(), rhs: whole, out: out.clone() };
-    let (contraction, operands) = absorbed(rw, &plain, operands, term.ty);
-    let pays = [Role::Row, Role::Column, Role::Depth].iter().all(|&role| contraction.size(role) >= MIN_SIDE);
-    (pays && term.ty.dtype.is_float()).then(|| add_contraction(rw, contraction, &operands, term.ty))
+    let (dtype, single) = (term.ty.dtype, Type::new(DType::F32, term.ty.len));
+    let (contraction, factors) = absorbed(rw, &plain, operands, term.ty);
+    if [Role::Row, Role::Column, Role::Depth].iter().any(|&role| contraction.size(role) < MIN_SIDE) {
+        return None;
+    }
+    if dtype.is_float() {
+        return Some(add_contraction(rw, contraction, &factors, term.ty));
+    }
+    // Floats are quicker where they are exact, and read narrow operands as they are stored.
+    let (narrow, narrow_factors) = absorbed(rw, &contraction, &factors, single);
+    let sums = if is_exact_in_f32(narrow_factors.map(|factor| rw.ty(factor).dtype), narrow.size(Role::Depth)) {
+        let sums = add_contraction(rw, narrow, &narrow_factors, single);
+        cast(rw, sums, DType::S32)
+    } else if dtype.lane().size() == 4 {
+        let lane = dtype.lane().dtype();
+        let factors = factors.map(|factor| cast(rw, factor, lane));
+        add_contraction(rw, contraction, &factors, Type::new(lane, term.ty.len))
+    } else {
+        return None;
+    };
+    Some(cast(rw, sums, dtype))
+}
+
+fn is_exact_in_f32(factors: [DType; 2], depth: usize) -> bool {
+    let [a, b] = factors.map(DType::integer_range).map(|(least, greatest)| greatest.max(-least) as f64);
+    !factors.iter().any(|dtype| dtype.is_float()) && a * b * depth as f64 <= f64::from(1 << f32::MANTISSA_DIGITS)
 }
 
 /// Whether it reuses too little for blocking to pay: an inner or outer product, a short matrix-vector
@@ -84,7 +115,12 @@ pub fn is_degenerate(contraction: &Contraction) -> bool {
     let [batch, rows, columns, depth] =
         [Role::Batch, Role::Row, Role::Column, Role::Depth].map(|role| contraction.size(role));
     let is_window = contraction.axes(Role::Depth).count() > 1 && (batch > 1 || depth <= 256);
-    depth == 1 || rows.max(columns) == 1 || (rows.min(columns) == 1 && (depth <= 16 || is_window))
+    // The micro-kernel reads a matrix where it lies if its kept axis is the innermost.
+    let (matrix, role) = if rows > columns { (&contraction.lhs, Role::Row) } else { (&contraction.rhs, Role::Column) };
+    let is_ready =
+        batch == 1 && contraction.axes(role).any(|axis| matrix.strides[axis] == 1 && matrix.shape[axis] >= 16);
+    let is_short = depth <= if is_ready { 7 } else { 16 };
+    depth == 1 || rows.max(columns) == 1 || (rows.min(columns) == 1 && (is_short || is_window))
 }
 
 fn thin_dot_to_sum(rw: &mut Rewriter, term: &Term) -> Option<Id> {

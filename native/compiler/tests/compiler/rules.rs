@@ -2,7 +2,7 @@
 
 use excubecl_compiler::compile_without_rules;
 use excubecl_frontend::{Builder, Conv, Tensor};
-use excubecl_ir::{Binary, DType, Reduction, Target, Unary};
+use excubecl_ir::{Binary, Body, DType, Lane, Reduction, Target, Unary};
 
 use crate::{attention, compiled, compiled_for, graph, input, kinds};
 
@@ -46,6 +46,11 @@ fn algebra_keeps_special_values() {
     check("power-to-product", |b, hit| input(b, &[8]).binary(Binary::Pow, pick(hit, 3.0, 0.5)));
     check("divide-by-constant", |b, hit| input(b, &[8]) / pick(hit, 3.0, 3e38));
     check("divide-by-shifting", |b, hit| b.parameter(DType::S32, &[8]) % pick(hit, 4.0, -4.0));
+    check("test-low-bits", |b, hit| (b.parameter(DType::S32, &[8]) % 4.0).equal(pick(hit, 0.0, 1.0)));
+    check("test-truth-once", |b, hit| {
+        let truth = input(b, &[8]).less(1.0);
+        pick(hit, truth | truth.reverse(&[0]), truth + truth).not_equal(0.0)
+    });
     check("fold-constants", |b, hit| b.full(2.0, pick(hit, DType::S32, DType::F32), &[4]) + 3.0);
 }
 
@@ -73,10 +78,26 @@ fn contractions() {
     check("sum-of-products", |b, hit| {
         (input(b, &[8, 1, 16]) * input(b, &[pick(hit, 1, 8), 9, 16])).reduce(Reduction::Sum, &[2])
     });
+    check("sum-of-products", |b, hit| {
+        let x = b.parameter(pick(hit, DType::S32, DType::S64), &[8, 8]);
+        x.matmul(x)
+    });
     check("thin-dot-to-sum", |b, hit| {
         let conv = Conv { feature_groups: pick(hit, 8, 1), ..Conv::plain(2) };
         input(b, &[1, 8, 9, 9]).conv(input(b, &[8, pick(hit, 1, 8), 3, 3]), &conv, DType::F32)
     });
+}
+
+#[test]
+fn narrow_integers_are_multiplied_as_floats_only_while_that_is_exact() {
+    for (depth, lane) in [(1024, Lane::F32), (1025, Lane::S32)] {
+        let program = compiled(|b| {
+            let [x, y] = [[8, depth], [depth, 8]].map(|shape| b.parameter(DType::S8, &shape).cast(DType::S32));
+            vec![x.matmul(y)]
+        })
+        .program;
+        assert!(matches!(&program.kernels.last().unwrap().body, Body::Product(product) if product.lane == lane));
+    }
 }
 
 #[test]

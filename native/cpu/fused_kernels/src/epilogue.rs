@@ -5,10 +5,9 @@ use std::ops::Range;
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 use excubecl_ir::{Access, Fused, Instruction, Type};
 
-use crate::Signature;
 use crate::execute::machine::Machine;
 use crate::plan::Plan;
-use crate::plan::node::Op;
+use crate::{Signature, Tape};
 
 pub struct EpiloguePlan {
     plan: Plan,
@@ -68,11 +67,29 @@ impl EpiloguePlan {
         outputs: &'a [Output],
     ) -> Result<Epilogue<'a>, OutOfMemory> {
         self.signature.check(inputs, outputs);
-        let size = self.plan.nodes.iter().find(|node| matches!(node.op, Op::Product)).map_or(0, |node| node.size);
         let scratch = Scratch::new(self.plan.scratch.size)?;
         // SAFETY: the operands have just been checked, and the scratch memory stays with the machine.
-        let machine = unsafe { Machine::new(&self.plan, context.level, inputs, outputs, &scratch) };
-        Ok(Epilogue { machine, _scratch: scratch, size })
+        let machine = unsafe { Machine::new(&self.plan, context.level, inputs, outputs, scratch.start()) };
+        Ok(Epilogue { machine, _scratch: scratch, size: self.plan.product_size() })
+    }
+
+    pub fn fits_tape(&self) -> bool {
+        let Plan { space, capacity, kept_capacity, .. } = &self.plan;
+        space.chunk_len(0..space.shape.len()) <= *capacity && space.chunk_len(0..space.split) <= *kept_capacity
+    }
+
+    /// # Safety
+    /// As for [`crate::FusedPlan::record`]. `product` holds all the results densely, then [`crate::TILE_BYTES`] more.
+    pub unsafe fn record<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        inputs: &[Input<'a>],
+        outputs: &[Output<'a>],
+        product: *const u8,
+    ) -> Result<(), OutOfMemory> {
+        self.signature.check(inputs, outputs);
+        // SAFETY: the caller's promise, and the operands have just been checked.
+        unsafe { tape.kernel(&self.plan, inputs, outputs, product) }
     }
 }
 

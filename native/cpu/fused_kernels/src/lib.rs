@@ -2,6 +2,7 @@
 //!
 //! [`plan`] cuts a kernel's indices into chunks that fit L1, and its instructions into steps over a chunk.
 //! Most of the work is in the steps that are [`chain`]s. [`execute`] runs the others, and shares out chunks.
+//! The small kernels of a hot loop go on a [`tape`].
 
 mod chain;
 mod epilogue;
@@ -11,12 +12,15 @@ mod math;
 mod plan;
 mod registers;
 mod scalar;
+mod tape;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};
 use excubecl_ir::{Fused, Type};
 use fearless_simd::Simd;
 
+pub use chain::TILE_BYTES;
 pub use epilogue::{Block, Epilogue, EpiloguePlan};
+pub use tape::Tape;
 
 pub struct FusedPlan {
     plan: plan::Plan,
@@ -40,6 +44,23 @@ impl FusedPlan {
         self.signature.check(inputs, outputs);
         // SAFETY: the kernel is verified, and the operands have just been checked.
         unsafe { execute::run(&self.plan, context, inputs, outputs) }
+    }
+
+    pub fn fits_tape(&self) -> bool {
+        self.plan.is_one_chunk
+    }
+
+    /// # Safety
+    /// It fits a tape. An input that has `derived` forms does not change while the tape lives.
+    pub unsafe fn record<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        inputs: &[Input<'a>],
+        outputs: &[Output<'a>],
+    ) -> Result<(), OutOfMemory> {
+        self.signature.check(inputs, outputs);
+        // SAFETY: the caller's promise, and the operands have just been checked.
+        unsafe { tape.kernel(&self.plan, inputs, outputs, std::ptr::null()) }
     }
 }
 

@@ -4,8 +4,7 @@ use fearless_simd::{Simd, SimdBase};
 
 /// Emits nothing, but makes the compiler have these vectors in registers here, in this order.
 ///
-/// That keeps a chain's accumulator out of memory (2 ns an op instead of 10 on AVX2), and keeps the vectors of
-/// a polynomial in step where the compiler would evaluate them one after another.
+/// That keeps the vectors of a polynomial in step, where the compiler would evaluate them one after another.
 #[inline(always)]
 pub fn hold<S: Simd, V: SimdBase<S>, const N: usize>(_vectors: &mut [V; N]) {
     #[cfg(target_arch = "x86_64")]

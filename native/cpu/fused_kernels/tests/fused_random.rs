@@ -2,9 +2,9 @@
 
 mod support;
 
-use excubecl_fused_kernels::{Block, EpiloguePlan, FusedPlan};
-use excubecl_host::Context;
-use excubecl_ir::{Binary, DType, Instruction, Lane, Layout, Reduction, Scalar, Type};
+use excubecl_fused_kernels::{Block, EpiloguePlan, FusedPlan, TILE_BYTES, Tape};
+use excubecl_host::{Context, Derived, Input};
+use excubecl_ir::{Binary, DType, Instruction, Lane, Layout, Reduction, Scalar, Type, Unary};
 use support::{Case, contexts, random};
 
 /// `FUSED_SEEDS=100000` makes a longer search.
@@ -62,6 +62,59 @@ fn epilogues_agree_with_the_reference_however_they_are_cut_into_blocks() {
     }
 }
 
+#[test]
+fn tapes_agree_with_the_reference_on_data_that_arrives_after_recording() {
+    for seed in seeds(3000) {
+        let lane = [None, None, Some(Lane::F32), Some(Lane::F64)][seed as usize % 4];
+        let case = random::case_within(seed, lane, if seed % 3 == 0 { 4 } else { 600 });
+        let fused = lane.is_none().then(|| FusedPlan::new(&case.fused, &case.inputs, &case.outputs));
+        let columns = case.fused.shape.last().copied().unwrap_or(1);
+        let epilogue = lane.map(|_| EpiloguePlan::new(&case.fused, &case.inputs, &case.outputs, columns));
+        if !fused.iter().all(FusedPlan::fits_tape) || !epilogue.iter().all(EpiloguePlan::fits_tape) {
+            continue;
+        }
+        let (expected, derived) = (case.expected(), Derived::default());
+        let product = [&case.data.last().cloned().unwrap_or_default()[..], &[0; TILE_BYTES]].concat();
+        for context in contexts().filter(|context| context.threads == 1) {
+            let actual = case.with_operands(|inputs, outputs| {
+                let changes = |at: usize| seed >> (2 + at % 4) & 1 == 0;
+                let marked = |(at, input): (usize, &Input<'_>)| (input.bytes.as_ptr(), input.bytes.len(), changes(at));
+                let places: Vec<_> = inputs.iter().enumerate().map(marked).collect();
+                let mut inputs = inputs.to_vec();
+                let mut tape = Tape::new(context.level);
+                // SAFETY: the operands fit and outlive the tape, and the inputs' memory is writable.
+                unsafe {
+                    for (input, &(start, len, changes)) in inputs.iter_mut().zip(&places) {
+                        if changes { start.cast_mut().write_bytes(1, len) } else { input.derived = Some(&derived) }
+                    }
+                    fused.iter().for_each(|plan| plan.record(&mut tape, &inputs, outputs).unwrap());
+                    epilogue
+                        .iter()
+                        .for_each(|plan| plan.record(&mut tape, &inputs, outputs, product.as_ptr()).unwrap());
+                    for (data, &(start, len, _)) in case.data.iter().zip(&places) {
+                        start.cast_mut().copy_from(data.as_ptr(), len);
+                    }
+                    tape.run();
+                    tape.run();
+                }
+            });
+            assert_same(&case, &actual, &expected, format_args!("seed {seed}, {context:?}"));
+        }
+    }
+}
+
+#[test]
+fn a_chain_of_thousands_of_ops_keeps_its_accumulator_across_pauses() {
+    let mut case = Case::new(&[203], &[false]);
+    let x = case.load(DType::U32, (0..203u32).flat_map(u32::to_le_bytes).collect(), Layout::contiguous(&[203]));
+    let op = |at: usize| [Binary::Add, Binary::BitwiseXor, Binary::Multiply][at % 3];
+    let last = (0..3000).fold(x, |value, at| case.push(Instruction::Binary(op(at), value, x), Lane::U32));
+    case.store(last, DType::U32, Layout::contiguous(&[203]));
+    for context in contexts() {
+        assert_same(&case, &case.run(&context), &case.expected(), format_args!("{context:?}"));
+    }
+}
+
 /// Sums f32 along the reduced axes.
 fn sum(shape: &[usize], reduced: &[bool], values: &[f32], layout: Layout) -> Case {
     let mut case = Case::new(shape, reduced);
@@ -91,10 +144,15 @@ fn sums_are_accurate_and_do_not_depend_on_the_threads() {
     let values: Vec<f32> = (0..1_200_000).map(|_| 0.1 + rng.f32() * 1e-3).collect();
     for shape in [[2, 600_000], [400_000, 3], [30_000, 40], [1000, 1200]] {
         for reduced in [[true, false], [false, true], [true, true]] {
-            let case = sum(&shape, &reduced, &values, Layout::contiguous(&shape));
-            let [one, many] = [1, 7].map(|threads| floats(&case.run(&Context { threads, ..Context::serial() })[0]));
+            let mut case = sum(&shape, &reduced, &values, Layout::contiguous(&shape));
+            // A computed term is summed inside its chain.
+            let size = case.push(Instruction::Unary(Unary::Abs, 0), Lane::F32);
+            let total = case.push(Instruction::Reduce(Reduction::Sum, size), Lane::F32);
+            case.store(total, DType::F32, Layout::reducing(&shape, |axis| reduced[axis]));
+            let [one, many] =
+                [1, 7].map(|threads| floats(&case.run(&Context { threads, ..Context::serial() }).concat()));
             assert_eq!(one, many);
-            for (actual, exact) in one.into_iter().zip(floats(&case.expected()[0])) {
+            for (actual, exact) in one.into_iter().zip(floats(&case.expected().concat())) {
                 assert!((actual - exact).abs() <= 1e-6 * exact, "{shape:?} {reduced:?}: {actual} is not {exact}");
             }
         }

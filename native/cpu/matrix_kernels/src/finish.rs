@@ -5,7 +5,7 @@ use excubecl_host::{Context, Input, OutOfMemory, Output};
 use excubecl_ir::{Product, Role, Type};
 
 pub struct FinishPlan {
-    epilogue: EpiloguePlan,
+    pub epilogue: EpiloguePlan,
     /// The output and byte offset at which results are stored densely and unchanged, if that is the whole epilogue.
     plain_store: Option<(usize, usize)>,
     element_size: usize,

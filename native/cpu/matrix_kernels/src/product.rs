@@ -1,10 +1,11 @@
 //! Plans a batch of matrix products: which inner loop computes it, and how it is cut into tasks.
 
+mod record;
 mod run;
 mod summer;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};
-use excubecl_ir::{Lane, Product, Role, Type};
+use excubecl_ir::{DType, Lane, Product, Role, Type};
 
 use crate::axes::Parts;
 use crate::finish::FinishPlan;
@@ -12,7 +13,7 @@ use crate::operand::Operand;
 use crate::stored::is_readable;
 use crate::tasks::is_balanced;
 use crate::tile::{MAX_TERMS, TILE_ROWS};
-use crate::vector::{MAX_LANES, Widths};
+use crate::vector::{MAX_LANES, Widths, with_real};
 use crate::winograd::Winograd;
 use crate::{dots, stream};
 
@@ -43,13 +44,21 @@ enum Method {
     Dots,
 }
 
-pub struct ProductPlan {
+/// What is multiplied, and by which inner loop.
+#[derive(Clone)]
+struct Factors {
     left: Operand,
     right: Operand,
     /// Whether the left operand is input 1. A single column can be computed as a single row.
     is_swapped: bool,
-    lane: Lane,
+    /// Whether the elements are really integers.
+    wraps: bool,
     method: Method,
+}
+
+pub struct ProductPlan {
+    factors: Factors,
+    lane: Lane,
     /// Parts of the depth whose sums are made apart, and added at the end.
     segments: Parts,
     /// A quicker way, which is tried first.
@@ -76,23 +85,28 @@ impl ProductPlan {
     /// The kernel has passed verification.
     pub fn new(product: &Product, inputs: &[Type], outputs: &[Type]) -> ProductPlan {
         let roles = |lines| [Role::Batch, lines, Role::Depth].map(|role| product.axes(role));
-        let mut left = Operand::new(&product.lhs, inputs[0].dtype, roles(Role::Row));
-        let mut right = Operand::new(&product.rhs, inputs[1].dtype, roles(Role::Column));
+        // Integers travel as the f32 with their bits, and only the micro-kernel knows better.
+        let wraps = !product.lane.is_float();
+        let (lane, dtypes) =
+            if wraps { (Lane::F32, [DType::F32; 2]) } else { (product.lane, [inputs[0].dtype, inputs[1].dtype]) };
+        let mut left = Operand::new(&product.lhs, dtypes[0], roles(Role::Row));
+        let mut right = Operand::new(&product.rhs, dtypes[1], roles(Role::Column));
         let is_swapped = right.lines.len == 1 && left.lines.len > 1 && left.lines.stride == 1;
         if is_swapped {
             (left, right) = (right, left);
         }
         let finish = FinishPlan::new(product, inputs, outputs);
-        let method = choose_method(&left, &right, product.lane);
+        let method = if wraps { Method::Tiles } else { choose_method(&left, &right, lane) };
         ProductPlan {
-            method,
-            segments: choose_segments(&left, &right, method),
-            cost: estimate(&left, &right, product.lane).saturating_add(finish.cost()),
+            segments: if wraps {
+                Parts { len: left.depth.len, unit: 1, count: 1 }
+            } else {
+                choose_segments(&left, &right, method)
+            },
+            cost: estimate(&left, &right, lane).saturating_add(finish.cost()),
             winograd: Winograd::new(product, inputs).map(Box::new),
-            lane: product.lane,
-            left,
-            right,
-            is_swapped,
+            lane,
+            factors: Factors { left, right, is_swapped, wraps, method },
             finish,
         }
     }
@@ -109,24 +123,16 @@ impl ProductPlan {
         {
             return Ok(());
         }
-        match self.lane {
-            Lane::F64 => run::run::<f64>(self, context, inputs, outputs),
-            _ => run::run::<f32>(self, context, inputs, outputs),
-        }
-    }
-
-    /// The room that the inner loop needs for a row of this many results.
-    #[inline]
-    fn padded(&self, widths: Widths, columns: usize) -> usize {
-        if self.method == Method::Tiles { widths.padded(columns) } else { columns }
+        with_real!(self.lane, T => run::run::<T>(self, context, inputs, outputs))
     }
 
     fn blocks(&self, widths: Widths, threads: usize) -> Blocks {
-        let (batch, rows, columns) = (self.left.batch.len, self.left.lines.len, self.right.lines.len);
+        let (batch, rows, columns) =
+            (self.factors.left.batch.len, self.factors.left.lines.len, self.factors.right.lines.len);
         let is_copied = |operand: &Operand| operand.dtype != self.lane.dtype() || operand.depth.stride != 1;
-        let (max_rows, max_columns) = match self.method {
+        let (max_rows, max_columns) = match self.factors.method {
             // A copy of the left operand is made for each block, so wider ones spread its cost.
-            Method::Tiles if is_copied(&self.left) => (MAX_BLOCK_ROWS, 2 * BLOCK_COLUMNS),
+            Method::Tiles if is_copied(&self.factors.left) => (MAX_BLOCK_ROWS, 2 * BLOCK_COLUMNS),
             Method::Tiles | Method::Dots => (MAX_BLOCK_ROWS, BLOCK_COLUMNS * 4 / self.lane.size()),
             Method::Stream => (TILE_ROWS, 16 * BLOCK_COLUMNS),
         };
@@ -144,7 +150,7 @@ impl ProductPlan {
         }
         while !is_balanced(blocks.count() * self.segments.count, threads) && blocks.batches.count == batch {
             // Memory delivers long runs best, so a stream is cut no finer than one task for each thread.
-            if self.method == Method::Stream && (blocks.count() * self.segments.count).is_multiple_of(threads) {
+            if self.factors.method == Method::Stream && (blocks.count() * self.segments.count).is_multiple_of(threads) {
                 break;
             }
             if blocks.columns.can_split(BLOCK_COLUMNS / 2) {
@@ -158,6 +164,19 @@ impl ProductPlan {
             }
         }
         blocks
+    }
+}
+
+impl Factors {
+    /// The room that the inner loop needs for a row of this many results.
+    #[inline]
+    fn padded(&self, widths: Widths, columns: usize) -> usize {
+        if self.method == Method::Tiles { widths.padded(columns) } else { columns }
+    }
+
+    /// The left input and the right one.
+    fn inputs<'i, 'a>(&self, inputs: &'i [Input<'a>]) -> [&'i Input<'a>; 2] {
+        [self.is_swapped, !self.is_swapped].map(|at| &inputs[usize::from(at)])
     }
 }
 

@@ -79,7 +79,18 @@ pub struct Sums<T> {
 /// Every element that the three describe is valid, and `sums` overlaps neither operand.
 pub unsafe fn multiply<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
     // SAFETY: the caller's promise.
-    dispatch!(level, simd => unsafe { multiply_strips(simd, left, right, ahead, sums) })
+    dispatch!(level, simd => unsafe { multiply_strips::<_, T, false>(simd, left, right, ahead, sums) })
+}
+
+/// As [`multiply`], for elements whose bits are 32-bit integers. They wrap.
+///
+/// # Safety
+/// As for [`multiply`].
+pub unsafe fn multiply_integers<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
+    if const { size_of::<T>() == size_of::<u32>() } {
+        // SAFETY: the caller's promise.
+        dispatch!(level, simd => unsafe { multiply_strips::<_, T, true>(simd, left, right, ahead, sums) })
+    }
 }
 
 /// One row of tiles, and its share of the prefetching.
@@ -93,7 +104,13 @@ struct Strip<'a, T> {
 }
 
 #[inline(always)]
-unsafe fn multiply_strips<S: Simd, T: Real>(simd: S, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
+unsafe fn multiply_strips<S: Simd, T: Real, const WRAPS: bool>(
+    simd: S,
+    left: Lines<T>,
+    right: Panels<T>,
+    ahead: isize,
+    sums: Sums<T>,
+) {
     let mut strip = Strip { left, right, sums, ahead: ahead * size_of::<T>() as isize, ahead_step: 0 };
     if ahead != 0 {
         // The strips share out the next panel, so that its lines arrive at an even pace.
@@ -104,7 +121,10 @@ unsafe fn multiply_strips<S: Simd, T: Real>(simd: S, left: Lines<T>, right: Pane
     while !lines.is_empty() {
         // Fewer than four rows cannot hide the latency of a multiply-add, so the last two strips even out.
         let rows = match lines.len() {
+            // Integers are too rare to be worth code for every height.
+            3..TILE_ROWS if WRAPS => 2,
             rows @ ..=TILE_ROWS => rows,
+            _ if WRAPS => TILE_ROWS,
             rows @ ..10 => rows.div_ceil(2),
             _ => TILE_ROWS,
         };
@@ -112,12 +132,12 @@ unsafe fn multiply_strips<S: Simd, T: Real>(simd: S, left: Lines<T>, right: Pane
         // SAFETY: the strip is part of what the caller vouches for.
         unsafe {
             match rows {
-                1 => multiply_strip::<S, T, 1>(simd, &strip),
-                2 => multiply_strip::<S, T, 2>(simd, &strip),
-                3 => multiply_strip::<S, T, 3>(simd, &strip),
-                4 => multiply_strip::<S, T, 4>(simd, &strip),
-                5 => multiply_strip::<S, T, 5>(simd, &strip),
-                _ => multiply_strip::<S, T, TILE_ROWS>(simd, &strip),
+                1 => multiply_strip::<S, T, WRAPS, 1>(simd, &strip),
+                2 => multiply_strip::<S, T, WRAPS, 2>(simd, &strip),
+                3 if const { !WRAPS } => multiply_strip::<S, T, WRAPS, 3>(simd, &strip),
+                4 if const { !WRAPS } => multiply_strip::<S, T, WRAPS, 4>(simd, &strip),
+                5 if const { !WRAPS } => multiply_strip::<S, T, WRAPS, 5>(simd, &strip),
+                _ => multiply_strip::<S, T, WRAPS, TILE_ROWS>(simd, &strip),
             }
         }
         strip.sums.start = strip.sums.start.wrapping_add(rows * sums.stride);
@@ -127,7 +147,7 @@ unsafe fn multiply_strips<S: Simd, T: Real>(simd: S, left: Lines<T>, right: Pane
 
 /// Kept apart from its caller, so that the inner loop has all the registers.
 #[inline(never)]
-unsafe fn multiply_strip<S: Simd, T: Real, const ROWS: usize>(simd: S, strip: &Strip<T>) {
+unsafe fn multiply_strip<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize>(simd: S, strip: &Strip<T>) {
     simd.vectorize(
         #[inline(always)]
         || {
@@ -139,11 +159,11 @@ unsafe fn multiply_strip<S: Simd, T: Real, const ROWS: usize>(simd: S, strip: &S
                 // SAFETY: the tile lies inside the strip. Only the last can be narrower than a panel.
                 done += unsafe {
                     match vectors - done {
-                        8.. if ROWS == 1 => multiply_tile::<S, T, ROWS, 8>(simd, strip, rows, done),
-                        4.. if ROWS <= 2 || is_wide => multiply_tile::<S, T, ROWS, 4>(simd, strip, rows, done),
-                        3 if is_wide => multiply_tile::<S, T, ROWS, 3>(simd, strip, rows, done),
-                        2.. => multiply_tile::<S, T, ROWS, 2>(simd, strip, rows, done),
-                        _ => multiply_tile::<S, T, ROWS, 1>(simd, strip, rows, done),
+                        8.. if ROWS == 1 => multiply_tile::<S, T, WRAPS, ROWS, 8>(simd, strip, rows, done),
+                        4.. if ROWS <= 2 || is_wide => multiply_tile::<S, T, WRAPS, ROWS, 4>(simd, strip, rows, done),
+                        3 if is_wide => multiply_tile::<S, T, WRAPS, ROWS, 3>(simd, strip, rows, done),
+                        2.. => multiply_tile::<S, T, WRAPS, ROWS, 2>(simd, strip, rows, done),
+                        _ => multiply_tile::<S, T, WRAPS, ROWS, 1>(simd, strip, rows, done),
                     }
                 };
             }
@@ -153,7 +173,7 @@ unsafe fn multiply_strip<S: Simd, T: Real, const ROWS: usize>(simd: S, strip: &S
 
 /// Computes `VECTORS` vectors of each row, from the `first`th on, and returns their number.
 #[inline(always)]
-unsafe fn multiply_tile<S: Simd, T: Real, const ROWS: usize, const VECTORS: usize>(
+unsafe fn multiply_tile<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     strip: &Strip<T>,
     rows: [*const T; ROWS],
@@ -169,18 +189,23 @@ unsafe fn multiply_tile<S: Simd, T: Real, const ROWS: usize, const VECTORS: usiz
             prefetch(ahead);
             ahead = opaque(ahead.wrapping_byte_add(strip.ahead_step));
             for &at in turn {
-                add_terms(simd, &mut tile, rows, at, &mut right);
+                add_terms::<S, T, WRAPS, ROWS, VECTORS>(simd, &mut tile, rows, at, &mut right);
             }
         }
         for &at in rest {
-            add_terms(simd, &mut tile, rows, at, &mut right);
+            add_terms::<S, T, WRAPS, ROWS, VECTORS>(simd, &mut tile, rows, at, &mut right);
         }
         let Sums { start, stride, add, .. } = strip.sums;
         let place = |row: usize, vector: usize| start.add(row * stride + (first + vector) * Vector::<S, T>::LEN);
         if add {
             for (row, sums) in tile.iter_mut().enumerate() {
                 for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum += load::<S, Vector<S, T>>(simd, place(row, vector));
+                    let before: Vector<S, T> = load(simd, place(row, vector));
+                    *sum = if WRAPS {
+                        from_words::<S, T>(words::<S, T>(*sum) + words::<S, T>(before))
+                    } else {
+                        *sum + before
+                    };
                 }
             }
         }
@@ -195,7 +220,7 @@ unsafe fn multiply_tile<S: Simd, T: Real, const ROWS: usize, const VECTORS: usiz
 
 /// Takes one step down the depth.
 #[inline(always)]
-unsafe fn add_terms<S: Simd, T: Real, const ROWS: usize, const VECTORS: usize>(
+unsafe fn add_terms<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     tile: &mut [[Vector<S, T>; VECTORS]; ROWS],
     rows: [*const T; ROWS],
@@ -212,8 +237,23 @@ unsafe fn add_terms<S: Simd, T: Real, const ROWS: usize, const VECTORS: usize>(
         // SAFETY: a line's offset plus a depth offset is an element of the left operand.
         let element = Vector::<S, T>::splat(simd, unsafe { *row.wrapping_offset(at) });
         for (sum, factor) in sums.iter_mut().zip(factors) {
-            *sum = factor.mul_add(element, *sum);
+            *sum = match WRAPS {
+                true => from_words::<S, T>(words::<S, T>(factor) * words::<S, T>(element) + words::<S, T>(*sum)),
+                false => factor.mul_add(element, *sum),
+            };
         }
     }
     right.start = opaque(right.skip(1, 0).start);
+}
+
+#[inline(always)]
+fn words<S: Simd, T: Real>(vector: Vector<S, T>) -> S::u32s {
+    // SAFETY: native vectors have one size, and any bits are valid.
+    unsafe { std::mem::transmute_copy(&vector) }
+}
+
+#[inline(always)]
+fn from_words<S: Simd, T: Real>(words: S::u32s) -> Vector<S, T> {
+    // SAFETY: as in `words`.
+    unsafe { std::mem::transmute_copy(&words) }
 }

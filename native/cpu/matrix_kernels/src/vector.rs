@@ -39,6 +39,23 @@ impl Real for f64 {
     }
 }
 
+/// Evaluates `$body` with `$T` as the type that a product of this lane sums in.
+macro_rules! with_real {
+    ($lane:expr, $T:ident => $body:expr) => {
+        match $lane {
+            excubecl_ir::Lane::F64 => {
+                type $T = f64;
+                $body
+            }
+            _ => {
+                type $T = f32;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_real;
+
 pub type Vector<S, T> = <T as SimdFloatElement>::Native<S>;
 
 /// How many vectors wide a panel is. Six rows of them take 12 of 16 registers, or 24 of 32.

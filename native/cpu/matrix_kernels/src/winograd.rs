@@ -53,7 +53,8 @@ impl Winograd {
     pub fn new(product: &Product, inputs: &[Type]) -> Option<Winograd> {
         let channels = product.size(Role::Depth) / 9;
         let fits = product.size(Role::Depth) == 9 * channels && (MIN_CHANNELS..=MAX_CHANNELS).contains(&channels);
-        if !fits || product.lane != Lane::F32 {
+        // A product of integers may have been put in f32 because it is exact there, which the transforms are not.
+        if !fits || product.lane != Lane::F32 || !inputs[..2].iter().any(|input| input.dtype.is_float()) {
             return None;
         }
         // Maps [tap down, tap across, channel] to the depth index, with the channels last or first.

@@ -127,7 +127,7 @@ fn plan_in_steps(plan: &mut Plan, attention: &Attention, output: usize) -> Plann
             let strides = axes.map(|axis| axis.map_or(0, |axis| layout.strides[batch.len() + axis]));
             Layout::from_axes(layout.axes().take(batch.len()).chain(sizes.into_iter().zip(strides)), layout.offset)
         });
-        let epilogue = product::plain_store(result, dense(sizes[1]).len());
+        let epilogue = product::plain_store(result, Lane::F32, dense(sizes[1]).len());
         (Product { lhs, rhs, ranks: [batch.len(), 1, 1], lane: Lane::F32, epilogue }, operands)
     };
     let by_row = [Some(0), None, Some(1)];

@@ -1,7 +1,7 @@
 //! Matrix products, and so convolutions, whose rows and depth have several axes.
 //!
-//! A workgroup computes one tile of the result. With too few rows or columns for a tile, each element is a
-//! reduction instead. Too few tiles to fill the device are also cut along the depth.
+//! A workgroup computes one tile of the result. For integers, or too few rows or columns for a tile, each element
+//! is a reduction instead. Too few tiles to fill the device are also cut along the depth.
 
 use excubecl_ir::{Binary, Fused, Instruction, Lane, Layout, Product, Reduction, Role, Store};
 
@@ -60,8 +60,8 @@ pub fn plan(plan: &mut Plan, product: &Product, operands: [usize; 2], epilogue: 
     plan.or_in_parts(
         |plan| plan_whole(plan, product, operands, epilogue),
         |plan| {
-            let result = plan.scratch(Lane::F32, epilogue.element_count());
-            plan_whole(plan, product, operands, &plain_store(result, epilogue.element_count()))?;
+            let result = plan.scratch(product.lane, epilogue.element_count());
+            plan_whole(plan, product, operands, &plain_store(result, product.lane, epilogue.element_count()))?;
             let mut rest = epilogue.clone();
             for (instruction, _) in
                 rest.instructions.iter_mut().filter(|(instruction, _)| *instruction == Instruction::Product)
@@ -74,11 +74,11 @@ pub fn plan(plan: &mut Plan, product: &Product, operands: [usize; 2], epilogue: 
 }
 
 /// The epilogue that only writes the product.
-pub fn plain_store(output: usize, len: usize) -> Fused {
+pub fn plain_store(output: usize, lane: Lane, len: usize) -> Fused {
     Fused {
         shape: [len][..].into(),
         reduced: vec![false],
-        instructions: vec![(Instruction::Product, Lane::F32)],
+        instructions: vec![(Instruction::Product, lane)],
         stores: vec![Store { value: 0, access: access(output, Layout::contiguous(&[len])) }],
     }
 }
@@ -92,9 +92,9 @@ fn plan_whole(plan: &mut Plan, product: &Product, operands: [usize; 2], epilogue
     let general = small || plan.general;
     let epilogue =
         &if general { with_general_rank(epilogue) } else { reshape(epilogue, |layout| with_rank(layout, 1)) };
-    if rows.min(columns) < MIN_TILED && !(small && plan.general) {
+    if !product.lane.is_float() || (rows.min(columns) < MIN_TILED && !(small && plan.general)) {
         let factors = [(operands[0], product.lhs.clone()), (operands[1], product.rhs.clone())];
-        return sum_products(plan, &factors, product.axes(Role::Depth).start, epilogue);
+        return sum_products(plan, &factors, product.lane, product.axes(Role::Depth).start, epilogue);
     }
     let tile = match () {
         _ if general => Tile::SQUARE,
@@ -126,11 +126,11 @@ fn plan_whole(plan: &mut Plan, product: &Product, operands: [usize; 2], epilogue
         tiling
             .run(frame, workgroup, width, |part, flat, values| buffer.store(part * frame.count(count) + flat, &values));
     })?;
-    sum_products(plan, &[(partials, Layout::contiguous(&[parts, count]).select([1, 0]))], 1, epilogue)
+    sum_products(plan, &[(partials, Layout::contiguous(&[parts, count]).select([1, 0]))], Lane::F32, 1, epilogue)
 }
 
 /// Multiplies the factors, which have one shape, and sums all but the first `kept` axes into the epilogue.
-fn sum_products(plan: &mut Plan, factors: &[(usize, Layout)], kept: usize, epilogue: &Fused) -> Planned {
+fn sum_products(plan: &mut Plan, factors: &[(usize, Layout)], lane: Lane, kept: usize, epilogue: &Fused) -> Planned {
     let shape = factors[0].1.shape.clone();
     let mut instructions = vec![(Instruction::Position(Layout::reducing(&shape, |axis| axis >= kept)), Lane::U32)];
     let mut push = |instruction, lane| {
@@ -140,10 +140,10 @@ fn sum_products(plan: &mut Plan, factors: &[(usize, Layout)], kept: usize, epilo
     let mut term = None;
     for (operand, layout) in factors {
         let loaded = push(Instruction::Load(access(*operand, layout.clone())), plan.lane(*operand));
-        let factor = push(Instruction::Convert(loaded), Lane::F32);
-        term = Some(term.map_or(factor, |term| push(Instruction::Binary(Binary::Multiply, term, factor), Lane::F32)));
+        let factor = push(Instruction::Convert(loaded), lane);
+        term = Some(term.map_or(factor, |term| push(Instruction::Binary(Binary::Multiply, term, factor), lane)));
     }
-    let value = push(Instruction::Reduce(Reduction::Sum, term.expect("there is a factor")), Lane::F32);
+    let value = push(Instruction::Reduce(Reduction::Sum, term.expect("there is a factor")), lane);
     let reduced = (0..shape.len()).map(|axis| axis >= kept).collect();
     let fused = Fused { shape, reduced, instructions, stores: Vec::new() };
     reduce::plan(plan, &fused, Some(Epilogue { code: epilogue, index: 0, value }))

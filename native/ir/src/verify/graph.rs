@@ -1,6 +1,6 @@
 //! The typing rules of a graph.
 
-use super::{Checked, MAX_INDICES, get, in_bounds, is_count, require, verify_attention, within};
+use super::{Checked, MAX_INDICES, can_contract, get, in_bounds, is_count, require, verify_attention, within};
 use crate::{Contraction, DType, Graph, Invalid, Layout, Node, Op, Type};
 
 const PREDICATE: Type = Type { dtype: DType::U8, len: 1 };
@@ -68,7 +68,7 @@ impl Graph {
                 let Contraction { lhs, rhs, out } = &**contraction;
                 [(lhs, a), (rhs, b), (out, ty)].iter().try_for_each(|(layout, of)| in_bounds(layout, [], of.len))?;
                 let reorders = out.distinct_len() == ty.len && moving_axes(out).inverse().is_some();
-                ty.dtype.is_float() && lhs.shape == out.shape && rhs.shape == out.shape && reorders
+                can_contract(ty.dtype, [a, b]) && lhs.shape == out.shape && rhs.shape == out.shape && reorders
             }
             (Op::Attention(attention), _) => verify_attention(attention, &operands, ty).map(|()| true)?,
             (Op::Routine(routine), _) => routine.results(&operands).is_some(),

@@ -1,6 +1,6 @@
 //! The typing and bounds rules of a kernel.
 
-use super::{Checked, MAX_INDICES, get, in_bounds, require, verify_attention, within};
+use super::{Checked, MAX_INDICES, can_contract, get, in_bounds, require, verify_attention, within};
 use crate::{
     Access, Body, DType, Fused, Instruction, Invalid, Kernel, Lane, Layout, Level, Product, Role, Routine, Store,
     Target, Type,
@@ -42,7 +42,8 @@ impl Kernel {
         require(lhs.shape == rhs.shape && rank <= lhs.rank(), "a product's shapes differ")?;
         let stands_still = |layout: &Layout, role| layout.strides[product.axes(role)].iter().all(|&stride| stride == 0);
         require(stands_still(lhs, Role::Column) && stands_still(rhs, Role::Row), "an axis has the wrong role")?;
-        require(lane.is_float() && !epilogue.reduced.contains(&true), "a product has a bad lane or epilogue")?;
+        let has_lane = can_contract(lane.dtype(), [self.inputs[0], self.inputs[1]]);
+        require(has_lane && !epilogue.reduced.contains(&true), "a product has a bad lane or epilogue")?;
         self.verify_fused(epilogue, Some(*lane))?;
         require(epilogue.element_count() == lhs.len() / product.size(Role::Depth), "an epilogue has the wrong size")
     }

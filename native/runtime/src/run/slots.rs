@@ -119,12 +119,10 @@ impl Slots {
         }
     }
 
-    /// Gives the slot these bytes, in the buffer that it has if that may be written.
-    pub fn write(&mut self, executable: &Executable, slot: Slot, bytes: &[u8]) -> Result<()> {
+    /// The slot's bytes, in the buffer that it has if that may be written.
+    pub fn writable(&mut self, executable: &Executable, slot: Slot) -> Result<&mut [u8]> {
         self.make_writable(executable, slot, Device::Cpu)?;
-        let memory = self.held[slot].as_mut().and_then(Buffer::bytes_mut).expect("the slot was made writable");
-        memory.copy_from_slice(bytes);
-        Ok(())
+        Ok(self.held[slot].as_mut().and_then(Buffer::bytes_mut).expect("the slot was made writable"))
     }
 
     #[inline]

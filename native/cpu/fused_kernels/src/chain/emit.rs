@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use excubecl_ir::{Binary, Compare, Lane, Unary};
+use excubecl_ir::{Binary, Compare, Lane, Reduction, Unary};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Chain, Code, Op};
+use super::{Call, Chain, Code, Op};
 use crate::function::Function;
 use crate::plan::Plan;
 use crate::plan::node::{self, Domain, Id};
@@ -17,10 +17,11 @@ pub type Readers = Vec<SmallVec<[Id; 2]>>;
 struct Draft {
     code: Code,
     operands: SmallVec<[Id; 4]>,
-    /// A call's function, and whether its arguments are exchanged.
-    call: Option<(Function, bool)>,
+    call: Call,
     /// The node that it computes.
     result: Option<Id>,
+    /// The identity, if the result goes to its place and not to the accumulator.
+    folds: Option<Id>,
 }
 
 /// Gives the chain, and how many temporaries it needs.
@@ -43,24 +44,36 @@ impl Emitter<'_> {
 
     fn drafts(&self) -> Vec<Draft> {
         let mut drafts: Vec<Draft> = Vec::with_capacity(self.ids.len() + 2);
-        let (mut id, mut held) = (self.ids.start, None);
+        let (mut id, mut held, mut last_input) = (self.ids.start, None, None);
         while id < self.ids.end {
             let (input, draft) = self.mix(id).unwrap_or_else(|| self.draft(id, held));
             if held != Some(input) {
-                drafts.push(Draft { code: Code::Load, operands: smallvec![input], call: None, result: None });
+                drafts.push(Draft {
+                    code: Code::Load,
+                    operands: smallvec![input],
+                    call: None,
+                    result: None,
+                    folds: None,
+                });
             }
-            held = draft.result;
-            id = held.unwrap_or(id) + 1;
+            held = if draft.folds.is_some() { Some(input) } else { draft.result };
+            id = draft.result.unwrap_or(id) + 1;
+            let is_only_reader = self.readers[input].len() == 1;
             match drafts.last_mut() {
                 Some(last)
-                    if self.readers[input].len() == 1
-                        && let Some(code) = paired(last.code, draft.code) =>
+                    if is_only_reader
+                        && let Some(code) = paired(last.code, draft.code)
+                        && (code != Code::FoldProducts || !self.is_scalar(last.operands[0])) =>
                 {
-                    (last.code, last.result) = (code, draft.result);
+                    if draft.folds.is_some() {
+                        held = last_input;
+                    }
+                    (last.code, last.result, last.folds) = (code, draft.result, draft.folds);
                     last.operands.extend(draft.operands);
                 }
                 _ => drafts.push(draft),
             }
+            last_input = Some(input);
         }
         drafts
     }
@@ -72,7 +85,7 @@ impl Emitter<'_> {
         let at = operands.iter().position(|&operand| Some(operand) == held);
         let at = at.or_else(|| operands.iter().position(|&operand| !self.is_scalar(operand))).unwrap_or(0);
         let input = operands.remove(at);
-        let mut call = None;
+        let (mut call, mut folds) = (None, None);
         let code = match node.op {
             node::Op::Unary(op, lane) => unary(op, lane).unwrap_or_else(|| {
                 call = Some((Function::Unary(op, lane), false));
@@ -107,9 +120,13 @@ impl Emitter<'_> {
             }
             node::Op::MultiplyAdd { .. } => [Code::MultiplyAdd, Code::AddProduct][at / 2],
             node::Op::Rotate => Code::Rotate,
+            node::Op::Fold(op, lane) => {
+                folds = operands.pop();
+                fold(op, lane)
+            }
             _ => unreachable!("{node:?} is a step of its own"),
         };
-        (input, Draft { code, operands, call, result: Some(id) })
+        (input, Draft { code, operands, call, result: Some(id), folds })
     }
 
     /// Matches the three nodes from `first` on as a sum and a rotation of one value, and the xor of the two.
@@ -129,8 +146,13 @@ impl Emitter<'_> {
         let term = nodes[sum].operands[1 - nodes[sum].operands.iter().position(|&operand| operand == input)?];
         let is_round = input < first && self.readers[rotation][..] == [xor] && nodes[xor].operands.contains(&sum);
         let stays_inside = self.readers[sum].iter().all(|reader| self.ids.contains(reader));
-        let draft =
-            Draft { code: Code::Mix, operands: smallvec![left, right, term, sum], call: None, result: Some(xor) };
+        let draft = Draft {
+            code: Code::Mix,
+            operands: smallvec![left, right, term, sum],
+            call: None,
+            result: Some(xor),
+            folds: None,
+        };
         (is_round && stays_inside && !self.is_scalar(term)).then_some((input, draft))
     }
 
@@ -141,22 +163,26 @@ impl Emitter<'_> {
             draft.operands.iter().filter_map(|&id| local(id)).for_each(|local| last_reads[local] = Some(index));
         }
         let is_wide = self.plan.nodes[self.ids.start].size == 8;
-        let mut chain =
-            Chain { is_wide, ops: Vec::with_capacity(drafts.len() + 4), functions: Vec::new(), results: Vec::new() };
+        let mut chain = Chain {
+            is_wide,
+            ops: Vec::with_capacity(drafts.len() + 4),
+            linked: Default::default(),
+            results: Vec::new(),
+        };
         let mut temporaries = Temporaries { first: self.plan.nodes.len(), count: 0, free: Vec::new() };
         let mut held_in: Vec<Option<Id>> = vec![None; self.ids.len()];
         for (index, draft) in drafts.iter().enumerate() {
             if draft.code == Code::Mix {
                 held_in[draft.operands[3] - self.ids.start] = Some(temporaries.take());
             }
-            let mut op = Op::new(draft.code, 0);
+            let mut op = Op { call: draft.call, ..Op::new(draft.code, 0) };
             for (at, &id) in draft.operands.iter().enumerate() {
-                op.opcode += u32::from(self.is_scalar(id)) << at;
+                op.scalars |= u8::from(self.is_scalar(id)) << at;
                 op.operands[at] = local(id).and_then(|local| held_in[local]).unwrap_or(id) as u32;
             }
-            if let Some((function, is_exchanged)) = draft.call {
-                (op.operands[2], op.operands[3]) = (chain.functions.len() as u32, is_exchanged.into());
-                chain.functions.push(function);
+            if let (Some(identity), Some(id)) = (draft.folds, draft.result) {
+                (op.operands[2], op.operands[3]) = (id as u32, identity as u32);
+                chain.results.push(id);
             }
             chain.ops.push(op);
             for local in
@@ -164,7 +190,7 @@ impl Emitter<'_> {
             {
                 temporaries.free.extend(held_in[local].take());
             }
-            if let Some(id) = draft.result
+            if let (Some(id), None) = (draft.result, draft.folds)
                 && !self.export(id, &mut chain)
                 && last_reads[id - self.ids.start].is_some()
             {
@@ -211,20 +237,28 @@ impl Temporaries {
     }
 }
 
-impl Op {
-    fn new(code: Code, place: usize) -> Op {
-        Op { opcode: code as u32 * 4, operands: [place as u32, 0, 0, 0] }
-    }
-}
-
 fn paired(first: Code, second: Code) -> Option<Code> {
     match (first, second) {
         (Code::Add, Code::Add) => Some(Code::AddThenAdd),
         (Code::Add, Code::Multiply) => Some(Code::AddThenMultiply),
         (Code::Subtract, Code::Multiply) => Some(Code::SubtractThenMultiply),
         (Code::Multiply, Code::Multiply) => Some(Code::MultiplyThenMultiply),
+        (Code::MultiplyInteger, Code::AddInteger) => Some(Code::MultiplyThenAddInteger),
+        (Code::Square, Code::FoldSum) => Some(Code::FoldSquares),
+        (Code::Multiply, Code::FoldSum) => Some(Code::FoldProducts),
         _ => None,
     }
+}
+
+fn fold(op: Reduction, lane: Lane) -> Code {
+    use Code::*;
+    let choices = match op {
+        Reduction::Sum => [FoldSum, FoldSumInteger, FoldSumInteger],
+        Reduction::Min => [FoldMin, FoldMinSigned, FoldMinUnsigned],
+        Reduction::Max => [FoldMax, FoldMaxSigned, FoldMaxUnsigned],
+        Reduction::Product => unreachable!("products are not folded"),
+    };
+    by_class(lane, choices)
 }
 
 /// The one of `[float, signed, unsigned]` that fits the lane.

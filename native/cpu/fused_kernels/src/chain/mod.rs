@@ -6,10 +6,15 @@
 //! The last tile of a row overlaps the one before, so a chain never writes where it reads. A row that is
 //! shorter than its tile is read up to [`overread`] elements past its end, but only the row is written.
 
+mod convention;
 mod emit;
+mod ops;
 mod run;
 
+use std::sync::OnceLock;
+
 pub use emit::{Readers, emit};
+pub use run::Pass;
 
 use crate::function::Function;
 
@@ -17,8 +22,9 @@ use crate::function::Function;
 const TILE: usize = 8;
 /// Vectors in the tile for tiny kernels and short tails.
 const SHORT_TILE: usize = 2;
-/// The bytes in a tile of the widest vectors.
-pub const TILE_BYTES: usize = TILE * 64;
+/// The bytes in the widest vector, and in a tile of those.
+pub const VECTOR_BYTES: usize = 64;
+pub const TILE_BYTES: usize = TILE * VECTOR_BYTES;
 /// The tiles that a chain needs for calls and tails.
 pub const BUFFER_BYTES: usize = 3 * TILE_BYTES;
 
@@ -37,33 +43,63 @@ pub struct Chain {
     pub is_wide: bool,
     /// Starts with a [`Code::Load`], and ends with [`Code::End`].
     ops: Vec<Op>,
-    functions: Vec<Function>,
+    /// For each width of vector, the ops on short tiles and on long ones.
+    linked: [[OnceLock<Box<[Linked]>>; 2]; 3],
     /// The nodes whose places it writes.
     pub results: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Op {
-    /// Four times the [`Code`], plus 1 if the first operand is a scalar, plus 2 if the second is.
-    opcode: u32,
+    code: Code,
+    /// 1 if the first operand is a scalar, plus 2 if the second is.
+    scalars: u8,
     /// Indices of places.
     operands: [u32; 4],
+    call: Call,
+}
+
+/// A function, and whether its arguments are exchanged.
+type Call = Option<(Function, bool)>;
+
+/// An op with the function that does it. Places are offsets in bytes.
+#[derive(Debug)]
+struct Linked {
+    code: *const (),
+    operands: [u32; 4],
+    /// The place that it loads first, if it does.
+    loaded: u32,
+    call: Call,
+}
+
+// SAFETY: the pointer is to code.
+unsafe impl Send for Linked {}
+// SAFETY: as above.
+unsafe impl Sync for Linked {}
+
+impl Op {
+    fn new(code: Code, place: usize) -> Op {
+        Op { code, scalars: 0, operands: [place as u32, 0, 0, 0], call: None }
+    }
 }
 
 /// In the comments, `x` is the accumulator, and `a` and `b` are the operands.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Code {
     End,
+    /// Returns to the loop over tiles, leaving `x` in the buffer for `Resume`.
+    Pause,
+    Resume,
     Load,
     Store,
     /// Stores a whole tile, even past the end of the row.
     Spill,
-    /// `functions[c](x)`
+    /// `call(x)`
     CallUnary,
-    /// `functions[c](x, a)`, with the arguments exchanged if `d` is not 0.
+    /// `call(x, a)`
     CallBinary,
 
-    /// The commonest functions are done in the loop. They name `functions[c]` too, for SSE2.
+    /// The commonest functions are done in registers. They have a `call` too, for SSE2.
     Exp,
     Log,
     Tanh,
@@ -135,11 +171,26 @@ enum Code {
     /// One round of an add-rotate-xor cipher: `d = x + c`, then `(x << a | x >> b) ^ d`.
     Mix,
 
+    /// Each combines the tile into the one vector that place `c` has for the row, and leaves `x` alone.
+    /// `d` is the identity.
+    FoldSum,
+    FoldSquares,
+    /// Of `x a`.
+    FoldProducts,
+    FoldMin,
+    FoldMax,
+    FoldSumInteger,
+    FoldMinSigned,
+    FoldMaxSigned,
+    FoldMinUnsigned,
+    FoldMaxUnsigned,
+
     /// Two common ops for the price of one jump, each rounded: `(x + a) + b`, and so on.
     AddThenAdd,
     AddThenMultiply,
     SubtractThenMultiply,
     MultiplyThenMultiply,
+    MultiplyThenAddInteger,
     /// `x a + b`
     MultiplyAdd,
     /// `x a - b`

@@ -5,7 +5,7 @@ use excubecl_host::dispatch;
 use super::copy::{Axis, Copier, copy_run, with_piece};
 use super::machine::Machine;
 use super::{uniform, vector_bytes};
-use crate::chain::{Place, overread};
+use crate::chain::{Place, VECTOR_BYTES, overread};
 use crate::plan::node::{Domain, Id, Op, View};
 use crate::plan::space::Orientation;
 use crate::scalar::Number;
@@ -16,6 +16,21 @@ enum Side<'a> {
     View(&'a View),
     /// A value of this domain, with this many bytes between its rows.
     Place(Domain, isize),
+}
+
+/// A copy between two addresses.
+pub struct Transfer {
+    pub copier: Copier,
+    pub from: *const u8,
+    pub to: *mut u8,
+}
+
+impl Transfer {
+    #[inline(always)]
+    pub unsafe fn run(&self) {
+        // SAFETY: the caller vouches for both boxes.
+        unsafe { self.copier.copy(self.from, self.to) }
+    }
 }
 
 impl Machine<'_> {
@@ -82,9 +97,19 @@ impl Machine<'_> {
         }
     }
 
-    /// Copies the chunk into the node's slot. Rows that are all alike are copied once, if chains allow it.
     #[inline(never)]
     unsafe fn copy_to_slot(&self, id: Id, start: *const u8, from: Side) {
+        // SAFETY: the caller vouches for the source, and the slot holds a chunk.
+        unsafe { self.transfer_to_slot(id, start, from).run() }
+    }
+
+    pub fn transfer_in(&self, id: Id, view: &View) -> Transfer {
+        self.transfer_to_slot(id, self.input_start(id, view), Side::View(view))
+    }
+
+    /// Puts the node's place in its slot. Rows that are all alike are copied once, if chains allow it.
+    #[inline(always)]
+    fn transfer_to_slot(&self, id: Id, start: *const u8, from: Side) -> Transfer {
         let (node, space) = (&self.plan.nodes[id], &self.plan.space);
         let (place, mut axes) = (self.in_slot(id), space.axes(node.domain));
         let is_repeated = match from {
@@ -95,10 +120,8 @@ impl Machine<'_> {
             axes.start = space.split;
             self.set_place(id, place.start, 0);
         }
-        // SAFETY: the caller vouches for the source, and the slot holds a chunk.
-        unsafe {
-            self.copier(axes, node.size, from, Side::Place(node.domain, place.row_stride)).copy(start, place.start)
-        }
+        let copier = self.copier(axes, node.size, from, Side::Place(node.domain, place.row_stride));
+        Transfer { copier, from: start, to: place.start }
     }
 
     #[inline(always)]
@@ -113,15 +136,21 @@ impl Machine<'_> {
         self.outputs[view.operand].as_ptr().wrapping_add(self.offset(view, node.operands.get(1)) * node.size)
     }
 
+    /// Puts the load's place in its input, and gives true, if it can be read there.
+    #[inline(always)]
+    pub fn load_in_place(&self, id: Id, view: &View) -> bool {
+        let (start, end) = (self.input_start(id, view), self.inputs[view.operand].bytes.as_ptr_range().end);
+        let stride = self.row_stride(id, view).filter(|&stride| self.can_read_in_place(id, start, stride, end));
+        stride.map(|stride| self.set_place(id, start.cast_mut(), stride)).is_some()
+    }
+
     #[inline(always)]
     pub(super) unsafe fn load(&self, id: Id, view: &View) {
-        let node = &self.plan.nodes[id];
-        let (start, end) = (self.input_start(id, view), self.inputs[view.operand].bytes.as_ptr_range().end);
+        if self.load_in_place(id, view) {
+            return;
+        }
+        let (node, start) = (&self.plan.nodes[id], self.input_start(id, view));
         match self.row_stride(id, view) {
-            Some(stride) if self.can_read_in_place(id, start, stride, end) => {
-                _ = self.set_place(id, start.cast_mut(), stride)
-            }
-
             Some(_)
                 if let (1, columns) = self.size(node.domain)
                     && columns * node.size < 64 =>
@@ -139,12 +168,17 @@ impl Machine<'_> {
         }
     }
 
-    pub(super) unsafe fn load_product(&self, id: Id) {
+    /// As [`Machine::load_in_place`].
+    pub fn product_in_place(&self, id: Id) -> bool {
         let (Place { start, row_stride, .. }, end) = self.product;
         let is_dense = self.rows == 1 || row_stride == (self.columns * self.plan.nodes[id].size) as isize;
-        if (is_dense || !self.plan.space.is_flat) && self.can_read_in_place(id, start, row_stride, end) {
-            self.set_place(id, start, row_stride);
-        } else {
+        let fits = (is_dense || !self.plan.space.is_flat) && self.can_read_in_place(id, start, row_stride, end);
+        fits.then(|| self.set_place(id, start, row_stride)).is_some()
+    }
+
+    pub(super) unsafe fn load_product(&self, id: Id) {
+        if !self.product_in_place(id) {
+            let Place { start, row_stride, .. } = self.product.0;
             // SAFETY: the epilogue's caller vouches for the block.
             unsafe { self.copy_to_slot(id, start, Side::Place(Domain::Element, row_stride)) }
         }
@@ -158,17 +192,18 @@ impl Machine<'_> {
 
     /// Sets the place that a step is about to write. A store's is in its output, if the layout allows.
     #[inline(always)]
-    pub(super) fn claim(&self, id: Id) -> Place {
+    pub fn claim(&self, id: Id) -> Place {
         match &self.plan.nodes[id].op {
             Op::Store(view) if let Some(stride) = self.row_stride(id, view) => {
                 self.set_place(id, self.output_start(id, view), stride)
             }
+            Op::Fold(..) => self.set_place(id, self.slot(id), VECTOR_BYTES as isize),
             _ => self.in_slot(id),
         }
     }
 
     #[inline(always)]
-    pub(super) unsafe fn store(&self, id: Id, view: &View) {
+    pub unsafe fn store(&self, id: Id, view: &View) {
         let home = &self.plan.homes[id];
         if !home.is_fed || self.place(id).start == self.slot(id) {
             // SAFETY: the caller's promise.
@@ -178,6 +213,12 @@ impl Machine<'_> {
 
     #[inline(never)]
     unsafe fn copy_out(&self, id: Id, view: &View) {
+        // SAFETY: the views are in bounds, and no output is an input.
+        unsafe { self.transfer_out(id, view).run() }
+    }
+
+    #[inline(always)]
+    pub fn transfer_out(&self, id: Id, view: &View) -> Transfer {
         let (plan, node) = (self.plan, &self.plan.nodes[id]);
         let source = if plan.homes[id].is_fed { id } else { node.operands[0] };
         let (start, from) = match &plan.nodes[source].op {
@@ -187,11 +228,8 @@ impl Machine<'_> {
                 (place.start.cast_const(), Side::Place(plan.nodes[source].domain, place.row_stride))
             }
         };
-        // SAFETY: the views are in bounds, and no output is an input.
-        unsafe {
-            self.copier(plan.space.axes(node.domain), node.size, from, Side::View(view))
-                .copy(start, self.output_start(id, view))
-        }
+        let copier = self.copier(plan.space.axes(node.domain), node.size, from, Side::View(view));
+        Transfer { copier, from: start, to: self.output_start(id, view) }
     }
 
     pub(super) unsafe fn gather(&self, id: Id, view: &View) {

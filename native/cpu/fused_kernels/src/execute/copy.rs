@@ -142,7 +142,7 @@ macro_rules! with_piece {
         }
     };
 }
-pub(super) use with_piece;
+pub(crate) use with_piece;
 
 /// Copies a run of at least one piece. The last piece overlaps the one before. With `moves` at 0, every piece
 /// is the first.

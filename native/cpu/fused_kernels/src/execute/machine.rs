@@ -6,13 +6,13 @@
 
 use std::ops::Range;
 
-use excubecl_host::{Input, Output, Scratch};
+use excubecl_host::{Input, Output};
 
 use fearless_simd::Level;
 
 use super::reduce::{Terms, reduce};
-use super::uniform;
-use crate::chain::{BUFFER_BYTES, Chain, Place, TILE_BYTES};
+use super::{uniform, vector_bytes};
+use crate::chain::{BUFFER_BYTES, Chain, Pass, Place, TILE_BYTES};
 use crate::plan::node::{Cast, Domain, Id, Op};
 use crate::plan::space::Orientation;
 use crate::plan::{MAX_STREAMS, Plan, Step};
@@ -47,9 +47,9 @@ impl<'a> Machine<'a> {
         level: Level,
         inputs: &'a [Input],
         outputs: &'a [Output],
-        scratch: &Scratch,
+        scratch: *mut u8,
     ) -> Self {
-        let (map, scratch, chunk) = (&plan.scratch, scratch.start(), &plan.space.chunk[..]);
+        let (map, chunk) = (&plan.scratch, &plan.space.chunk[..]);
         let nowhere = Place { start: std::ptr::null_mut(), row_stride: 0, column_mask: 0 };
         // SAFETY: the scratch map has room for all of these.
         unsafe {
@@ -107,17 +107,23 @@ impl<'a> Machine<'a> {
         }
     }
 
+    /// Takes in a new extent.
+    #[inline(always)]
+    pub fn measure(&mut self) {
+        (self.rows, self.columns, self.is_full) = (1, 1, true);
+        for (axis, (&len, &full)) in self.extent.iter().zip(&self.plan.space.chunk).enumerate() {
+            *(if axis < self.plan.space.split { &mut self.rows } else { &mut self.columns }) *= len;
+            self.is_full &= len == full;
+        }
+    }
+
     /// # Safety
     /// The chunk is inside the shape and the plan's capacity, the steps before these have run on it, and no
     /// other thread stores to the same indices.
     #[inline]
     pub unsafe fn run(&mut self, steps: &[Step]) {
         let was_full = self.is_full;
-        (self.rows, self.columns, self.is_full) = (1, 1, true);
-        for (axis, (&len, &full)) in self.extent.iter().zip(&self.plan.space.chunk).enumerate() {
-            *(if axis < self.plan.space.split { &mut self.rows } else { &mut self.columns }) *= len;
-            self.is_full &= len == full;
-        }
+        self.measure();
         let mut streams = &self.plan.streams[..];
         for step in steps {
             // SAFETY: see the head of this file.
@@ -151,19 +157,22 @@ impl<'a> Machine<'a> {
 
     #[inline(always)]
     unsafe fn chain(&self, chain: &Chain, domain: Domain, ahead: &[*const u8]) {
+        for &id in &chain.results {
+            self.claim(id);
+        }
+        // SAFETY: loads have allowed for the overread.
+        unsafe { self.pass(chain, domain, ahead).run() }
+    }
+
+    #[inline(always)]
+    pub fn pass<'p>(&self, chain: &'p Chain, domain: Domain, ahead: &'p [*const u8]) -> Pass<'p> {
         let (rows, columns) = self.size(domain);
         let (rows, columns) = if self.plan.space.is_flat { (1, rows * columns) } else { (rows, columns) };
-        // SAFETY: loads have allowed for the overread.
-        unsafe {
-            for &id in &chain.results {
-                self.claim(id);
-            }
-            chain.run(self.level, self.places, self.scratch, rows, columns, ahead);
-        }
+        Pass::new(self.level, chain, self.places, self.scratch, [rows, columns], ahead)
     }
 
     #[inline(never)]
-    unsafe fn node(&self, id: Id) {
+    pub unsafe fn node(&self, id: Id) {
         let node = &self.plan.nodes[id];
         // SAFETY: the caller's promise.
         unsafe {
@@ -176,7 +185,9 @@ impl<'a> Machine<'a> {
                 Op::Reduce(op, lane) => {
                     let Place { start, row_stride, .. } = self.place(node.operands[0]);
                     let is_vertical = self.plan.space.orientation == Orientation::Vertical;
-                    let terms = Terms { start, row_stride, rows: self.rows, columns: self.columns, is_vertical };
+                    let is_folded = matches!(self.plan.nodes[node.operands[0]].op, Op::Fold(..));
+                    let columns = if is_folded { vector_bytes(self.level) / node.size } else { self.columns };
+                    let terms = Terms { start, row_stride, rows: self.rows, columns, is_vertical };
                     reduce(self.level, op, lane, terms, self.in_slot(id).start, self.continues);
                 }
                 _ => unreachable!("{node:?} is not a step"),
@@ -222,9 +233,14 @@ impl<'a> Machine<'a> {
 
     #[inline(always)]
     pub fn place(&self, id: Id) -> Place {
-        debug_assert!(id < self.plan.nodes.len());
         // SAFETY: there is a place for each node.
-        unsafe { *self.places.add(id) }
+        unsafe { *self.place_address(id) }
+    }
+
+    #[inline(always)]
+    pub fn place_address(&self, id: Id) -> *mut Place {
+        debug_assert!(id < self.plan.nodes.len());
+        self.places.wrapping_add(id)
     }
 
     /// A kept value's row stride is the one that element chains see, whatever is given.

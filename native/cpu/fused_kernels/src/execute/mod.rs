@@ -1,12 +1,12 @@
 //! Runs a plan: divides its chunks among threads, and joins the segments of long reductions.
 
-mod access;
+pub mod access;
 mod cast;
-mod copy;
+pub mod copy;
 pub mod machine;
 mod reduce;
 mod transpose;
-mod uniform;
+pub mod uniform;
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -62,7 +62,7 @@ pub unsafe fn run(plan: &Plan, context: &Context, inputs: &[Input], outputs: &[O
             uniform::evaluate(context.level, &plan.nodes, inputs, outputs, words);
         } else if plan.is_one_chunk {
             let scratch = Scratch::new(plan.scratch.size)?;
-            Machine::new(plan, context.level, inputs, outputs, &scratch).run(&plan.steps);
+            Machine::new(plan, context.level, inputs, outputs, scratch.start()).run(&plan.steps);
         } else {
             return Launch { plan, context, inputs, outputs }.run();
         }
@@ -180,7 +180,7 @@ impl Launch<'_> {
         context.for_each(tasks, &|task| match Scratch::new(plan.scratch.size) {
             Ok(scratch) => {
                 // SAFETY: the caller vouches for the operands.
-                let mut machine = unsafe { Machine::new(plan, context.level, inputs, outputs, &scratch) };
+                let mut machine = unsafe { Machine::new(plan, context.level, inputs, outputs, scratch.start()) };
                 let bound = |task: usize| task * (count / tasks) + task.min(count % tasks);
                 (bound(task)..bound(task + 1)).for_each(|index| work(&mut machine, index));
             }

@@ -3,10 +3,11 @@
 //! A kernel of one element, such as a loop's counter, has no others.
 
 use excubecl_host::{Input, Output};
+use excubecl_ir::Binary;
 use fearless_simd::Level;
 
 use crate::function::Function;
-use crate::plan::node::{Node, Op};
+use crate::plan::node::{Node, Op, unsigned};
 use crate::scalar::{Number, convert, with_lane};
 
 /// Leaves each node's bits in its word, with zeros above them.
@@ -19,9 +20,6 @@ pub unsafe fn evaluate(level: Level, nodes: &[Node], inputs: &[Input], outputs: 
         // SAFETY: operands come before their readers, and verification bounds every access.
         unsafe {
             let operand = |at: usize| operands.get(at).map_or(0, |&id| *words.add(id));
-            let call = |function: Function| {
-                function.of_scalars(level, operand(0), operand(1)) & (u64::MAX >> (64 - 8 * node.size))
-            };
             *words.add(id) = match node.op {
                 Op::Constant(word) => word,
                 Op::Load(ref view) => read(
@@ -33,23 +31,35 @@ pub unsafe fn evaluate(level: Level, nodes: &[Node], inputs: &[Input], outputs: 
                     write(target, node.size, operand(0));
                     0
                 }
-                Op::Cast(cast) => cast.of_scalar(level, operand(0)),
-                Op::Convert(from, to) => convert(from, to, operand(0)),
-                Op::Select => operand(if operand(0) != 0 { 1 } else { 2 }),
-                Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => call(Function::Unary(op, lane)),
-                Op::Binary(op, lane) if Function::Binary(op, lane).is_approximated() => {
-                    call(Function::Binary(op, lane))
-                }
-                Op::Unary(op, lane) => with_lane!(lane, T => T::from_word(operand(0)).unary(op).to_word()),
-                Op::Binary(op, lane) => {
-                    with_lane!(lane, T => T::from_word(operand(0)).binary(op, T::from_word(operand(1))).to_word())
-                }
-                Op::Compare(op, lane) => {
-                    with_lane!(lane, T => T::from_word(operand(0)).compare(op, T::from_word(operand(1))).into())
-                }
-                _ => unreachable!("{node:?} is not uniform"),
+                _ => compute(level, node, operand),
             };
         }
+    }
+}
+
+/// The bits of a node that depends on its operands alone.
+#[inline(always)]
+pub fn compute(level: Level, node: &Node, operand: impl Fn(usize) -> u64) -> u64 {
+    let call =
+        |function: Function| function.of_scalars(level, operand(0), operand(1)) & (u64::MAX >> (64 - 8 * node.size));
+    match node.op {
+        Op::Cast(cast) => cast.of_scalar(level, operand(0)),
+        Op::Convert(from, to) => convert(from, to, operand(0)),
+        Op::Select => operand(if operand(0) != 0 { 1 } else { 2 }),
+        Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => call(Function::Unary(op, lane)),
+        Op::Binary(op, lane) if Function::Binary(op, lane).is_approximated() => call(Function::Binary(op, lane)),
+        Op::Unary(op, lane) => with_lane!(lane, T => T::from_word(operand(0)).unary(op).to_word()),
+        Op::Binary(op, lane) => {
+            with_lane!(lane, T => T::from_word(operand(0)).binary(op, T::from_word(operand(1))).to_word())
+        }
+        Op::Compare(op, lane) => {
+            with_lane!(lane, T => T::from_word(operand(0)).compare(op, T::from_word(operand(1))).into())
+        }
+        Op::Rotate => with_lane!(unsigned(node.size), T => {
+            let shifted = |op, at| T::from_word(operand(0)).binary(op, T::from_word(operand(at))).to_word();
+            shifted(Binary::LeftShift, 1) | shifted(Binary::RightShift, 2)
+        }),
+        _ => unreachable!("{node:?} is not computed from scalars"),
     }
 }
 
@@ -67,7 +77,7 @@ pub unsafe fn read(source: *const u8, size: usize) -> u64 {
 }
 
 #[inline(always)]
-unsafe fn write(target: *mut u8, size: usize, word: u64) {
+pub unsafe fn write(target: *mut u8, size: usize, word: u64) {
     // SAFETY: as in `read`.
     unsafe {
         match size {

@@ -3,9 +3,9 @@
 //! Widening, narrowing and the arithmetic of lookups become nodes like any other, so that they are
 //! vectorised, and done only as often as they vary. Nodes that end up unused are left for the scheduler to drop.
 
-use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Register, Store, Type};
+use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Reduction, Register, Store, Type};
 
-use super::node::{Cast, Domain, Id, Node, Op, View};
+use super::node::{Cast, Domain, Id, Node, Op, View, unsigned};
 use super::space::{Orientation, Space};
 
 pub fn lower(fused: &Fused, space: &Space, inputs: &[Type], outputs: &[Type]) -> Vec<Node> {
@@ -48,7 +48,11 @@ impl Lowering<'_> {
     fn apply<const N: usize>(&mut self, op: Op, mut operands: [Id; N], size: usize) -> Id {
         let domain = operands.iter().map(|&id| self.nodes[id].domain).max().unwrap_or(Domain::Uniform);
         for id in &mut operands {
-            if self.space.is_flat && domain == Domain::Element && self.nodes[*id].domain == Domain::Kept {
+            if self.space.is_flat
+                && self.space.split > 0
+                && domain == Domain::Element
+                && self.nodes[*id].domain == Domain::Kept
+            {
                 *id = self.expand(*id);
             }
         }
@@ -105,7 +109,11 @@ impl Lowering<'_> {
                 self.widen(stored, dtype)
             }
             Instruction::Reduce(op, a) => {
-                let terms = self.expand(self.ids[a]);
+                let mut terms = self.expand(self.ids[a]);
+                if self.nodes[terms].op.is_chained() && op != Reduction::Product && self.space.can_fold() {
+                    let identity = self.constant(op.identity(lane.dtype()).0, lane);
+                    terms = self.push(Op::Fold(op, lane), &[terms, identity], size, Domain::Element);
+                }
                 self.push(Op::Reduce(op, lane), &[terms], size, Domain::Kept)
             }
         }
@@ -249,10 +257,6 @@ impl Lowering<'_> {
         let op = Op::Store(self.view(store.access.operand, &store.access.layout));
         self.push(op, &operands[..1 + usize::from(shift.is_some())], output.dtype.size(), domain);
     }
-}
-
-fn unsigned(size: usize) -> Lane {
-    if size == 8 { Lane::U64 } else { Lane::U32 }
 }
 
 /// The unsigned type that holds the bits of a narrow float.

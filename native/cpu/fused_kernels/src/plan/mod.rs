@@ -13,7 +13,7 @@ use std::ops::Range;
 use excubecl_ir::{Fused, Type};
 use smallvec::{SmallVec, smallvec};
 
-use crate::chain::{self, BUFFER_BYTES, Chain, Place, Readers, TILE_BYTES};
+use crate::chain::{self, BUFFER_BYTES, Chain, Place, Readers, TILE_BYTES, VECTOR_BYTES};
 use node::{Domain, Id, Node, Op};
 use order::{Section, Turn};
 use space::{Orientation, Space};
@@ -245,12 +245,14 @@ impl Plan {
             for id in written {
                 let Node { size, domain, .. } = self.nodes[id];
                 let is_element = domain == Domain::Element;
-                let is_shared = is_element && !self.homes[id].is_invariant;
+                let is_fold = matches!(self.nodes[id].op, Op::Fold(..));
+                let is_shared = is_element && !is_fold && !self.homes[id].is_invariant;
                 let reused = if is_shared { free[size.ilog2() as usize].pop() } else { None };
                 let capacity = if is_element { self.capacity } else { self.kept_capacity };
+                let bytes = if is_fold { self.kept_capacity * VECTOR_BYTES } else { capacity * size };
                 self.homes[id].slot = reused.unwrap_or(map.size);
                 if reused.is_none() {
-                    map.size += (capacity * size).next_multiple_of(64) + TILE_BYTES;
+                    map.size += bytes.next_multiple_of(64) + TILE_BYTES;
                 }
                 if is_shared {
                     let last_reader = readers[id].last().copied().unwrap_or(id);
@@ -261,6 +263,11 @@ impl Plan {
                 free[self.nodes[id].size.ilog2() as usize].push(self.homes[id].slot);
             }
         }
+    }
+
+    /// The bytes in an element of an epilogue's product, or 0 if it is not read.
+    pub fn product_size(&self) -> usize {
+        self.nodes.iter().find(|node| matches!(node.op, Op::Product)).map_or(0, |node| node.size)
     }
 
     /// Whether a chain in `domain` reads this node as one scalar for each row.

@@ -65,6 +65,8 @@ pub enum Op {
     },
     /// `a << b | a >> c`, for uniform counts.
     Rotate,
+    /// Combines each row of its first operand into one vector, for a `Reduce` to finish. The second is the identity.
+    Fold(Reduction, Lane),
 }
 
 /// A change of size.
@@ -79,6 +81,13 @@ impl Op {
     /// Whether it runs inside a chain, not as a step of its own.
     pub fn is_chained(&self) -> bool {
         use Op::*;
-        matches!(self, Unary(..) | Binary(..) | Compare(..) | Select | Convert(..) | MultiplyAdd { .. } | Rotate)
+        matches!(
+            self,
+            Unary(..) | Binary(..) | Compare(..) | Select | Convert(..) | MultiplyAdd { .. } | Rotate | Fold(..)
+        )
     }
+}
+
+pub fn unsigned(size: usize) -> Lane {
+    if size == 8 { Lane::U64 } else { Lane::U32 }
 }

@@ -14,6 +14,8 @@ use crate::chain::wastes_tiles;
 
 /// Shorter runs are transposed rather than summed across a vector.
 const MIN_HORIZONTAL_RUN: usize = 32;
+/// A fold adds up tiles one after another, and the rounding error of more than this would show.
+const MAX_FOLDED: usize = 8192;
 const MIN_VERTICAL_RUN: usize = 8;
 /// Sixteen columns of this many rows fit L2.
 const MAX_VERTICAL_RESIDENT: usize = 4096;
@@ -154,6 +156,13 @@ impl Space {
         let moving = (0..strides.len()).filter(|&axis| strides[axis] != 0);
         let domains = moving.map(|axis| if kept.contains(&axis) { Domain::Kept } else { Domain::Element });
         domains.max().unwrap_or(Domain::Uniform)
+    }
+
+    /// Whether a chain can reduce what it computes, and so need not store it.
+    pub fn can_fold(&self) -> bool {
+        let columns = self.chunk_len(self.split..self.shape.len());
+        let has_rows = !self.is_flat || self.chunk_len(0..self.split) == 1;
+        self.orientation == Orientation::Horizontal && has_rows && (MIN_HORIZONTAL_RUN..=MAX_FOLDED).contains(&columns)
     }
 
     /// How many chunks it takes to cover these axes.

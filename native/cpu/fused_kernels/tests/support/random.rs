@@ -37,10 +37,14 @@ struct Generator {
 
 /// With `product`, an epilogue of that lane, whose product is the last input.
 pub fn case(seed: u64, product: Option<Lane>) -> Case {
+    case_within(seed, product, MAX_ELEMENTS)
+}
+
+pub fn case_within(seed: u64, product: Option<Lane>, max_elements: usize) -> Case {
     let mut rng = Rng::with_seed(seed);
     let mut shape: Vec<usize> = Vec::new();
     for _ in 0..rng.usize(..5) {
-        let room = MAX_ELEMENTS / shape.iter().product::<usize>();
+        let room = max_elements / shape.iter().product::<usize>();
         let fitting = SIZES.partition_point(|&size| size <= room);
         shape.extend(rng.choice(&SIZES[..fitting]));
     }

@@ -7,7 +7,7 @@ use excubecl_fused_kernels::Block;
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 
 use super::summer::{Piece, Summer};
-use super::{Blocks, Method, ProductPlan, SMALL_BYTES};
+use super::{Blocks, Factors, Method, ProductPlan, SMALL_BYTES};
 use crate::finish::Finisher;
 use crate::operand::Reader;
 use crate::packed::Packed;
@@ -46,19 +46,19 @@ pub fn run<T: Real>(
 ) -> Result<(), OutOfMemory> {
     let (widths, threads) = (Widths::of::<T>(context.level), threads_for(context, plan.cost));
     let blocks = plan.blocks(widths, threads);
-    let packed = pack::<T>(plan, context, &inputs[usize::from(!plan.is_swapped)], &blocks)?;
+    let packed = pack::<T>(&plan.factors, context, plan.factors.inputs(inputs)[1], blocks.rows.count > 1)?;
     let mut run = Run::<T> { plan, context, inputs, outputs, widths, blocks, packed, direct: None };
-    let (rows, columns) = (plan.left.batch.len * plan.left.lines.len, plan.right.lines.len);
-    let segment_len = rows * plan.padded(widths, columns);
+    let (rows, columns) = (plan.factors.left.batch.len * plan.factors.left.lines.len, plan.factors.right.lines.len);
+    let segment_len = rows * plan.factors.padded(widths, columns);
     // A core's prefetcher takes the neighbouring columns from the core that is adding to them. Summing in place then
     // measured 12% slower than summing in a private block and copying it (128 x 1536 x 384, two threads).
-    let revisits_sums = plan.method == Method::Stream || plan.left.depth.len > MAX_TERMS;
+    let revisits_sums = plan.factors.method == Method::Stream || plan.factors.left.depth.len > MAX_TERMS;
     let is_contended = threads > 1 && run.blocks.columns.count > 1 && revisits_sums;
     let mut partial_sums = None;
     if plan.segments.count > 1 {
         let room = partial_sums.insert(Scratch::new(plan.segments.count * segment_len * size_of::<T>())?);
         run.direct = Some(Shared(room.start().cast()));
-    } else if plan.padded(widths, columns) == columns && !is_contended {
+    } else if plan.factors.padded(widths, columns) == columns && !is_contended {
         run.direct = plan.finish.plain_target(outputs).map(|target| Shared(target.cast()));
     }
     share(context, threads, run.blocks.count() * plan.segments.count, &|space, tasks| run.work(space, tasks))?;
@@ -77,15 +77,15 @@ pub fn run<T: Real>(
 /// The whole right operand as panels, if it is cached or several blocks would otherwise each copy it.
 #[inline]
 fn pack<T: Real>(
-    plan: &ProductPlan,
+    factors: &Factors,
     context: &Context,
     input: &Input,
-    blocks: &Blocks,
+    is_shared: bool,
 ) -> Result<Option<Arc<Packed>>, OutOfMemory> {
-    let right = &plan.right;
+    let right = &factors.right;
     let is_ready = right.dtype == T::DTYPE && right.lines.stride == 1 && right.lines.run == right.lines.len;
     let is_small = right.depth.len * right.depth.stride.unsigned_abs() <= SMALL_BYTES / size_of::<T>();
-    if plan.method != Method::Tiles || (is_ready && is_small) || right.len() <= TINY_LEN {
+    if factors.method != Method::Tiles || (is_ready && is_small) || right.len() <= TINY_LEN {
         return Ok(None);
     }
     // Windows and padding can make a pack much larger than its source, and then it is not worth keeping.
@@ -95,8 +95,9 @@ fn pack<T: Real>(
     if is_compact && let Some(packed) = Packed::cached::<T>(context, right, input) {
         return Ok(Some(packed));
     }
-    let is_shared = blocks.rows.count > 1 && padded_len <= MAX_TEMPORARY_PACK;
-    is_shared.then(|| Packed::new::<T>(context, right, input).map(Arc::new)).transpose()
+    (is_shared && padded_len <= MAX_TEMPORARY_PACK)
+        .then(|| Packed::new::<T>(context, right, input).map(Arc::new))
+        .transpose()
 }
 
 /// Adds a power of two of segments, pairwise, into the first.
@@ -112,27 +113,35 @@ impl<T: Real> Run<'_, T> {
     fn work(&self, space: &mut Workspace, tasks: &mut dyn Iterator<Item = usize>) -> Result<(), OutOfMemory> {
         let (plan, level) = (self.plan, self.context.level);
         let Workspace { readers: [left, right, ..], buffers: [block, totals, ..], .. } = space;
+        let [left_input, right_input] = plan.factors.inputs(self.inputs);
         // SAFETY: the kernel was verified, and the pieces below divide up the product.
         let (left, right) = unsafe {
-            let left = Reader::new(level, &plan.left, &self.inputs[usize::from(plan.is_swapped)], left);
-            (left, Reader::new(level, &plan.right, &self.inputs[usize::from(!plan.is_swapped)], right))
+            let left = Reader::new(level, &plan.factors.left, left_input, left);
+            (left, Reader::new(level, &plan.factors.right, right_input, right))
         };
-        let mut summer =
-            Summer { plan, level, widths: self.widths, left, right, packed: self.packed.as_deref(), totals };
+        let mut summer = Summer {
+            factors: &plan.factors,
+            level,
+            widths: self.widths,
+            left,
+            right,
+            packed: self.packed.as_deref(),
+            totals,
+        };
         let mut finisher =
             self.direct.is_none().then(|| plan.finish.finisher(self.context, self.inputs, self.outputs)).transpose()?;
         for task in tasks {
             let (segment, batches, mut piece) = self.locate(task);
-            let first_row = batches.start * plan.left.lines.len + piece.rows.start;
+            let first_row = batches.start * plan.factors.left.lines.len + piece.rows.start;
             let rows = first_row..first_row + batches.len() * piece.rows.len();
             let (start, stride) = match &self.direct {
                 Some(result) => {
-                    let stride = self.plan.padded(self.widths, plan.right.lines.len);
-                    let row = segment * plan.left.batch.len * plan.left.lines.len + first_row;
+                    let stride = self.plan.factors.padded(self.widths, plan.factors.right.lines.len);
+                    let row = segment * plan.factors.left.batch.len * plan.factors.left.lines.len + first_row;
                     (result.at(row * stride + piece.columns.start), stride)
                 }
                 None => {
-                    let stride = self.plan.padded(self.widths, piece.columns.len());
+                    let stride = self.plan.factors.padded(self.widths, piece.columns.len());
                     (block.reserve::<T>(rows.len() * stride)?, stride)
                 }
             };
@@ -166,9 +175,9 @@ impl<T: Real> Run<'_, T> {
     /// # Safety
     /// `start` holds these rows, padded, and no other thread finishes the same elements.
     unsafe fn finish(&self, finisher: &mut Finisher, start: *mut T, rows: Range<usize>, columns: Range<usize>) {
-        let pitch = self.plan.right.lines.len;
+        let pitch = self.plan.factors.right.lines.len;
         let (first, mut row_stride) =
-            (rows.start * pitch + columns.start, self.plan.padded(self.widths, columns.len()));
+            (rows.start * pitch + columns.start, self.plan.factors.padded(self.widths, columns.len()));
         let (rows, columns) = (rows.len(), columns.len());
         // SAFETY: the caller's promise; the outputs were verified to hold every result.
         unsafe {
@@ -182,7 +191,7 @@ impl<T: Real> Run<'_, T> {
 }
 
 /// Moves rows that are `stride` apart next to each other.
-unsafe fn close_gaps<T: Real>(start: *mut T, rows: usize, columns: usize, stride: usize) {
+pub unsafe fn close_gaps<T: Real>(start: *mut T, rows: usize, columns: usize, stride: usize) {
     for row in 1..rows {
         // SAFETY: both runs lie in the padded rows. A copy of a fixed size is one instruction, and what it takes
         // along from past the row's end lands before the next row's start.

@@ -6,7 +6,7 @@ use fearless_simd::Level;
 
 use excubecl_host::OutOfMemory;
 
-use super::{Method, ProductPlan, SMALL_BYTES};
+use super::{Factors, Method, SMALL_BYTES};
 use crate::axes::Parts;
 use crate::dots::Dots;
 use crate::operand::{Reader, Region};
@@ -32,7 +32,7 @@ pub struct Piece {
 
 /// One thread's means of computing pieces.
 pub struct Summer<'a, T> {
-    pub plan: &'a ProductPlan,
+    pub factors: &'a Factors,
     pub level: Level,
     pub widths: Widths,
     pub left: Reader<'a, T>,
@@ -45,7 +45,7 @@ impl<T: Real> Summer<'_, T> {
     /// Writes the piece's rows `stride` apart.
     ///
     /// # Safety
-    /// The piece is inside the product, and `to` has room for its rows as [`ProductPlan::padded`] has them.
+    /// The piece is inside the product, and `to` has room for its rows as [`Factors::padded`] has them.
     #[inline]
     pub unsafe fn sum(&mut self, piece: &Piece, to: *mut T, stride: usize) -> Result<(), OutOfMemory> {
         let (per_call, max_depth) = self.limits();
@@ -62,7 +62,8 @@ impl<T: Real> Summer<'_, T> {
     /// The most depth that one call of the inner loop takes, and the most that is summed in `T`.
     #[inline]
     fn limits(&self) -> (usize, usize) {
-        match self.plan.method {
+        match self.factors.method {
+            Method::Tiles if self.factors.wraps => (MAX_TERMS, usize::MAX),
             Method::Tiles => (MAX_TERMS, MAX_TERMS * MAX_CALLS),
             Method::Stream => (stream::MAX_DEPTH, stream::MAX_DEPTH),
             Method::Dots => (MAX_TERMS * self.widths.vector, MAX_TERMS * self.widths.vector * MAX_CALLS),
@@ -102,7 +103,7 @@ impl<T: Real> Summer<'_, T> {
             let right = Region { batch: piece.batch, lines: piece.columns.clone(), depth };
             // SAFETY: the regions are part of the piece.
             unsafe {
-                match self.plan.method {
+                match self.factors.method {
                     Method::Dots => self.add_dots(&left, &right, sums)?,
                     Method::Tiles => self.add_tiles(&left, &right, sums)?,
                     Method::Stream => self.stream(&left, &right, sums)?,
@@ -115,29 +116,30 @@ impl<T: Real> Summer<'_, T> {
 
     #[inline]
     unsafe fn add_tiles(&mut self, left: &Region, right: &Region, sums: Sums<T>) -> Result<(), OutOfMemory> {
-        let (plan, widths) = (self.plan, self.widths);
+        let (factors, widths) = (self.factors, self.widths);
         let panel_count = widths.panels(sums.columns);
         let (panels, ahead) = match self.packed {
             Some(packed) => {
                 // Next comes the rest of these panels, and after that the start of the next block's.
                 let panels = packed.panels::<T>(right);
-                let skipped = if right.depth.end == plan.right.depth.len { panel_count - 1 } else { 0 };
+                let skipped = if right.depth.end == factors.right.depth.len { panel_count - 1 } else { 0 };
                 (panels, right.depth.len() as isize * panels.step + skipped as isize * panels.panel_step)
             }
             None => {
-                let span = right.depth.len() * plan.right.depth.stride.unsigned_abs() * size_of::<T>();
+                let span = right.depth.len() * factors.right.depth.stride.unsigned_abs() * size_of::<T>();
                 (self.right.panels(right, left.lines.len() <= TILE_ROWS || span <= SMALL_BYTES)?, 0)
             }
         };
-        let is_strided = plan.left.depth.stride.unsigned_abs() >= MAX_LANES && left.depth.len() >= MAX_LANES;
+        let is_strided = factors.left.depth.stride.unsigned_abs() >= MAX_LANES && left.depth.len() >= MAX_LANES;
         let lines = self.left.lines(left, is_strided && panel_count >= MIN_PANELS_TO_COPY)?;
+        let multiply = if factors.wraps { tile::multiply_integers } else { tile::multiply };
         // SAFETY: the readers give the regions' elements, and the caller has room for the sums.
-        unsafe { tile::multiply(self.level, lines, panels, ahead, sums) };
+        unsafe { multiply(self.level, lines, panels, ahead, sums) };
         Ok(())
     }
 
     unsafe fn add_dots(&mut self, left: &Region, right: &Region, sums: Sums<T>) -> Result<(), OutOfMemory> {
-        let (few, many, steps) = match self.plan.left.lines.len <= self.plan.right.lines.len {
+        let (few, many, steps) = match self.factors.left.lines.len <= self.factors.right.lines.len {
             true => (self.left.lines(left, true)?, self.right.stored_lines(right)?, [sums.stride, 1]),
             false => (self.right.lines(right, true)?, self.left.stored_lines(left)?, [1, sums.stride]),
         };
@@ -148,7 +150,7 @@ impl<T: Real> Summer<'_, T> {
 
     unsafe fn stream(&mut self, left: &Region, right: &Region, mut sums: Sums<T>) -> Result<(), OutOfMemory> {
         let left = self.left.lines(left, false)?;
-        for run in self.plan.right.lines.runs(right.lines.clone()) {
+        for run in self.factors.right.lines.runs(right.lines.clone()) {
             sums.columns = run.len();
             let right = self.right.stored_rows(&Region {
                 lines: run.start..run.start + 1,

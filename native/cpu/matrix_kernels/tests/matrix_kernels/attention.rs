@@ -1,3 +1,5 @@
+//! Attention against an f64 reference.
+
 use fastrand::Rng;
 
 use excubecl_host::{Context, Input, Memory, Output};

@@ -79,15 +79,40 @@ pub fn run_everywhere(
     let caches: Vec<Derived> = tensors.iter().map(|_| Derived::default()).collect();
     for &level in levels() {
         let results = [(1, false), (2, true), (1, true), (5, true)].map(|(threads, is_cached)| {
-            let inputs: Vec<Input> = (tensors.iter().zip(&caches))
-                .map(|(tensor, cache)| Input { bytes: &tensor.memory, derived: is_cached.then_some(cache) })
-                .collect();
-            let mut memory = Memory::copy_of(&vec![0xff; result.size() + 256]).unwrap();
-            run(&Context { level, threads }, &inputs, &[Output::new(&mut memory[..result.size()])]);
-            assert!(memory[result.size()..].iter().all(|&byte| byte == 0xff), "it wrote past its output");
-            memory[..result.size()].to_vec()
+            run_once(tensors, is_cached.then_some(&caches), result, |inputs, outputs| {
+                run(&Context { level, threads }, inputs, outputs)
+            })
         });
         check(level_name(level), &decode(&results[0], result.dtype));
         assert!(results.iter().all(|other| *other == results[0]), "threads or caching changed the result");
     }
+}
+
+/// The results on each instruction set, with inputs that may change and with ones that do not.
+pub fn run_on_tapes(
+    tensors: &[&Tensor],
+    result: Type,
+    run: impl Fn(&Context, &[Input], &[Output]),
+) -> Vec<(&'static str, Vec<f64>)> {
+    let caches: Vec<Derived> = tensors.iter().map(|_| Derived::default()).collect();
+    let cases = levels().iter().flat_map(|&level| [(level, None), (level, Some(&caches[..]))]);
+    let outcome = |(level, caches)| {
+        let bytes =
+            run_once(tensors, caches, result, |inputs, outputs| run(&Context { level, threads: 1 }, inputs, outputs));
+        (level_name(level), decode(&bytes, result.dtype))
+    };
+    cases.map(outcome).collect()
+}
+
+fn run_once(
+    tensors: &[&Tensor],
+    caches: Option<&[Derived]>,
+    result: Type,
+    run: impl Fn(&[Input], &[Output]),
+) -> Vec<u8> {
+    let input = |at: usize| Input { bytes: &tensors[at].memory, derived: caches.map(|caches| &caches[at]) };
+    let mut memory = Memory::copy_of(&vec![0xff; result.size() + 256]).unwrap();
+    run(&(0..tensors.len()).map(input).collect::<Vec<_>>(), &[Output::new(&mut memory[..result.size()])]);
+    assert!(memory[result.size()..].iter().all(|&byte| byte == 0xff), "it wrote past its output");
+    memory[..result.size()].to_vec()
 }

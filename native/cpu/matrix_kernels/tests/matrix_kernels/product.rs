@@ -1,9 +1,12 @@
+//! Products and convolutions against an f64 reference.
+
 use fastrand::Rng;
 
+use excubecl_fused_kernels::Tape;
 use excubecl_ir::{Access, Body, DType, Fused, Instruction, Kernel, Lane, Layout, Product, Role, Store, Type, Unary};
 use excubecl_matrix_kernels::ProductPlan;
 
-use crate::operands::{Tensor, positions, random_layout, run_everywhere};
+use crate::operands::{Tensor, positions, random_layout, run_everywhere, run_on_tapes};
 
 /// Stores the product as it is, or else negated.
 fn product_of(lhs: Layout, rhs: Layout, ranks: [usize; 3], lane: Lane, negates: bool) -> Product {
@@ -49,6 +52,18 @@ fn check(product: Product, lhs: &Tensor, rhs: &Tensor) {
         |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(),
         compare,
     );
+    if plan.fits_tape() {
+        for (level, results) in run_on_tapes(&[lhs, rhs], result, |context, inputs, outputs| {
+            let mut tape = Tape::new(context.level);
+            // SAFETY: the operands fit, and outlive the tape.
+            unsafe {
+                plan.record(&mut tape, context, inputs, outputs).unwrap();
+                tape.run();
+            }
+        }) {
+            compare(level, &results);
+        }
+    }
 }
 
 fn check_random(rng: &mut Rng, lhs: Layout, rhs: Layout, ranks: [usize; 3]) {
@@ -194,6 +209,33 @@ fn long_sums_of_equal_terms_keep_their_accuracy() {
         let lhs = Tensor::new(DType::F32, vec![0.1; rows * depth]);
         let rhs = Tensor::new(DType::F32, vec![1.0; columns * depth]);
         check(dense(shape, false), &lhs, &rhs);
+    }
+}
+
+#[test]
+fn integers_are_exact_and_wrap() {
+    let mut rng = Rng::with_seed(9);
+    for shape @ [rows, columns, depth] in [[1, 9, 5], [5, 33, 17], [11, 7, 300], [40, 150, 70], [4, 4, 20_000]] {
+        for dtype in [DType::S32, DType::U32] {
+            let integer = |bits: u32| if dtype == DType::S32 { f64::from(bits as i32) } else { f64::from(bits) };
+            let [a, b] = [rows, columns].map(|lines| (0..lines * depth).map(|_| rng.u32(..)).collect::<Vec<_>>());
+            let sum = |at: usize| {
+                let terms = (0..depth).map(|k| a[at / columns * depth + k].wrapping_mul(b[at % columns * depth + k]));
+                integer(terms.fold(0, u32::wrapping_add))
+            };
+            let expected: Vec<_> = (0..rows * columns).map(sum).collect();
+            let [lhs, rhs] = [&a, &b].map(|bits| Tensor::new(dtype, bits.iter().copied().map(integer)));
+            let Product { lhs: left, rhs: right, ranks, .. } = dense(shape, true);
+            let (product, result) =
+                (product_of(left, right, ranks, dtype.lane(), false), Type::new(dtype, rows * columns));
+            let plan = ProductPlan::new(&product, &[lhs.ty, rhs.ty], &[result]);
+            run_everywhere(
+                &[&lhs, &rhs],
+                result,
+                |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(),
+                |level, results| assert_eq!(results, expected, "{level} {shape:?}"),
+            );
+        }
     }
 }
 

@@ -1,0 +1,501 @@
+//! What each op of a chain does to a tile.
+//!
+//! A closure would lose the instruction set, which is why the ops are macro arguments.
+
+use std::marker::PhantomData;
+
+use fearless_simd::prelude::*;
+
+use super::convention::{Convention, Cursor, Edge};
+use super::{Code, Op, TILE_BYTES};
+use crate::function::PACK;
+use crate::math::{self, Float, Pack};
+use crate::registers::is_sse2;
+use crate::scalar::Number;
+
+/// The vector types of one width.
+pub trait Width<S: Simd> {
+    type Mask: SimdMask<S> + Select<Self::Float> + Select<Self::Unsigned>;
+    type Float: SimdFloat<S, Element: Float, Mask = Self::Mask, ByteVector = S::u8s>
+        + SimdCvtFloat<Self::Signed>
+        + SimdCvtFloat<Self::Unsigned>;
+    type Signed: SimdInt<S, Mask = Self::Mask, ByteVector = S::u8s> + SimdCvtTruncate<Self::Float>;
+    type Unsigned: SimdInt<S, Element: Number, Mask = Self::Mask, ByteVector = S::u8s> + SimdCvtTruncate<Self::Float>;
+}
+
+impl<S: Simd> Width<S> for u32 {
+    type Mask = S::mask32s;
+    type Float = S::f32s;
+    type Signed = S::i32s;
+    type Unsigned = S::u32s;
+}
+
+impl<S: Simd> Width<S> for u64 {
+    type Mask = S::mask64s;
+    type Float = S::f64s;
+    type Signed = S::i64s;
+    type Unsigned = S::u64s;
+}
+
+/// A tile of clear bits, one of set bits and one of clear bits. A window on it masks either end of a tile.
+static EDGES: [u8; 3 * TILE_BYTES] = {
+    let (mut edges, mut at) = ([0; 3 * TILE_BYTES], TILE_BYTES);
+    while at < 2 * TILE_BYTES {
+        edges[at] = !0;
+        at += 1;
+    }
+    edges
+};
+
+type Word<S, W> = <<W as Width<S>>::Unsigned as SimdBase<S>>::Element;
+
+pub trait Operation {
+    const THEN: Then = Then::Next;
+
+    /// # Safety
+    /// The places that the cursor's op names hold the tile.
+    unsafe fn apply<S: Simd, W: Width<S>, const N: usize>(simd: S, at: Cursor, tile: &mut [W::Unsigned; N]);
+}
+
+pub enum Then {
+    Next,
+    Pause,
+    End,
+}
+
+/// The neighbour that an op does as well. A jump costs as much as a simple op.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Joined {
+    None,
+    /// The load before it.
+    Load,
+    /// The end after it.
+    End,
+}
+
+struct Loading<O>(PhantomData<O>);
+struct Ending<O>(PhantomData<O>);
+
+impl<O: Operation> Operation for Loading<O> {
+    #[inline(always)]
+    unsafe fn apply<S: Simd, W: Width<S>, const N: usize>(simd: S, at: Cursor, tile: &mut [W::Unsigned; N]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            load(at.tile_at((*at.op).loaded), tile);
+            O::apply::<S, W, N>(simd, at, tile)
+        }
+    }
+}
+
+impl<O: Operation> Operation for Ending<O> {
+    const THEN: Then = Then::End;
+
+    #[inline(always)]
+    unsafe fn apply<S: Simd, W: Width<S>, const N: usize>(simd: S, at: Cursor, tile: &mut [W::Unsigned; N]) {
+        // SAFETY: the caller's promise.
+        unsafe { O::apply::<S, W, N>(simd, at, tile) }
+    }
+}
+
+/// A loop that the compiler chose not to unroll would put the accumulator in memory.
+macro_rules! unrolled {
+    ($k:ident => $body:expr) => {
+        unrolled!($k => $body, 0 1 2 3 4 5 6 7)
+    };
+    ($k:ident => $body:expr, $($at:literal)*) => {{
+        $(if const { $at < N } {
+            let $k = $at;
+            $body;
+        })*
+    }};
+}
+
+/// The function for this op, if there is one that also does its neighbour.
+pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joined) -> Option<*const ()> {
+    /// `$joins` is the one neighbour that it can take in.
+    macro_rules! operation {
+        ($then:ident, $joins:ident, [$($scalars:literal)*], |$simd:ident, $at:ident, $tile:ident| $body:expr) => {{
+            struct This<const SCALARS: u8>;
+
+            impl<const SCALARS: u8> Operation for This<SCALARS> {
+                const THEN: Then = Then::$then;
+
+                #[inline(always)]
+                #[allow(unused_variables, unused_unsafe, reason = "each op uses its own part")]
+                unsafe fn apply<S: Simd, W: Width<S>, const N: usize>($simd: S, $at: Cursor, $tile: &mut [W::Unsigned; N]) {
+                    // SAFETY: the caller's promise.
+                    unsafe { $body }
+                }
+            }
+            match (op.scalars, joined) {
+                $(
+                    ($scalars, Joined::None) => Some(S::handler::<W, This<$scalars>, N>()),
+                    ($scalars, _) if joined == Joined::$joins => operation!(@$joins This<$scalars>),
+                )*
+                _ => None,
+            }
+        }};
+        (@None $This:ty) => { None };
+        (@Load $This:ty) => { if const { N > 2 } { Some(S::handler::<W, Loading<$This>, N>()) } else { None } };
+        (@End $This:ty) => { Some(S::handler::<W, Ending<$This>, N>()) };
+    }
+    macro_rules! lanes {
+        ($type:ident, $joins:ident, |$x:ident| $value:expr) => { lanes!($type, $joins, [0], $x => $value) };
+        ($type:ident, $joins:ident, |$x:ident, $a:ident| $value:expr) => { lanes!($type, $joins, [0 1], $x $a 0 => $value) };
+        ($type:ident, $joins:ident, |$x:ident, $a:ident, $b:ident| $value:expr) => {
+            lanes!($type, $joins, [0 1 2 3], $x $a 0 $b 1 => $value)
+        };
+        ($type:ident, $joins:ident, $variants:tt, $x:ident $($name:ident $index:literal)* => $value:expr) => {
+            operation!(Next, $joins, $variants, |simd, at, tile| {
+                $(let $name = at.operand::<S, W>(simd, $index, SCALARS);)*
+                unrolled!(k => {
+                    let $x: W::$type = tile[k].bitcast();
+                    $(let $name: W::$type = $name.get(k).bitcast();)*
+                    tile[k] = $value.bitcast()
+                })
+            })
+        };
+    }
+    macro_rules! function {
+        ($name:ident) => {
+            operation!(Next, None, [0], |simd, at, tile| {
+                if const { is_sse2::<S>() } {
+                    call::<S, W, N>(simd, at, tile, None)
+                } else if const { N < PACK } {
+                    function!($name, tile, N, 0)
+                } else {
+                    function!($name, tile, PACK, 0);
+                    function!($name, tile, PACK, N - PACK)
+                }
+            })
+        };
+        ($name:ident, $tile:ident, $count:ident, $first:expr) => {{
+            let mut pack = Pack::<S, W::Float, $count>::new([$tile[0].bitcast(); $count]);
+            for k in 0..$count {
+                pack.0[k] = $tile[$first + k].bitcast();
+            }
+            pack = math::$name(pack);
+            for k in 0..$count {
+                $tile[$first + k] = pack.0[k].bitcast();
+            }
+        }};
+    }
+    macro_rules! fold {
+        ($type:ident, |$x:ident $(, $factor:ident)?| $term:expr, |$a:ident, $b:ident| $combined:expr) => {
+            operation!(Next, End, [0], |simd, at, tile| {
+                $(let $factor = at.operand::<S, W>(simd, 0, 0);)?
+                let (target, identity) = (at.row_start(2).cast::<W::$type>(), W::Unsigned::splat(simd, at.word::<S, W>(3)));
+                let mut terms = [identity; N];
+                unrolled!(k => {
+                    let $x: W::$type = tile[k].bitcast();
+                    $(let $factor: W::$type = $factor.get(k).bitcast();)?
+                    terms[k] = $term.bitcast()
+                });
+                if at.edge != Edge::default() {
+                    let counts = at.edge.mask::<W::Unsigned, N>();
+                    unrolled!(k => terms[k] = identity ^ ((terms[k] ^ identity) & counts.add(k).read_unaligned()));
+                }
+                // A tree: each vector from the second on joins the one that has its index without the lowest bit.
+                unrolled!(k => if k + 1 < N {
+                    let (from, to) = (N - 1 - k, (N - 1 - k) & (N - 2 - k));
+                    let ($a, $b): (W::$type, W::$type) = (terms[to].bitcast(), terms[from].bitcast());
+                    terms[to] = $combined.bitcast();
+                });
+                let $a: W::$type = terms[0].bitcast();
+                let $b = if at.column == 0 { identity.bitcast() } else { target.read() };
+                target.write($combined)
+            })
+        };
+    }
+    use Code::*;
+    match op.code {
+        End => operation!(End, None, [0], |simd, at, tile| ()),
+        Pause => operation!(Pause, None, [0], |simd, at, tile| store(tile, at.buffer.cast())),
+        Resume => operation!(Next, None, [0], |simd, at, tile| load(at.buffer.cast(), tile)),
+        Load => lanes!(Unsigned, None, |_x, a| a),
+        Spill => operation!(Next, End, [0], |simd, at, tile| store(tile, at.tile(0))),
+        Store => operation!(Next, End, [0], |simd, at, tile| store_inside::<S, W, N>(at, tile)),
+        CallUnary => operation!(Next, None, [0], |simd, at, tile| call::<S, W, N>(simd, at, tile, None)),
+        CallBinary => operation!(Next, None, [0 1], |simd, at, tile| {
+            call::<S, W, N>(simd, at, tile, Some(at.operand::<S, W>(simd, 0, SCALARS)))
+        }),
+        ShiftLeft => operation!(Next, Load, [1], |simd, at, tile| {
+            let (count, keep) = at.shift::<S, W>(simd, 0);
+            unrolled!(k => tile[k] = (tile[k] << count) & keep)
+        }),
+        ShiftRightUnsigned => operation!(Next, Load, [1], |simd, at, tile| {
+            let (count, keep) = at.shift::<S, W>(simd, 0);
+            unrolled!(k => tile[k] = (tile[k] >> count) & keep)
+        }),
+        ShiftRightSigned => operation!(Next, Load, [1], |simd, at, tile| {
+            let (count, _) = at.shift::<S, W>(simd, 0);
+            unrolled!(k => tile[k] = (tile[k].bitcast::<W::Signed>() >> count).bitcast())
+        }),
+        Rotate => operation!(Next, None, [3], |simd, at, tile| rotate::<S, W, N, false>(simd, at, tile)),
+        Mix => operation!(Next, None, [3], |simd, at, tile| rotate::<S, W, N, true>(simd, at, tile)),
+
+        Exp => function!(exp),
+        Log => function!(log),
+        Tanh => function!(tanh),
+        Erf => function!(erf),
+        Sigmoid => function!(sigmoid),
+
+        FoldSum => fold!(Float, |x| x, |a, b| a + b),
+        FoldSquares => fold!(Float, |x| x * x, |a, b| a + b),
+        FoldProducts => fold!(Float, |x, a| x * a, |a, b| a + b),
+        FoldMin => fold!(Float, |x| x, |a, b| math::min(a, b)),
+        FoldMax => fold!(Float, |x| x, |a, b| math::max(a, b)),
+        FoldSumInteger => fold!(Unsigned, |x| x, |a, b| a + b),
+        FoldMinSigned => fold!(Signed, |x| x, |a, b| a.min(b)),
+        FoldMaxSigned => fold!(Signed, |x| x, |a, b| a.max(b)),
+        FoldMinUnsigned => fold!(Unsigned, |x| x, |a, b| a.min(b)),
+        FoldMaxUnsigned => fold!(Unsigned, |x| x, |a, b| a.max(b)),
+
+        Abs => lanes!(Float, None, |x| x.abs()),
+        Negate => lanes!(Float, None, |x| -x),
+        Sign => {
+            lanes!(Float, None, |x| x.abs().simd_gt(of::<S, _>(x, false)).select(of::<S, _>(x, true).copysign(x), x))
+        }
+        Square => lanes!(Float, Load, |x| x * x),
+        Sqrt => lanes!(Float, None, |x| x.sqrt()),
+        Rsqrt => lanes!(Float, None, |x| of::<S, _>(x, true) / x.sqrt()),
+        Floor => lanes!(Float, None, |x| x.floor()),
+        Ceil => lanes!(Float, None, |x| x.ceil()),
+        Round => lanes!(Float, None, |x| x.round()),
+        FromSigned => lanes!(Signed, Load, |x| W::Float::float_from(x)),
+        FromUnsigned => lanes!(Unsigned, None, |x| W::Float::float_from(x)),
+        ToSigned => lanes!(Float, None, |x| W::Signed::truncate_from_precise(x)),
+        ToUnsigned => lanes!(Float, None, |x| W::Unsigned::truncate_from_precise(x)),
+        AbsInteger => lanes!(Signed, None, |x| x.abs()),
+        NegateInteger => lanes!(Unsigned, None, |x| of::<S, _>(x, false) - x),
+        Not => lanes!(Unsigned, None, |x| !x),
+
+        Add => lanes!(Float, Load, |x, a| x + a),
+        Subtract => lanes!(Float, Load, |x, a| x - a),
+        SubtractFrom => lanes!(Float, Load, |x, a| a - x),
+        Multiply => lanes!(Float, Load, |x, a| x * a),
+        Divide => lanes!(Float, Load, |x, a| x / a),
+        DivideInto => lanes!(Float, None, |x, a| a / x),
+        Min => lanes!(Float, None, |x, a| math::min(x, a)),
+        MinSwapped => lanes!(Float, None, |x, a| math::min(a, x)),
+        Max => lanes!(Float, Load, |x, a| math::max(x, a)),
+        MaxSwapped => lanes!(Float, None, |x, a| math::max(a, x)),
+        Equal => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_eq(a), true)),
+        NotEqual => lanes!(Float, None, |x, a| truth::<S, W>(x, x.simd_eq(a), false)),
+        Less => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_lt(a), true)),
+        LessEqual => lanes!(Float, None, |x, a| truth::<S, W>(x, x.simd_le(a), true)),
+        Greater => lanes!(Float, Load, |x, a| truth::<S, W>(x, a.simd_lt(x), true)),
+        GreaterEqual => lanes!(Float, None, |x, a| truth::<S, W>(x, a.simd_le(x), true)),
+        AddInteger => lanes!(Unsigned, Load, |x, a| x + a),
+        SubtractInteger => lanes!(Unsigned, None, |x, a| x - a),
+        SubtractIntegerFrom => lanes!(Unsigned, None, |x, a| a - x),
+        MultiplyInteger => lanes!(Unsigned, None, |x, a| x * a),
+        And => lanes!(Unsigned, Load, |x, a| x & a),
+        Or => lanes!(Unsigned, None, |x, a| x | a),
+        Xor => lanes!(Unsigned, None, |x, a| x ^ a),
+        EqualInteger => lanes!(Unsigned, Load, |x, a| truth::<S, W>(x, x.simd_eq(a), true)),
+        NotEqualInteger => lanes!(Unsigned, Load, |x, a| truth::<S, W>(x, x.simd_eq(a), false)),
+        MinSigned => lanes!(Signed, None, |x, a| x.min(a)),
+        MaxSigned => lanes!(Signed, None, |x, a| x.max(a)),
+        LessSigned => lanes!(Signed, None, |x, a| truth::<S, W>(x, x.simd_lt(a), true)),
+        LessEqualSigned => lanes!(Signed, None, |x, a| truth::<S, W>(x, x.simd_le(a), true)),
+        GreaterSigned => lanes!(Signed, None, |x, a| truth::<S, W>(x, a.simd_lt(x), true)),
+        GreaterEqualSigned => lanes!(Signed, None, |x, a| truth::<S, W>(x, a.simd_le(x), true)),
+        MinUnsigned => lanes!(Unsigned, None, |x, a| x.min(a)),
+        MaxUnsigned => lanes!(Unsigned, None, |x, a| x.max(a)),
+        LessUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W>(x, x.simd_lt(a), true)),
+        LessEqualUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W>(x, x.simd_le(a), true)),
+        GreaterUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W>(x, a.simd_lt(x), true)),
+        GreaterEqualUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W>(x, a.simd_le(x), true)),
+
+        AddThenAdd => lanes!(Float, Load, |x, a, b| (x + a) + b),
+        AddThenMultiply => lanes!(Float, None, |x, a, b| (x + a) * b),
+        SubtractThenMultiply => lanes!(Float, Load, |x, a, b| (x - a) * b),
+        MultiplyThenMultiply => lanes!(Float, Load, |x, a, b| (x * a) * b),
+        MultiplyThenAddInteger => lanes!(Unsigned, None, |x, a, b| x * a + b),
+        MultiplyAdd => lanes!(Float, Load, |x, a, b| x.mul_add(a, b)),
+        MultiplySubtract => lanes!(Float, None, |x, a, b| x.mul_sub(a, b)),
+        MultiplySubtractFrom => lanes!(Float, None, |x, a, b| (-x).mul_add(a, b)),
+        AddProduct => lanes!(Float, None, |x, a, b| a.mul_add(b, x)),
+        SubtractProduct => lanes!(Float, None, |x, a, b| (-a).mul_add(b, x)),
+        SubtractFromProduct => lanes!(Float, None, |x, a, b| a.mul_sub(b, x)),
+        Select => lanes!(Unsigned, None, |x, a, b| x.simd_eq(of::<S, _>(x, false)).select(b, a)),
+        KeepIf => lanes!(Unsigned, None, |x, a, b| a.simd_eq(of::<S, _>(x, false)).select(b, x)),
+        ReplaceIf => lanes!(Unsigned, None, |x, a, b| a.simd_eq(of::<S, _>(x, false)).select(x, b)),
+    }
+}
+
+/// Zeros or ones, in the type of a vector at hand.
+#[inline(always)]
+fn of<S: Simd, V: SimdBase<S>>(like: V, value: bool) -> V {
+    V::splat(like.token(), value.into())
+}
+
+/// 1 where the mask is as `wanted`, and otherwise 0.
+#[inline(always)]
+fn truth<S: Simd, W: Width<S>>(like: impl SimdBase<S>, mask: W::Mask, wanted: bool) -> W::Unsigned {
+    mask.select(W::Unsigned::splat(like.token(), wanted.into()), W::Unsigned::splat(like.token(), (!wanted).into()))
+}
+
+/// A tile in memory, or one scalar for all of it.
+struct Operand<V> {
+    vectors: *const V,
+    scalar: Option<V>,
+}
+
+impl<V: Copy> Operand<V> {
+    #[inline(always)]
+    unsafe fn get(&self, index: usize) -> V {
+        match self.scalar {
+            Some(scalar) => scalar,
+            // SAFETY: the caller vouches for the tile.
+            None => unsafe { self.vectors.add(index).read_unaligned() },
+        }
+    }
+}
+
+// SAFETY, for all of these: the op's operands are offsets of places, and the caller vouches for those.
+impl Cursor {
+    #[inline(always)]
+    unsafe fn row_start(self, operand: usize) -> *mut u8 {
+        // SAFETY: see above.
+        let place = unsafe { &*self.places.byte_add((*self.op).operands[operand] as usize) };
+        place.start.wrapping_offset(self.row * place.row_stride)
+    }
+
+    #[inline(always)]
+    unsafe fn tile_at<V>(self, place: u32) -> *mut V {
+        // SAFETY: see above.
+        let place = unsafe { &*self.places.byte_add(place as usize) };
+        place.start.wrapping_offset(self.row * place.row_stride).wrapping_add(self.column & place.column_mask).cast()
+    }
+
+    #[inline(always)]
+    unsafe fn tile<V>(self, operand: usize) -> *mut V {
+        // SAFETY: see above.
+        unsafe { self.tile_at((*self.op).operands[operand]) }
+    }
+
+    #[inline(always)]
+    unsafe fn word<S: Simd, W: Width<S>>(self, operand: usize) -> Word<S, W> {
+        // SAFETY: see above.
+        unsafe { self.row_start(operand).cast::<Word<S, W>>().read() }
+    }
+
+    /// `scalars` has a bit for each operand that is one.
+    #[inline(always)]
+    unsafe fn operand<S: Simd, W: Width<S>>(self, simd: S, index: usize, scalars: u8) -> Operand<W::Unsigned> {
+        // SAFETY: see above.
+        unsafe {
+            let scalar =
+                if scalars >> index & 1 == 1 { Some(W::Unsigned::splat(simd, self.word::<S, W>(index))) } else { None };
+            Operand { vectors: self.tile(index), scalar }
+        }
+    }
+
+    /// The count and the mask that make a shift by the width or more give 0.
+    #[inline(always)]
+    unsafe fn shift<S: Simd, W: Width<S>>(self, simd: S, operand: usize) -> (u32, W::Unsigned) {
+        // SAFETY: see above.
+        let (count, width) = (unsafe { self.word::<S, W>(operand) }.to_word(), 8 * size_of::<W>() as u64);
+        (count.min(width - 1) as u32, W::Unsigned::splat(simd, Number::from_word(if count < width { !0 } else { 0 })))
+    }
+}
+
+impl Edge {
+    /// A tile with set bits in the elements that count.
+    #[inline(always)]
+    fn mask<V, const N: usize>(self) -> *const V {
+        let past = size_of::<[V; N]>() - self.missing as usize;
+        let start = if self.repeated > 0 { TILE_BYTES - self.repeated as usize } else { 2 * TILE_BYTES - past };
+        EDGES.as_ptr().wrapping_add(start).cast()
+    }
+}
+
+#[inline(always)]
+unsafe fn load<V, const N: usize>(source: *const V, tile: &mut [V; N]) {
+    // SAFETY: the caller vouches for the tile.
+    unrolled!(k => tile[k] = unsafe { source.add(k).read_unaligned() })
+}
+
+#[inline(always)]
+unsafe fn store<V: Copy, const N: usize>(tile: &[V; N], target: *mut V) {
+    // SAFETY: the caller vouches for the tile.
+    unrolled!(k => unsafe { target.add(k).write_unaligned(tile[k]) })
+}
+
+/// Writes only what is inside the row.
+#[inline(always)]
+unsafe fn store_inside<S: Simd, W: Width<S>, const N: usize>(at: Cursor, tile: &[W::Unsigned; N]) {
+    // SAFETY: the caller vouches for the row, and the buffer holds a tile.
+    unsafe {
+        let target = at.tile::<W::Unsigned>(0);
+        if at.edge.missing == 0 {
+            return store(tile, target);
+        }
+        std::hint::cold_path();
+        let len = (size_of_val(tile) - at.edge.missing as usize) / size_of::<W>();
+        let whole = len / W::Unsigned::LEN;
+        unrolled!(k => if k < whole { target } else { at.buffer.cast() }.add(k).write_unaligned(tile[k]));
+        for word in whole * W::Unsigned::LEN..len {
+            // Volatile, so that the loop does not become a call.
+            target.cast::<Word<S, W>>().add(word).write(at.buffer.cast::<Word<S, W>>().add(word).read_volatile());
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn call<S: Simd, W: Width<S>, const N: usize>(
+    simd: S,
+    at: Cursor,
+    tile: &mut [W::Unsigned; N],
+    other: Option<Operand<W::Unsigned>>,
+) {
+    // SAFETY: the buffer holds three tiles, and the op is a call.
+    unsafe {
+        let (function, is_exchanged) = (*at.op).call.unwrap_unchecked();
+        let (mut x, mut y, result) = (at.buffer, at.buffer, at.buffer.add(2 * TILE_BYTES));
+        store(tile, x.cast());
+        if let Some(other) = other {
+            let copy = at.buffer.add(TILE_BYTES);
+            unrolled!(k => copy.cast::<W::Unsigned>().add(k).write_unaligned(other.get(k)));
+            *(if is_exchanged { &mut x } else { &mut y }) = copy;
+        }
+        function.call(simd, x, y, result, (size_of_val(tile) - at.edge.missing as usize) / size_of::<W>());
+        load(result.cast(), tile);
+    }
+}
+
+/// [`Code::Rotate`], or with `MIXES` [`Code::Mix`].
+#[inline(always)]
+unsafe fn rotate<S: Simd, W: Width<S>, const N: usize, const MIXES: bool>(
+    simd: S,
+    at: Cursor,
+    tile: &mut [W::Unsigned; N],
+) {
+    // SAFETY: the caller vouches for the places.
+    unsafe {
+        let (terms, sums) = (at.tile::<W::Unsigned>(2), at.tile::<W::Unsigned>(3));
+        macro_rules! each {
+            ($x:ident => $rotated:expr) => {
+                unrolled!(k => {
+                    let $x = tile[k];
+                    tile[k] = $rotated;
+                    if MIXES {
+                        let sum = $x + terms.add(k).read_unaligned();
+                        sums.add(k).write_unaligned(sum);
+                        tile[k] ^= sum;
+                    }
+                })
+            };
+        }
+        let (left, right) = (at.word::<S, W>(0).to_word(), at.word::<S, W>(1).to_word());
+        if (left | right) < 8 * size_of::<W>() as u64 {
+            each!(x => (x << left as u32) | (x >> right as u32))
+        } else {
+            std::hint::cold_path();
+            let ((left, keep_left), (right, keep_right)) = (at.shift::<S, W>(simd, 0), at.shift::<S, W>(simd, 1));
+            each!(x => ((x << left) & keep_left) | ((x >> right) & keep_right))
+        }
+    }
+}
