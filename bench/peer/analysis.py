@@ -14,6 +14,14 @@ rolling_mean = jit(lambda x: lax.reduce_window(x, 0.0, lax.add, (20,), (1,), "VA
 running_totals = jit(lambda x: jnp.cumsum(x, 0))
 covariance = jit(lambda x: jnp.cov(x, rowvar=False))
 fir_filter = jit(lambda signal, taps: lax.conv(signal, taps, (1,), "VALID"))
+min_max_scale = jit(lambda x: (x - x.min(0)) / (x.max(0) - x.min(0)))
+accuracy = jit(lambda scores, labels: (scores.argmax(1) == labels).mean())
+brighten = jit(lambda image: jnp.clip(image * 1.25 + 8, 0, 255).astype(jnp.uint8))
+manhattan = jit(lambda a, b: abs(a[:, None] - b[None]).sum(2))
+mirror = jit(lambda image: image[:, ::-1])
+class_sums = jit(lambda x, labels: jax.ops.segment_sum(x, labels, 50))
+shuffle_rows = jit(lambda x, order: x[order])
+interleave = jit(lambda left, right: jnp.stack([left, right], 1))
 
 
 @jit
@@ -24,3 +32,18 @@ def k_means(points, centres):
         return members.T @ points / jnp.maximum(members.sum(0), 1)[:, None]
 
     return lax.fori_loop(0, 20, step, centres)
+
+
+@jit
+def haversine(start, end):
+    halves = jnp.sin((end - start) / 2) ** 2
+    spread = jnp.cos(start[:, 0]) * jnp.cos(end[:, 0]) * halves[:, 1]
+    return 12742 * jnp.arcsin(jnp.sqrt(halves[:, 0] + spread))
+
+
+@jit
+def logistic_descent(x, y):
+    def step(_, weights):
+        return weights - (jax.nn.sigmoid(x @ weights) - y) @ x / 512
+
+    return lax.fori_loop(0, 300, step, jnp.zeros_like(x[0]))

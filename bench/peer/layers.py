@@ -4,8 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import jit, lax
 
+from . import blocks
+from .dense import attention
 from .fused import cross_entropy
 
+grouped_attention = attention
+channel_softmax = jit(lambda x: jax.nn.softmax(x, 1))
+merge_heads = jit(lambda x: x.transpose(0, 2, 1, 3))
 rms_norm = jit(lambda x, gain: x * lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * gain)
 pick_per_row = jit(lambda x, indices: jnp.take_along_axis(x, indices, 1, mode="clip"))
 quantized_dense = jit(lambda x, kernel: jnp.dot(x, kernel, preferred_element_type=jnp.int32))
@@ -39,3 +44,49 @@ def class_loss_gradient(logits, labels):
 @jit
 def patches(images):
     return images.reshape(-1, 14, 16, 14, 16, 3).transpose(0, 1, 3, 2, 4, 5).reshape(-1, 196, 768)
+
+
+@jit
+def group_norm(x):
+    groups = x.reshape(len(x), -1, 32, 4)
+    mean, variance = groups.mean((1, 3), keepdims=True), groups.var((1, 3), keepdims=True)
+    return ((groups - mean) * lax.rsqrt(variance + 1e-5)).reshape(x.shape)
+
+
+@jit
+def batch_norm_gradient(x, gain, bias, g):
+    def loss(x, gain, bias):
+        return (((x - x.mean(0)) * lax.rsqrt(x.var(0) + 1e-5) * gain + bias) * g).sum()
+
+    return jax.grad(loss, (0, 1, 2))(x, gain, bias)
+
+
+@jit
+def binary_loss(logits, targets):
+    return (jax.nn.relu(logits) - logits * targets + jnp.log1p(jnp.exp(-abs(logits)))).mean()
+
+
+@jit
+def masked_mean(states, mask):
+    return (states * mask[..., None]).sum(1) / mask[..., None].sum(1)
+
+
+@jit
+def max_pool_gradient(x, g):
+    return jax.grad(lambda x: (blocks.max_pool(x, 2, 2) * g).sum())(x)
+
+
+@jit
+def gru(xs, input_kernel, hidden_kernel):
+    def step(hidden, x):
+        from_x, from_hidden = x @ input_kernel, hidden @ hidden_kernel
+        reset, keep = jnp.split(jax.nn.sigmoid(from_x[:, :128] + from_hidden[:, :128]), 2, 1)
+        fresh = jnp.tanh(from_x[:, 128:] + reset * from_hidden[:, 128:])
+        return keep * hidden + (1 - keep) * fresh, None
+
+    return lax.scan(step, jnp.zeros((xs.shape[1], 64)), xs)[0]
+
+
+@jit
+def dense_gradient(x, kernel, g):
+    return jax.grad(lambda x, kernel: (jnp.tanh(x @ kernel) * g).sum(), (0, 1))(x, kernel)

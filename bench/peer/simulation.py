@@ -1,8 +1,12 @@
 """Small simulations, as Bench.Programs.Simulation has them."""
 
 import jax.numpy as jnp
-from jax import jit, lax
+from jax import jit, lax, random
 
+from .loops import draws
+
+compose_poses = jit(jnp.matmul)
+monte_carlo = draws(lambda key: ((random.uniform(key, (500_000, 2)) ** 2).sum(1) < 1).sum() / 125e3)
 rotate_points = jit(lambda rotations, points: jnp.einsum("nij,nj->ni", rotations, points))
 
 
@@ -55,3 +59,29 @@ def power_iteration(matrix):
         return product * lax.rsqrt((product**2).sum())
 
     return lax.fori_loop(0, 500, step, matrix[0])
+
+
+@jit
+def viterbi(emissions, transitions):
+    def step(scores, emission):
+        return (scores[:, None] + transitions).max(0) + emission, None
+
+    return lax.scan(step, emissions[0], emissions)[0]
+
+
+@jit
+def wave(start):
+    def step(_, state):
+        height, before = state
+        return 1.5 * height - before + 0.25 * (jnp.roll(height, 1) + jnp.roll(height, -1)), height
+
+    return lax.fori_loop(0, 500, step, (start, start))[0]
+
+
+@jit
+def newton(y):
+    return lax.while_loop(
+        lambda x: abs(x * jnp.exp(x) / y - 1).max() > 1e-5,
+        lambda x: x - (x - y * jnp.exp(-x)) / (x + 1),
+        jnp.log1p(y),
+    )

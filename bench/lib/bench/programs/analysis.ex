@@ -10,16 +10,28 @@ defmodule Bench.Programs.Analysis do
   def programs do
     Bench.Program.by_class(__MODULE__,
       fused: [
+        haversine: [uniform({250_000, 2}, -1, 1), uniform({250_000, 2}, -1, 1)],
+        min_max_scale: [normal({100_000, 5})],
+        accuracy: [normal({30_000, 10}), integers({30_000}, 0..9)],
+        brighten: [integers({1080, 1920, 3}, 0..255, :u8)],
+        manhattan: [normal({600, 20}), normal({500, 20})],
         grayscale: [integers({720, 1280, 3}, 0..255, :u8)],
         standardize: [normal({50_000, 13}, :f64)],
         cosine_rows: [normal({9000, 300}), normal({9000, 300})]
       ],
       movement: [
+        mirror: [integers({720, 1280, 3}, 0..255, :u8)],
+        class_sums: [normal({60_000, 8}), integers({60_000}, 0..49)],
+        shuffle_rows: [normal({100_000, 6}, :f64), integers({100_000}, 0..99_999)],
+        interleave: [normal({300_000}), normal({300_000})],
         upsample: [normal({180, 320, 3})],
         rolling_mean: [normal({400_000})],
         running_totals: [normal({20_000, 30}, :f64)]
       ],
-      loops: [k_means: [normal({5000, 12}, :f64), normal({6, 12}, :f64)]],
+      loops: [
+        logistic_descent: [normal({500, 20}), uniform({500}, 0, 1)],
+        k_means: [normal({5000, 12}, :f64), normal({6, 12}, :f64)]
+      ],
       dense: [
         covariance: [normal({30_000, 40})],
         fir_filter: [normal({4, 1, 48_000}), normal({1, 1, 63})]
@@ -63,4 +75,36 @@ defmodule Bench.Programs.Analysis do
   end
 
   defn fir_filter(signal, taps), do: Nx.conv(signal, taps)
+
+  defn haversine(from, to) do
+    halves = Nx.sin((to - from) / 2) ** 2
+    spread = Nx.cos(from[[.., 0]]) * Nx.cos(to[[.., 0]]) * halves[[.., 1]]
+    12_742 * Nx.asin(Nx.sqrt(halves[[.., 0]] + spread))
+  end
+
+  defn min_max_scale(x) do
+    least = Nx.reduce_min(x, axes: [0])
+    (x - least) / (Nx.reduce_max(x, axes: [0]) - least)
+  end
+
+  defn accuracy(scores, labels), do: Nx.mean(Nx.argmax(scores, axis: 1) == labels)
+  defn brighten(image), do: Nx.as_type(Nx.clip(image * 1.25 + 8, 0, 255), :u8)
+  defn manhattan(a, b), do: Nx.sum(Nx.abs(Nx.new_axis(a, 1) - Nx.new_axis(b, 0)), axes: [2])
+  defn mirror(image), do: Nx.reverse(image, axes: [1])
+
+  defn class_sums(x, labels) do
+    Nx.indexed_add(Nx.broadcast(0.0, {50, 8}), Nx.new_axis(labels, 1), x, axes: [0])
+  end
+
+  defn shuffle_rows(x, order), do: Nx.take(x, order)
+  defn interleave(left, right), do: Nx.stack([left, right], axis: 1)
+
+  defn logistic_descent(x, y) do
+    {weights, _x, _y} =
+      while {weights = Nx.broadcast(0.0, x[0]), x, y}, _step <- 1..300 do
+        {weights - Nx.dot(Nx.sigmoid(Nx.dot(x, weights)) - y, x) / 512, x, y}
+      end
+
+    weights
+  end
 end

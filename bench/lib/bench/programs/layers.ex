@@ -9,7 +9,20 @@ defmodule Bench.Programs.Layers do
   @spec programs() :: [Bench.Program.t()]
   def programs do
     Bench.Program.by_class(__MODULE__,
+      loops: [
+        gru: [normal({50, 4, 24}), weights({24, 192}), weights({64, 192})]
+      ],
       fused: [
+        group_norm: [normal({4, 32, 32, 128})],
+        batch_norm_gradient: [
+          normal({256, 500}),
+          normal({500}),
+          normal({500}),
+          normal({256, 500})
+        ],
+        binary_loss: [normal({300_007}), uniform({300_007}, 0, 1)],
+        masked_mean: [normal({32, 100, 384}), integers({32, 100}, 0..1)],
+        channel_softmax: [normal({2, 21, 128, 128})],
         rms_norm: [normal({700, 2048}), normal({2048})],
         swiglu: [normal({333, 2816}, :bf16)],
         batch_norm: [normal({32, 28, 28, 48}), normal({48}), normal({48})],
@@ -17,11 +30,18 @@ defmodule Bench.Programs.Layers do
         class_loss_gradient: [normal({20_000, 10}), integers({20_000}, 0..9)]
       ],
       movement: [
+        max_pool_gradient: [normal({16, 32, 32, 32}), normal({16, 16, 16, 32})],
+        merge_heads: [normal({8, 12, 197, 64}, :f16)],
         patches: [normal({8, 224, 224, 3})],
         pick_per_row: [normal({5000, 200}), integers({5000, 20}, 0..199)]
       ],
       dense: [
-        quantized_dense: [integers({96, 768}, -127..127, :s8), integers({768, 768}, -127..127, :s8)],
+        grouped_attention: [normal({8, 4, 64}), normal({8, 900, 64}), normal({8, 900, 64})],
+        dense_gradient: [normal({64, 300}), weights({300, 100}), normal({64, 100})],
+        quantized_dense: [
+          integers({96, 768}, -127..127, :s8),
+          integers({768, 768}, -127..127, :s8)
+        ],
         channels_first_conv: [normal({4, 32, 40, 40}), normal({48, 32, 3, 3}, :f32, 0.06)]
       ]
     )
@@ -63,4 +83,59 @@ defmodule Bench.Programs.Layers do
   defn pick_per_row(x, indices), do: Nx.take_along_axis(x, indices, axis: 1)
   defn quantized_dense(x, kernel), do: Nx.dot(Nx.as_type(x, :s32), Nx.as_type(kernel, :s32))
   defn channels_first_conv(x, kernel), do: Nx.conv(x, kernel, padding: :same)
+
+  defn group_norm(x) do
+    groups = Nx.reshape(x, {Nx.axis_size(x, 0), :auto, 32, 4})
+    centred = groups - Nx.mean(groups, axes: [1, 3], keep_axes: true)
+    variance = Nx.mean(centred ** 2, axes: [1, 3], keep_axes: true)
+    Nx.reshape(centred * Nx.rsqrt(variance + 1.0e-5), x)
+  end
+
+  defn batch_norm_gradient(x, gain, bias, g) do
+    grad({x, gain, bias}, fn {x, gain, bias} ->
+      centred = x - Nx.mean(x, axes: [0])
+      Nx.sum((centred * Nx.rsqrt(Nx.mean(centred ** 2, axes: [0]) + 1.0e-5) * gain + bias) * g)
+    end)
+  end
+
+  defn binary_loss(logits, targets) do
+    Nx.mean(Nx.max(logits, 0) - logits * targets + Nx.log1p(Nx.exp(-Nx.abs(logits))))
+  end
+
+  defn masked_mean(states, mask) do
+    mask = Nx.new_axis(mask, -1)
+    Nx.sum(states * mask, axes: [1]) / Nx.sum(mask, axes: [1])
+  end
+
+  defn channel_softmax(x) do
+    exponentials = Nx.exp(x - Nx.reduce_max(x, axes: [1], keep_axes: true))
+    exponentials / Nx.sum(exponentials, axes: [1], keep_axes: true)
+  end
+
+  defn max_pool_gradient(x, g) do
+    grad(x, &Nx.sum(Nx.window_max(&1, {1, 2, 2, 1}, strides: [1, 2, 2, 1]) * g))
+  end
+
+  defn merge_heads(x), do: Nx.transpose(x, axes: [0, 2, 1, 3])
+
+  defn gru(xs, input_kernel, hidden_kernel) do
+    zeros = Nx.broadcast(0.0, {Nx.axis_size(xs, 1), 64})
+
+    {hidden, _input_kernel, _hidden_kernel} =
+      while {hidden = zeros, input_kernel, hidden_kernel}, x <- xs do
+        {from_x, from_hidden} = {Nx.dot(x, input_kernel), Nx.dot(hidden, hidden_kernel)}
+        gates = Nx.sigmoid(from_x[[.., 0..127]] + from_hidden[[.., 0..127]])
+        {reset, keep} = Nx.split(gates, 64, axis: 1)
+        fresh = Nx.tanh(from_x[[.., 128..191]] + reset * from_hidden[[.., 128..191]])
+        {keep * hidden + (1 - keep) * fresh, input_kernel, hidden_kernel}
+      end
+
+    hidden
+  end
+
+  defn grouped_attention(q, k, v), do: Bench.Programs.Dense.attention(q, k, v)
+
+  defn dense_gradient(x, kernel, g) do
+    grad({x, kernel}, fn {x, kernel} -> Nx.sum(Nx.tanh(Nx.dot(x, kernel)) * g) end)
+  end
 end

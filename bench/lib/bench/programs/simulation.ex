@@ -9,12 +9,19 @@ defmodule Bench.Programs.Simulation do
     Bench.Program.by_class(__MODULE__,
       fused: [gravity: [normal({700, 3}, :f64)]],
       loops: [
+        viterbi: [normal({400, 32}), normal({32, 32})],
+        wave: [normal({2000})],
+        monte_carlo: [key()],
+        newton: [uniform({1000}, 1, 100)],
         mandelbrot: [normal({200, 300}, :f64, 0.7), normal({200, 300}, :f64, 0.7)],
         life: [integers({256, 256}, 0..1, :u8)],
         oscillator: [normal({3}, :f64)],
         power_iteration: [positive_definite({48, 48})]
       ],
-      dense: [rotate_points: [normal({20_000, 3, 3}), normal({20_000, 3})]]
+      dense: [
+        compose_poses: [normal({10_000, 4, 4}), normal({10_000, 4, 4})],
+        rotate_points: [normal({20_000, 3, 3}), normal({20_000, 3})]
+      ]
     )
   end
 
@@ -68,4 +75,42 @@ defmodule Bench.Programs.Simulation do
   end
 
   defn rotate_points(rotations, points), do: Nx.dot(rotations, [2], [0], points, [1], [0])
+
+  defn viterbi(emissions, transitions) do
+    {scores, _transitions} =
+      while {scores = emissions[0], transitions}, emission <- emissions do
+        {Nx.reduce_max(Nx.new_axis(scores, 1) + transitions, axes: [0]) + emission, transitions}
+      end
+
+    scores
+  end
+
+  # On a ring.
+  defn wave(start) do
+    {height, _before} =
+      while {height = start, before = start}, _step <- 1..500 do
+        left = Nx.concatenate([height[-1..-1//1], height[0..-2//1]])
+        right = Nx.concatenate([height[1..-1//1], height[0..0]])
+        {1.5 * height - before + 0.25 * (left + right), height}
+      end
+
+    height
+  end
+
+  defn monte_carlo(key) do
+    {points, _key} = Nx.Random.uniform(key, shape: {500_000, 2})
+    Nx.sum(Nx.sum(points ** 2, axes: [1]) < 1) / 125_000
+  end
+
+  # Solves x e^x = y.
+  defn newton(y) do
+    {x, _y} =
+      while {x = Nx.log1p(y), y}, Nx.reduce_max(Nx.abs(x * Nx.exp(x) / y - 1)) > 1.0e-5 do
+        {x - (x - y * Nx.exp(-x)) / (x + 1), y}
+      end
+
+    x
+  end
+
+  defn compose_poses(a, b), do: Nx.dot(a, [2], [0], b, [1], [0])
 end
