@@ -7,27 +7,40 @@ defmodule Mix.Tasks.Compile.ExCubecl do
 
   @impl true
   def run(_args) do
-    features =
-      if Application.get_env(:ex_cubecl, :gpu, true), do: [], else: ["--no-default-features"]
+    cargo = cargo!()
+    gpu? = Application.get_env(:ex_cubecl, :gpu, true)
+    {target, stripping} = target_folder()
+    built = Path.join([target, "release", built_name()])
+    unless File.exists?(built), do: Mix.shell().info(first_build_notice(gpu?))
 
-    destination =
-      Path.join([Mix.Project.app_path(), "priv", "excubecl_nif" <> loaded_extension()])
+    features = if gpu?, do: [], else: ["--no-default-features"]
 
-    target = target_folder()
-    arguments = ~w(build --release --package excubecl-nif --target-dir) ++ [target | features]
+    arguments =
+      ~w(build --release --package excubecl-nif --target-dir) ++ [target | features ++ stripping]
 
-    case System.cmd(cargo!(), arguments, into: progress(), stderr_to_stdout: true, lines: 1024) do
-      {_, 0} -> install(Path.join([target, "release", built_name()]), destination)
+    case System.cmd(cargo, arguments, into: progress(), stderr_to_stdout: true, lines: 1024) do
+      {_, 0} -> install(built, Path.join([Mix.Project.app_path(), "priv", loaded_name()]))
       {_, _} -> Mix.raise("cargo could not build ExCubecl's native library; its errors are above")
     end
   end
 
   # All Mix environments share one folder. Checkouts do not, because cargo tells their sources
-  # apart only by modification time.
+  # apart only by modification time. Whoever names a folder is developing, and keeps the symbols
+  # that a profiler needs, which are nearly a third of the library.
   defp target_folder do
-    default = Path.join(Path.dirname(Mix.Project.build_path()), "ex_cubecl_cargo")
-    Path.expand(System.get_env("CARGO_TARGET_DIR", default))
+    if folder = System.get_env("CARGO_TARGET_DIR") do
+      {Path.expand(folder), []}
+    else
+      {Path.expand("../ex_cubecl_cargo", Mix.Project.build_path()),
+       ["--config", "profile.release.package.excubecl-nif.strip=true"]}
+    end
   end
+
+  defp first_build_notice(false),
+    do: "Building ExCubecl's native library, which takes minutes the first time."
+
+  defp first_build_notice(true),
+    do: first_build_notice(false) <> " `config :ex_cubecl, gpu: false` saves most of them."
 
   defp cargo! do
     [_, needed] = Regex.run(~r/rust-version = "(.+)"/, File.read!("Cargo.toml"))
@@ -75,5 +88,6 @@ defmodule Mix.Tasks.Compile.ExCubecl do
     end
   end
 
-  defp loaded_extension, do: if(match?({:win32, _}, :os.type()), do: ".dll", else: ".so")
+  defp loaded_name,
+    do: if(match?({:win32, _}, :os.type()), do: "excubecl_nif.dll", else: "excubecl_nif.so")
 end

@@ -8,8 +8,8 @@ need_mix_project
 
 work=$(mktemp -d)
 echo "Working in $work, which stays if a step fails"
-unset MIX_BUILD_ROOT
-export CARGO_TARGET_DIR=$cache/target-install MIX_INSTALL_DIR=$work/installs
+unset MIX_BUILD_ROOT CARGO_TARGET_DIR
+export MIX_INSTALL_DIR=$work/installs
 
 example=$(sed -n 's/^    iex> //p' README.md)
 expected=$(grep -A1 '^    iex> ' README.md | sed -n '$s/^ *//p')
@@ -32,9 +32,13 @@ new_project from_git "git: \"file://$root\""
 echo "== A second build, in which nothing has changed"
 time mix compile
 
-echo "== A release, moved, with no cargo and no Elixir"
+echo "== A release, with no cargo and no Elixir"
 MIX_ENV=prod mix release --quiet --path "$work/release"
-rm -rf "$work/from_git/_build"
+wc -c "$work"/release/lib/ex_cubecl-*/priv/*
+# The builds that follow share what this one compiled.
+mv _build/ex_cubecl_cargo "$work/cargo"
+export CARGO_TARGET_DIR=$work/cargo
+rm -rf _build
 mkdir "$work/bin"
 for tool in sh basename cat cut date dd dirname grep od awk readlink sed; do ln -s "$(command -v "$tool")" "$work/bin"; done
 env -i LANG=C.UTF-8 PATH="$work/bin" "$work/release/bin/from_git" eval \

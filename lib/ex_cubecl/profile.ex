@@ -48,7 +48,13 @@ defmodule ExCubecl.Profile do
 
     names =
       for {device, tid} <- tracks do
-        %{ph: "M", pid: 1, tid: tid, name: "thread_name", args: %{name: Format.device(device)}}
+        %{
+          ph: "M",
+          pid: 1,
+          tid: tid,
+          name: "thread_name",
+          args: %{name: "#{Format.device(device)} kernels"}
+        }
       end
 
     slices =

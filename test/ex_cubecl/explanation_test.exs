@@ -60,7 +60,7 @@ defmodule ExCubecl.ExplanationTest do
     Profile.write_trace(profile, path)
 
     assert %{"traceEvents" => [_process, track, first, second]} = :json.decode(File.read!(path))
-    assert %{"name" => "thread_name", "args" => %{"name" => "cpu"}, "tid" => tid} = track
+    assert %{"name" => "thread_name", "args" => %{"name" => "cpu kernels"}, "tid" => tid} = track
     assert %{"ph" => "X", "name" => "1. " <> _, "tid" => ^tid} = first
     assert first["ts"] + first["dur"] <= second["ts"]
   end
