@@ -87,7 +87,7 @@ impl Device {
 impl MemoryStats {
     /// Of the CPU, then of each GPU that is in use.
     pub fn all() -> Vec<MemoryStats> {
-        let excubecl_cpu::MemoryStats { live_bytes, pooled_bytes } = excubecl_cpu::memory_stats();
+        let excubecl_cpu::MemoryStats { live_bytes, pooled_bytes, .. } = excubecl_cpu::memory_stats();
         [MemoryStats { device: Device::Cpu, live_bytes, pooled_bytes }].into_iter().chain(gpu::memory_stats()).collect()
     }
 }

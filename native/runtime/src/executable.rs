@@ -154,7 +154,10 @@ impl Executable {
                 is_direct[index] = buffer.map(|buffer| run.fill(slot, buffer)).is_some();
             }
         }
-        let deliveries = run.finish()?.into_iter().zip(destinations).zip(is_direct);
+        let results = run.finish();
+        // The next run may come from another thread.
+        excubecl_cpu::release_scratch();
+        let deliveries = results?.into_iter().zip(destinations).zip(is_direct);
         let deliver = |((result, destination), is_direct): ((Buffer, &mut Option<&mut [u8]>), bool)| match destination {
             _ if is_direct => Ok(None),
             Some(bytes) => result.read(bytes).map(|()| None),

@@ -8,7 +8,8 @@ pub enum Memory {}
 pub enum Kernel {}
 
 pub fn absent<T>() -> Result<T> {
-    Err(Error::Device("this build has no GPU support: remove `config :ex_cubecl, gpu: false`, and recompile".into()))
+    let remedy = "in Elixir, remove `config :ex_cubecl, gpu: false`; for C, build the library with FEATURES=gpu";
+    Err(Error::Device(format!("this build has no GPU support: {remedy}")))
 }
 
 pub fn count() -> usize {

@@ -2,7 +2,10 @@
 
 use fearless_simd::Level;
 
-use crate::{level, thread_count, threads};
+use crate::{OutOfMemory, level, thread_count, threads};
+
+/// One thread's work: it does each task that the iterator gives it.
+pub type Worker<'a> = dyn Fn(&mut dyn Iterator<Item = usize>) -> Result<(), OutOfMemory> + Sync + 'a;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Context {
@@ -24,14 +27,25 @@ impl Context {
         Context { level: level(), threads: thread_count() }
     }
 
-    /// Calls `task` with each of `0..count`, in any order and on any of the threads.
+    /// Has each of `0..count` done once, in any order and on any of the threads, unless a worker fails.
     ///
-    /// Each thread starts on a contiguous share, so that consecutive kernels find their data in its cache.
+    /// Each thread starts on a contiguous share, so that it can prefetch for its next task, and consecutive kernels
+    /// find their data in its cache. One that finishes early takes tasks from the others' shares.
+    #[inline]
+    pub fn share(&self, count: usize, worker: &Worker) -> Result<(), OutOfMemory> {
+        match self.threads.min(count) {
+            0 | 1 => worker(&mut (0..count)),
+            seats => threads::share(seats, count, worker),
+        }
+    }
+
+    /// As [`Context::share`], for tasks that need no set-up and cannot fail.
     #[inline]
     pub fn for_each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        match self.threads.min(count) {
-            0 | 1 => (0..count).for_each(task),
-            seats => threads::share(seats, count, task),
-        }
+        let worker = |tasks: &mut dyn Iterator<Item = usize>| {
+            tasks.for_each(task);
+            Ok(())
+        };
+        self.share(count, &worker).expect("no task fails");
     }
 }

@@ -1,13 +1,12 @@
 //! The instruction set that kernels use: the host's widest, unless it is capped.
 
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fearless_simd::Level;
 
 struct Levels {
     available: Vec<Level>,
-    chosen: AtomicUsize,
+    chosen: Level,
 }
 
 static LEVELS: LazyLock<Levels> = LazyLock::new(|| {
@@ -16,8 +15,8 @@ static LEVELS: LazyLock<Levels> = LazyLock::new(|| {
     available.extend([Level::new().as_avx2().map(Level::Avx2), Some(Level::baseline())].into_iter().flatten());
     available.dedup_by_key(|level| level_name(*level));
     let cap = std::env::var("EXCUBECL_SIMD").unwrap_or_default();
-    let chosen = available.iter().position(|&level| level_name(level) == cap).unwrap_or(0);
-    Levels { available, chosen: chosen.into() }
+    let chosen = available.iter().copied().find(|&level| level_name(level) == cap).unwrap_or(available[0]);
+    Levels { available, chosen }
 });
 
 /// Every level that this host can run and that has code of its own, widest first.
@@ -25,16 +24,10 @@ pub fn levels() -> &'static [Level] {
     &LEVELS.available
 }
 
-/// The level in use. The variable `EXCUBECL_SIMD` gives the first cap.
+/// The level in use. The variable `EXCUBECL_SIMD` caps it.
 #[inline]
 pub fn level() -> Level {
-    LEVELS.available[LEVELS.chosen.load(Ordering::Relaxed)]
-}
-
-/// Uses the level of this name from now on. Gives false if the host lacks it.
-pub fn cap_level(name: &str) -> bool {
-    let found = levels().iter().position(|&level| level_name(level) == name);
-    found.inspect(|&index| LEVELS.chosen.store(index, Ordering::Relaxed)).is_some()
+    LEVELS.chosen
 }
 
 /// `avx512`, `avx2`, `sse2`, `neon` or `scalar`.

@@ -11,13 +11,13 @@ mod prefetch;
 mod scratch;
 mod threads;
 
-pub use context::Context;
+pub use context::{Context, Worker};
 pub use convert::{narrow, widen};
 pub use fearless_simd;
-pub use level::{cap_level, level, level_name, levels};
+pub use level::{level, level_name, levels};
 pub use limit::set_memory_limit;
-pub use memory::{KeepPooled, Memory, MemoryStats, memory_stats, set_pool_cap, trim};
+pub use memory::{KeepPooled, Memory, MemoryStats, memory_stats, trim};
 pub use operand::{Derived, Input, OutOfMemory, Output};
 pub use prefetch::{CACHE_LINE, prefetch};
-pub use scratch::Scratch;
-pub use threads::{install, set_thread_count, thread_count};
+pub use scratch::{Scratch, release_scratch};
+pub use threads::{set_thread_count, thread_count};

@@ -20,18 +20,25 @@ use crate::OutOfMemory;
 use crate::limit::Claim;
 
 const ALIGNMENT: usize = 64;
-/// Up to here the system allocator's per-thread cache is quicker than the pool's lock.
+/// Up to here the system allocator's per-thread cache is quicker than the pool's lock, so only a [`KeepPooled`]
+/// has them pooled.
 const MAX_UNPOOLED: usize = 512;
 const MIN_MAPPED: usize = 64 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// Eight classes to each doubling waste at most an eighth of a block.
 const CLASS_BITS: u32 = 3;
+/// Working memory has the classes from here on, so that tensors do not take what is set aside for a thread.
+const WORKING_CLASSES: usize = (usize::BITS as usize) << CLASS_BITS;
+/// The most bytes that the pool holds. The blocks that have waited longest go first.
+const POOL_CAP: usize = 1 << 30;
 /// A block that nobody wants is returned after one to two of these.
 const IDLE_PERIOD: Duration = Duration::from_secs(2);
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
-static POOL: Mutex<Pool> =
-    Mutex::new(Pool { classes: Vec::new(), bytes: 0, cap: 1 << 30, clock: 0, keepers: 0, has_janitor: false });
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+/// How many [`KeepPooled`] there are. It changes under the pool's lock.
+static KEEPERS: AtomicUsize = AtomicUsize::new(0);
+static POOL: Mutex<Pool> = Mutex::new(Pool { classes: Vec::new(), bytes: 0, clock: 0, has_janitor: false });
 static WAKE_JANITOR: Condvar = Condvar::new();
 
 thread_local!(static IS_LASTING: Cell<bool> = const { Cell::new(false) });
@@ -59,17 +66,13 @@ pub struct MemoryStats {
     /// The total length of every [`Memory`].
     pub live_bytes: usize,
     pub pooled_bytes: usize,
+    /// How many blocks, for tensors or as working memory, have ever come from the system.
+    pub allocations: usize,
 }
 
 pub fn memory_stats() -> MemoryStats {
-    MemoryStats { live_bytes: LIVE_BYTES.load(Relaxed), pooled_bytes: POOL.lock().bytes }
-}
-
-/// Sets how many bytes the pool may hold, 1 GiB at first. The blocks that have waited longest go first.
-pub fn set_pool_cap(bytes: usize) {
-    let mut pool = POOL.lock();
-    pool.cap = bytes;
-    evict(&mut pool, 0);
+    let pooled_bytes = POOL.lock().bytes;
+    MemoryStats { live_bytes: LIVE_BYTES.load(Relaxed), pooled_bytes, allocations: ALLOCATIONS.load(Relaxed) }
 }
 
 /// Gives every pooled block back to the system.
@@ -82,16 +85,25 @@ pub struct KeepPooled(());
 
 impl Default for KeepPooled {
     fn default() -> KeepPooled {
-        POOL.lock().keepers += 1;
+        let _pool = POOL.lock();
+        KEEPERS.fetch_add(1, Relaxed);
         KeepPooled(())
     }
 }
 
 impl Drop for KeepPooled {
     fn drop(&mut self) {
-        POOL.lock().keepers -= 1;
-        WAKE_JANITOR.notify_one();
+        let mut pool = POOL.lock();
+        if KEEPERS.fetch_sub(1, Relaxed) == 1 {
+            pool.classes.iter_mut().for_each(|class| class.provided = 0);
+            WAKE_JANITOR.notify_one();
+        }
     }
+}
+
+#[inline]
+fn is_kept() -> bool {
+    KEEPERS.load(Relaxed) > 0
 }
 
 impl Memory {
@@ -161,6 +173,7 @@ impl std::fmt::Debug for Memory {
 pub(crate) struct Block {
     pub start: NonNull<u8>,
     pub capacity: usize,
+    class: usize,
     source: Source,
 }
 
@@ -175,13 +188,18 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Block {
-    pub fn take(len: usize) -> Result<Block, OutOfMemory> {
-        if len <= MAX_UNPOOLED {
-            return Block::on_heap(len).ok_or(OutOfMemory(len));
-        }
+    fn take(len: usize) -> Result<Block, OutOfMemory> {
+        Block::take_among(0, len, is_pooled(len) && !IS_LASTING.get())
+    }
+
+    pub fn take_working(len: usize) -> Result<Block, OutOfMemory> {
+        Block::take_among(WORKING_CLASSES, len, true)
+    }
+
+    fn take_among(first_class: usize, len: usize, may_reuse: bool) -> Result<Block, OutOfMemory> {
         let (class, capacity) = size_class(len).ok_or(OutOfMemory(len))?;
-        let allocate = || if capacity < MIN_MAPPED { Block::on_heap(capacity) } else { Block::mapped(capacity) };
-        let pooled = if IS_LASTING.get() { None } else { POOL.lock().take(class) };
+        let allocate = || Block::allocate(first_class + class, capacity);
+        let pooled = if may_reuse { POOL.lock().take(first_class + class) } else { None };
         let block = pooled.or_else(allocate).or_else(|| {
             trim();
             allocate()
@@ -189,16 +207,38 @@ impl Block {
         block.ok_or(OutOfMemory(len))
     }
 
-    pub fn recycle(self) {
-        let Some((class, _)) = size_class(self.capacity).filter(|_| self.capacity > MAX_UNPOOLED) else { return };
+    /// While blocks are kept, sees to it that there are this many of its class, itself included, as far as they fit.
+    pub fn provide(&self, count: usize) {
+        if !is_kept() {
+            return;
+        }
         let mut pool = POOL.lock();
-        pool.put(class, self);
+        let room = POOL_CAP.saturating_sub(pool.bytes) / self.capacity;
+        let provided = &mut pool.class(self.class).provided;
+        let missing = count.saturating_sub(*provided + 1).min(room);
+        *provided = count.max(*provided);
+        drop(pool);
+        (0..missing).map_while(|_| Block::allocate(self.class, self.capacity)).for_each(Block::recycle);
+    }
+
+    pub fn recycle(self) {
+        if !is_pooled(self.capacity) {
+            return;
+        }
+        let mut pool = POOL.lock();
+        pool.put(self);
         if !pool.has_janitor {
             pool.has_janitor = std::thread::Builder::new().name("excubecl-memory".into()).spawn(janitor).is_ok();
         }
-        if pool.bytes > pool.cap {
+        if pool.bytes > POOL_CAP {
             WAKE_JANITOR.notify_one();
         }
+    }
+
+    fn allocate(class: usize, capacity: usize) -> Option<Block> {
+        let (start, source) = if capacity < MIN_MAPPED { Block::on_heap(capacity) } else { Block::mapped(capacity) }?;
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        Some(Block { start, capacity, class, source })
     }
 
     /// Aligning by hand keeps to the allocator's quick path.
@@ -206,15 +246,15 @@ impl Block {
         Layout::array::<u8>(capacity + ALIGNMENT).expect("heap blocks are small")
     }
 
-    fn on_heap(capacity: usize) -> Option<Block> {
+    fn on_heap(capacity: usize) -> Option<(NonNull<u8>, Source)> {
         // SAFETY: the layout is not empty.
         let base = NonNull::new(unsafe { alloc_zeroed(Block::heap_layout(capacity)) })?;
         // SAFETY: the allocation has `ALIGNMENT` spare bytes.
         let start = unsafe { base.add(base.addr().get().wrapping_neg() % ALIGNMENT) };
-        Some(Block { start, capacity, source: Source::Heap(base) })
+        Some((start, Source::Heap(base)))
     }
 
-    fn mapped(capacity: usize) -> Option<Block> {
+    fn mapped(capacity: usize) -> Option<(NonNull<u8>, Source)> {
         // Blocks that all began on a page boundary would compete for the same cache sets in every kernel.
         static STAGGER: AtomicUsize = AtomicUsize::new(0);
         let stagger = STAGGER.fetch_add(9 * ALIGNMENT, Relaxed) % 4096;
@@ -228,7 +268,7 @@ impl Block {
             let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, capacity / HUGE_PAGE * HUGE_PAGE);
         }
         let start = NonNull::new(mapping.as_mut_ptr().wrapping_add(skipped + stagger))?;
-        Some(Block { start, capacity, source: Source::Mapping { _unmapped_on_drop: mapping, _claim: claim } })
+        Some((start, Source::Mapping { _unmapped_on_drop: mapping, _claim: claim }))
     }
 }
 
@@ -241,6 +281,10 @@ impl Drop for Block {
     }
 }
 
+fn is_pooled(len: usize) -> bool {
+    len > MAX_UNPOOLED || is_kept()
+}
+
 /// The index and capacity of the smallest class that holds `len` bytes.
 fn size_class(len: usize) -> Option<(usize, usize)> {
     let shift = (len.max(MAX_UNPOOLED) - 1).ilog2() - CLASS_BITS;
@@ -250,40 +294,50 @@ fn size_class(len: usize) -> Option<(usize, usize)> {
 }
 
 struct Pool {
-    /// Each holds its blocks with the time that they arrived, oldest first.
-    classes: Vec<VecDeque<(u64, Block)>>,
+    classes: Vec<Class>,
     bytes: usize,
-    cap: usize,
     /// Counts the blocks that have arrived.
     clock: u64,
-    /// How many [`KeepPooled`] there are.
-    keepers: usize,
     has_janitor: bool,
+}
+
+#[derive(Default)]
+struct Class {
+    /// With the time that each arrived, oldest first.
+    blocks: VecDeque<(u64, Block)>,
+    /// The most that [`Block::provide`] has been asked for.
+    provided: usize,
 }
 
 impl Pool {
     /// The newest block, which is the likeliest to be in cache, of this class or one a little larger.
     fn take(&mut self, class: usize) -> Option<Block> {
         // With no borrowing between classes, a run that repeats an earlier one finds every block that it needs.
-        let reach = if self.keepers > 0 { 1 } else { 3 };
-        let (_, block) = self.classes.iter_mut().skip(class).take(reach).find_map(VecDeque::pop_back)?;
+        let reach = if is_kept() { 1 } else { 3 };
+        let (_, block) = self.classes.iter_mut().skip(class).take(reach).find_map(|class| class.blocks.pop_back())?;
         self.bytes -= block.capacity;
         Some(block)
     }
 
-    fn put(&mut self, class: usize, block: Block) {
-        if self.classes.len() <= class {
-            self.classes.resize_with(class + 1, VecDeque::new);
-        }
+    fn put(&mut self, block: Block) {
         self.clock += 1;
         self.bytes += block.capacity;
-        self.classes[class].push_back((self.clock, block));
+        let arrival = self.clock;
+        self.class(block.class).blocks.push_back((arrival, block));
+    }
+
+    fn class(&mut self, class: usize) -> &mut Class {
+        if self.classes.len() <= class {
+            self.classes.resize_with(class + 1, Class::default);
+        }
+        &mut self.classes[class]
     }
 
     /// The oldest block, if it had arrived by the time `stale` or the pool is over its cap.
     fn take_unwanted(&mut self, stale: u64) -> Option<Block> {
-        let oldest = self.classes.iter_mut().filter(|class| !class.is_empty()).min_by_key(|class| class[0].0)?;
-        let (_, block) = oldest.pop_front_if(|(arrival, _)| *arrival <= stale || self.bytes > self.cap)?;
+        let classes = self.classes.iter_mut().map(|class| &mut class.blocks);
+        let oldest = classes.filter(|blocks| !blocks.is_empty()).min_by_key(|blocks| blocks[0].0)?;
+        let (_, block) = oldest.pop_front_if(|(arrival, _)| *arrival <= stale || self.bytes > POOL_CAP)?;
         self.bytes -= block.capacity;
         Some(block)
     }
@@ -301,9 +355,9 @@ fn janitor() {
         let (stale, deadline) = (pool.clock, Instant::now() + IDLE_PERIOD);
         loop {
             evict(&mut pool, 0);
-            if pool.keepers > 0 {
+            if is_kept() {
                 WAKE_JANITOR.wait(&mut pool);
-            } else if WAKE_JANITOR.wait_until(&mut pool, deadline).timed_out() && pool.keepers == 0 {
+            } else if WAKE_JANITOR.wait_until(&mut pool, deadline).timed_out() && !is_kept() {
                 break;
             }
         }

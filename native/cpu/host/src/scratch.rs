@@ -1,21 +1,63 @@
-//! Working memory that each thread keeps between kernels, so that it is still in that thread's cache.
+//! A kernel's working memory. A thread keeps it between kernels, so that it is still in that thread's cache.
+//!
+//! Which thread does which task is chance. So that no later run needs memory that the first happened not to,
+//! whatever one thread takes is also set aside for the others, while a [`crate::KeepPooled`] lives.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
-use crate::OutOfMemory;
-use crate::memory::{Block, lasting};
+use crate::memory::Block;
+use crate::{OutOfMemory, thread_count, threads};
 
-/// A thread keeps at most this many blocks of at most this size. Others go back to the pool.
-const MAX_KEPT: usize = 4;
-const MAX_KEPT_BYTES: usize = 1 << 20;
-/// Small requests share one size, so that they do not crowd each other out.
-const MIN_BYTES: usize = 32 << 10;
+/// The sizes that a thread keeps. With few, most kernels reuse the same blocks, and untouched pages cost nothing.
+const KEPT_SIZES: [usize; 3] = [4 << 10, 64 << 10, 1 << 20];
 
 thread_local! {
+    static STOCK: RefCell<Stock> = const { RefCell::new(Stock { idle: [const { Vec::new() }; 3], taken: Vec::new() }) };
+}
+
+struct Stock {
+    /// For each kept size, as many blocks as the thread has used at once.
     #[allow(clippy::vec_box, reason = "a tiny kernel notices the moves of a whole block")]
-    static KEPT: RefCell<Vec<Box<Block>>> = const { RefCell::new(Vec::new()) };
+    idle: [Vec<Box<Block>>; KEPT_SIZES.len()],
+    /// The capacity of every block that the thread has from the pool, idle or not.
+    taken: Vec<usize>,
+}
+
+impl Stock {
+    #[cold]
+    fn take_from_pool(&mut self, len: usize) -> Result<Box<Block>, OutOfMemory> {
+        let (block, threads) = match shelf(len) {
+            Some(shelf) => (Block::take_working(KEPT_SIZES[shelf])?, thread_count()),
+            None => (Block::take_working(len)?, threads::sharing_now()),
+        };
+        self.taken.push(block.capacity);
+        block.provide(threads * self.taken.iter().filter(|&&capacity| capacity == block.capacity).count());
+        Ok(Box::new(block))
+    }
+
+    #[cold]
+    fn give_to_pool(&mut self, block: Block) {
+        if let Some(index) = self.taken.iter().position(|&capacity| capacity == block.capacity) {
+            self.taken.swap_remove(index);
+        }
+        block.recycle();
+    }
+}
+
+#[inline]
+fn shelf(len: usize) -> Option<usize> {
+    KEPT_SIZES.iter().position(|&size| len <= size)
+}
+
+/// Gives what this thread keeps back to the pool, for whichever thread works next.
+pub fn release_scratch() {
+    STOCK.with_borrow_mut(|stock| {
+        while let Some(block) = stock.idle.iter_mut().find_map(Vec::pop) {
+            stock.give_to_pool(*block);
+        }
+    });
 }
 
 /// Bytes on a 64-byte boundary, holding whatever an earlier user left. A thread may have several at once.
@@ -27,15 +69,9 @@ pub struct Scratch {
 impl Scratch {
     #[inline]
     pub fn new(len: usize) -> Result<Scratch, OutOfMemory> {
-        let kept = KEPT.with_borrow_mut(|kept| {
-            let newest = kept.pop_if(|block| block.capacity >= len);
-            newest.or_else(|| Some(kept.remove(kept.iter().rposition(|block| block.capacity >= len)?)))
-        });
-        let block = match kept {
-            Some(block) => block,
-            None if len <= MAX_KEPT_BYTES => lasting(|| Block::take(len.max(MIN_BYTES)).map(Box::new))?,
-            None => Box::new(Block::take(len)?),
-        };
+        let block = STOCK.with_borrow_mut(|stock| {
+            shelf(len).and_then(|shelf| stock.idle[shelf].pop()).map_or_else(|| stock.take_from_pool(len), Ok)
+        })?;
         Ok(Scratch { block: ManuallyDrop::new(block), len })
     }
 
@@ -43,6 +79,12 @@ impl Scratch {
     #[inline]
     pub fn start(&self) -> *mut u8 {
         self.block.start.as_ptr()
+    }
+
+    /// How many bytes from [`Scratch::start`] on may be used, which is at least as many as were asked for.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.block.capacity
     }
 }
 
@@ -65,18 +107,12 @@ impl DerefMut for Scratch {
 }
 
 impl Drop for Scratch {
-    #[inline]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let block = unsafe { ManuallyDrop::take(&mut self.block) };
-        if block.capacity > MAX_KEPT_BYTES {
-            return block.recycle();
-        }
-        KEPT.with_borrow_mut(|kept| {
-            if kept.len() == MAX_KEPT {
-                kept.remove(0).recycle();
-            }
-            kept.push(block);
+        STOCK.with_borrow_mut(|stock| match shelf(self.len) {
+            Some(shelf) => stock.idle[shelf].push(block),
+            None => stock.give_to_pool(*block),
         });
     }
 }

@@ -4,7 +4,7 @@
 //! wake-up or a busy pool never makes it slower than working alone. Helpers watch for the next job for a
 //! moment, then go back to the pool and sleep.
 
-use std::any::Any;
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
@@ -12,10 +12,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use smallvec::SmallVec;
 
 use crate::placement::Core;
+use crate::{OutOfMemory, Worker, release_scratch};
 
 /// Waking a sleeping thread takes 20 to 50 µs, as long as a small kernel. This bridges the gaps between the
 /// kernels of a program, and between the calls of a loop in Elixir.
@@ -27,6 +28,8 @@ static OPEN_JOBS: Mutex<Vec<OpenJob>> = Mutex::new(Vec::new());
 static EPOCH: Padded = Padded(AtomicUsize::new(0));
 /// How many helpers are awake, or about to be.
 static HELPERS: Padded = Padded(AtomicUsize::new(0));
+
+thread_local!(static SHARING: Cell<usize> = const { Cell::new(1) });
 
 /// Fixes the number of threads. Gives false if another number is already in use.
 pub fn set_thread_count(count: usize) -> bool {
@@ -49,13 +52,9 @@ fn pool() -> Option<&'static ThreadPool> {
     POOL.get_or_init(|| builder().build().ok()).as_ref()
 }
 
-/// Runs `work` inside the pool, so that rayon's own algorithms use it. [`crate::Context::for_each`] does not
-/// need this, and is quicker without it.
-pub fn install<R: Send>(work: impl FnOnce() -> R + Send) -> R {
-    match pool() {
-        Some(pool) => pool.install(work),
-        None => work(),
-    }
+/// How many threads may be doing what this one is: the seats of its job, and of those that that is part of.
+pub(crate) fn sharing_now() -> usize {
+    SHARING.get()
 }
 
 /// A counter with its cache line, and the one fetched along with it, to itself.
@@ -63,13 +62,14 @@ pub fn install<R: Send>(work: impl FnOnce() -> R + Send) -> R {
 struct Padded(AtomicUsize);
 
 struct Job<'a> {
-    task: &'a (dyn Fn(usize) + Sync),
+    worker: &'a Worker<'a>,
     count: usize,
+    sharing: usize,
     /// For each seat, the next task of its share.
     next: SmallVec<[Padded; 4]>,
     owner_core: Core,
     helpers_inside: AtomicUsize,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    outcome: Mutex<std::thread::Result<Result<(), OutOfMemory>>>,
 }
 
 struct OpenJob {
@@ -84,23 +84,30 @@ impl Job<'_> {
     /// Does the seat's own share, then what is left of the others.
     fn work(&self, seat: usize) {
         let seats = self.next.len();
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for share in (seat..seats).chain(0..seat) {
-                let end = self.count * (share + 1) / seats;
-                let claims = std::iter::repeat_with(|| self.next[share].0.fetch_add(1, Relaxed));
-                claims.take_while(|&index| index < end).for_each(self.task);
-            }
-        }));
-        if let Err(panic) = outcome {
-            *self.panic.lock() = Some(panic);
+        let mut tasks = (seat..seats).chain(0..seat).flat_map(|share| {
+            let end = self.count * (share + 1) / seats;
+            std::iter::repeat_with(move || self.next[share].0.fetch_add(1, Relaxed)).take_while(move |&task| task < end)
+        });
+        let outer = SHARING.replace(self.sharing);
+        let outcome = catch_unwind(AssertUnwindSafe(|| (self.worker)(&mut tasks)));
+        SHARING.set(outer);
+        if !matches!(outcome, Ok(Ok(()))) {
+            *self.outcome.lock() = outcome;
         }
     }
 }
 
 /// Runs the tasks `0..count` on at most `seats` threads, of which the caller's is one.
-pub(crate) fn share(seats: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
-    let next = (0..seats).map(|seat| Padded((count * seat / seats).into())).collect();
-    let job = Job { task, count, next, owner_core: Core::current(), helpers_inside: 0.into(), panic: Mutex::new(None) };
+pub(crate) fn share(seats: usize, count: usize, worker: &Worker) -> Result<(), OutOfMemory> {
+    let job = Job {
+        worker,
+        count,
+        sharing: (seats * sharing_now()).min(thread_count()),
+        next: (0..seats).map(|seat| Padded((count * seat / seats).into())).collect(),
+        owner_core: Core::current(),
+        helpers_inside: 0.into(),
+        outcome: Mutex::new(Ok(Ok(()))),
+    };
     let address = (&raw const job).cast::<Job<'static>>();
     OPEN_JOBS.lock().push(OpenJob { job: address, free_seats: 1..seats });
     EPOCH.0.fetch_add(1, SeqCst);
@@ -115,9 +122,7 @@ pub(crate) fn share(seats: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
     while !spin_until(|| job.helpers_inside.load(Acquire) == 0, std::thread::yield_now) {
         std::thread::sleep(Duration::from_micros(20));
     }
-    if let Some(panic) = job.panic.into_inner() {
-        resume_unwind(panic);
-    }
+    job.outcome.into_inner().unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 fn help() {
@@ -125,7 +130,8 @@ fn help() {
         let epoch = EPOCH.0.load(SeqCst);
         while join_a_job() {}
         let has_news = || EPOCH.0.load(SeqCst) != epoch;
-        if !spin_until(has_news, || _ = rayon::yield_now()) {
+        if !spin_until(has_news, std::hint::spin_loop) {
+            release_scratch();
             HELPERS.0.fetch_sub(1, SeqCst);
             // A job that opened just now counted on this helper.
             if !has_news() {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use excubecl_host::{Context, Memory, OutOfMemory, Scratch, levels, memory_stats, narrow, set_pool_cap, trim, widen};
+use excubecl_host::{Context, Memory, OutOfMemory, Scratch, levels, memory_stats, narrow, trim, widen};
 use excubecl_ir::{DType, Lane, Scalar};
 
 /// One test, because the counts belong to the whole process.
@@ -17,9 +17,12 @@ fn memory_is_aligned_counted_reused_and_returned() {
     drop(blocks);
     assert_eq!(memory_stats().live_bytes, 0);
     assert_eq!(Memory::new((5 << 20) - 100).unwrap().as_ptr(), largest);
-    set_pool_cap(1 << 20);
-    assert!(memory_stats().pooled_bytes <= 1 << 20);
-    drop(Memory::new(70_000));
+    // The pool holds a gibibyte at most, and would keep these for two seconds if they fitted.
+    drop([(); 3].map(|()| Memory::new(500 << 20).unwrap()));
+    while memory_stats().pooled_bytes > 1 << 30 {
+        std::thread::yield_now();
+    }
+    assert!(memory_stats().pooled_bytes > 0);
     trim();
     assert_eq!(memory_stats().pooled_bytes, 0);
 
@@ -46,6 +49,13 @@ fn every_task_runs_once_with_many_callers_and_nested_jobs() {
             });
         }
     });
+}
+
+#[test]
+fn a_failure_in_a_task_reaches_the_caller() {
+    let outcome = Context { threads: 2, ..Context::serial() }
+        .share(8, &|tasks| tasks.filter(|&task| task == 7).try_for_each(|task| Err(OutOfMemory(task))));
+    assert_eq!(outcome, Err(OutOfMemory(7)));
 }
 
 #[test]

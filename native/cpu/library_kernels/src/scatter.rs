@@ -4,12 +4,12 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use excubecl_host::{Context, Input, Memory, Output, dispatch};
+use excubecl_host::{Context, Input, Output, dispatch};
 use excubecl_ir::{DType, DynamicAxis, Layout, Scatter, Type};
 use parking_lot::Mutex;
 
 use crate::arithmetic::Arithmetic;
-use crate::work::{Done, GROUP, Shared, TASK_COST, elements, for_ranges, keep_loop_as_written};
+use crate::work::{Done, GROUP, Room, Shared, TASK_COST, elements, for_ranges, keep_loop_as_written};
 
 /// How many slices are located at a time. Their offsets stay in L1.
 const BLOCK: usize = 256;
@@ -93,7 +93,7 @@ impl ScatterPlan {
         if let Some(merge) = self.merge.filter(|_| tasks > 1) {
             let (size, target) = (target.size(), Mutex::new(target));
             return for_ranges(context, self.count, self.cost().min(TASK_COST * MAX_TABLES), &|slices| {
-                let mut table = Memory::zeroed(size)?;
+                let mut table = Room::<u8>::zeros(size)?;
                 apply(slices, 0, 1, &Output::new(&mut table));
                 merge(&target.lock(), &table);
                 Ok(())

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
-use excubecl_host::{Context, Input, Memory, OutOfMemory, Output};
+use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 use parking_lot::Mutex;
 
 pub type Done = Result<(), OutOfMemory>;
@@ -62,29 +62,21 @@ pub fn with_capacity<T>(len: usize) -> Result<Vec<T>, OutOfMemory> {
     Ok(items)
 }
 
-/// Working memory. Large amounts come from the pool, which spares their page faults.
-pub enum Room<T> {
-    Small(Vec<T>),
-    Pooled(Memory),
+/// Working memory.
+pub struct Room<T> {
+    scratch: Scratch,
+    element: PhantomData<T>,
 }
 
 impl<T: Pod> Room<T> {
-    /// Up to this many bytes, the system allocator reuses memory too, and threads share no lock in it.
-    const MAX_SMALL: usize = 4096;
-
     /// Its contents are arbitrary.
     pub fn new(len: usize) -> Result<Self, OutOfMemory> {
-        match len.saturating_mul(size_of::<T>()) {
-            size if size <= Self::MAX_SMALL => Ok(Room::Small(vec![T::zeroed(); len])),
-            size => Memory::new(size).map(Room::Pooled),
-        }
+        Ok(Room { scratch: Scratch::new(len.saturating_mul(size_of::<T>()))?, element: PhantomData })
     }
 
     pub fn zeros(len: usize) -> Result<Self, OutOfMemory> {
         let mut room = Room::new(len)?;
-        if let Room::Pooled(memory) = &mut room {
-            memory.fill(0);
-        }
+        room.scratch.fill(0);
         Ok(room)
     }
 }
@@ -94,20 +86,16 @@ impl<T: Pod> Deref for Room<T> {
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        match self {
-            Room::Small(items) => items,
-            Room::Pooled(memory) => bytemuck::cast_slice(memory),
-        }
+        // SAFETY: scratch memory is initialised and aligned for any number, and any bytes are a `T`.
+        unsafe { std::slice::from_raw_parts(self.scratch.start().cast(), self.scratch.len() / size_of::<T>()) }
     }
 }
 
 impl<T: Pod> DerefMut for Room<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        match self {
-            Room::Small(items) => items,
-            Room::Pooled(memory) => bytemuck::cast_slice_mut(memory),
-        }
+        // SAFETY: as in `deref`, and it is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.scratch.start().cast(), self.scratch.len() / size_of::<T>()) }
     }
 }
 
@@ -120,13 +108,9 @@ pub fn for_ranges(context: &Context, count: usize, cost: usize, task: &(dyn Fn(R
     if context.threads == 1 || tasks <= 1 {
         return task(0..count);
     }
-    let outcome = Mutex::new(Ok(()));
-    context.for_each(tasks, &|index| {
-        if let Err(error) = task(count * index / tasks..count * (index + 1) / tasks) {
-            *outcome.lock() = Err(error);
-        }
-    });
-    outcome.into_inner()
+    context.share(tasks, &|mut indices| {
+        (&mut indices).try_for_each(|index| task(count * index / tasks..count * (index + 1) / tasks))
+    })
 }
 
 /// Calls `task` with each of the two parts, on two threads if there are two.

@@ -24,4 +24,4 @@ mod workspace;
 pub use attention::AttentionPlan;
 pub use product::ProductPlan;
 pub use tile::{Lines, MAX_TERMS, Panels, Sums, multiply};
-pub use vector::Widths;
+pub use vector::{Real, Vector, Widths, load, opaque, store};

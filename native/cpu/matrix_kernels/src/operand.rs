@@ -78,7 +78,7 @@ pub struct ReaderSpace {
     depth: Table,
     copied_lines: Steps,
     copied_depth: Steps,
-    copy: Buffer,
+    pub copy: Buffer,
 }
 
 /// One thread's access to an operand. What it returns is valid until its next call.

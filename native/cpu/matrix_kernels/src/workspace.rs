@@ -1,38 +1,30 @@
-//! Working memory that each thread keeps, so that a small kernel allocates nothing.
+//! A thread's offset tables and buffers, which it reuses so that a kernel allocates nothing.
 
 use std::cell::Cell;
 
-use excubecl_host::OutOfMemory;
+use excubecl_host::{OutOfMemory, Scratch};
 
 use crate::axes::Steps;
 use crate::operand::ReaderSpace;
-use crate::vector::CACHE_LINE;
 
-#[repr(C, align(64))]
-#[derive(Clone, Copy)]
-struct Line([u8; CACHE_LINE]);
-
-/// Aligned room for numbers. It holds whatever was last written to it, or zeros.
+/// Aligned room for numbers. It holds whatever an earlier user left.
 #[derive(Default)]
-pub struct Buffer(Vec<Line>);
+pub struct Buffer(Option<Scratch>);
 
 impl Buffer {
     /// Room for `len` elements, valid until the next call.
     #[inline]
     pub fn reserve<T>(&mut self, len: usize) -> Result<*mut T, OutOfMemory> {
         let bytes = len.saturating_mul(size_of::<T>());
-        if bytes > self.0.len() * CACHE_LINE {
-            self.grow(bytes)?;
+        match &self.0 {
+            Some(scratch) if bytes <= scratch.capacity() => Ok(scratch.start().cast()),
+            _ => self.grow(bytes).map(<*mut u8>::cast),
         }
-        Ok(self.0.as_mut_ptr().cast())
     }
 
-    #[cold]
-    fn grow(&mut self, bytes: usize) -> Result<(), OutOfMemory> {
-        self.0 = Vec::new();
-        self.0.try_reserve_exact(bytes.div_ceil(CACHE_LINE)).map_err(|_| OutOfMemory(bytes))?;
-        self.0.resize(bytes.div_ceil(CACHE_LINE), Line([0; CACHE_LINE]));
-        Ok(())
+    fn grow(&mut self, bytes: usize) -> Result<*mut u8, OutOfMemory> {
+        self.0 = None;
+        Ok(self.0.insert(Scratch::new(bytes)?).start())
     }
 }
 
@@ -51,6 +43,8 @@ impl Workspace {
         thread_local!(static KEPT: Cell<Option<Box<Workspace>>> = const { Cell::new(None) });
         let mut space = KEPT.take().unwrap_or_default();
         let result = work(&mut space);
+        let copies = space.readers.iter_mut().map(|reader| &mut reader.copy);
+        copies.chain(&mut space.buffers).for_each(|buffer| buffer.0 = None);
         KEPT.set(Some(space));
         result
     }

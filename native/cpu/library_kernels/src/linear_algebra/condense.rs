@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::matrix::{Block, Matrix};
 use super::number::{Number, dot, norm, subtract_multiple};
 use super::reflections::{Reflections, make_reflection};
-use crate::work::Room;
+use crate::work::{Room, keep_loop_as_written};
 
 /// The columns of a step are shared out in parts of at least this many elements, about 10 µs each.
 const MIN_PART: usize = 1 << 15;
@@ -79,9 +79,7 @@ pub fn tridiagonalize<T: Number>(context: &Context, a: &mut Matrix<T>) -> Result
         sweep(context, a.block().part(next.., next..), true, &mut sums, &|first, mut part, sums| {
             dispatch!(context.level, _simd => for at in first..first + part.columns() {
                 let column = &mut part.column(at - first)[at..];
-                update_symmetric(column, &v[at..], &w[at..]);
-                sums[at] += dot(column, &u[at..]);
-                subtract_multiple(&mut sums[at + 1..], -u[at], &column[1..]);
+                update_and_multiply(column, [&v[at..], &w[at..], &u[at..]], &mut sums[at..]);
             })
         });
         v.copy_from_slice(u);
@@ -105,6 +103,37 @@ fn update_symmetric<T: Number>(column: &mut [T], v: &[T], w: &[T]) {
     if T::PARTS == 2 {
         column[0] = T::of(column[0].re());
     }
+}
+
+/// [`update_symmetric`], and then the share of `sums += a u` that the column and its mirror image have, in one pass.
+#[inline(always)]
+fn update_and_multiply<T: Number>(column: &mut [T], [v, w, u]: [&[T]; 3], sums: &mut [T]) {
+    const RUN: usize = 4;
+    update_symmetric(&mut column[..1], v, w);
+    let (factors, len) = ([w[0].conjugated(), v[0].conjugated(), u[0]], column.len());
+    let (mut dots, mut total) = ([T::of(0.0); RUN], column[0] * u[0]);
+    let (v, w, u, sums) = (&v[..len], &w[..len], &u[..len], &mut sums[..len]);
+    let first_run = 1 + (len - 1) % RUN;
+    for at in 1..first_run {
+        column[at] -= factors[0] * v[at] + factors[1] * w[at];
+        sums[at] += factors[2] * column[at];
+        total += column[at].conjugated() * u[at];
+    }
+    let [v, w, u] = [v[first_run..].as_chunks::<RUN>().0, w[first_run..].as_chunks().0, u[first_run..].as_chunks().0];
+    let runs = column[first_run..].as_chunks_mut::<RUN>().0.iter_mut().zip(sums[first_run..].as_chunks_mut::<RUN>().0);
+    for ((((column, sums), &v), &w), &u) in runs.zip(v).zip(w).zip(u) {
+        let (mut elements, mut added) = (*column, *sums);
+        for lane in 0..RUN {
+            elements[lane] -= factors[0] * v[lane] + factors[1] * w[lane];
+            added[lane] += factors[2] * elements[lane];
+            dots[lane] += elements[lane].conjugated() * u[lane];
+        }
+        (*column, *sums) = (elements, added);
+        keep_loop_as_written();
+    }
+    // Without the barrier, this last step makes the compiler choose narrow vectors for the loop.
+    let [a, b, c, d] = std::hint::black_box(dots);
+    sums[0] += (a + c) + (b + d) + total;
 }
 
 /// Gives the upper bidiagonal `B`, and `[U, V]`, where the square at the top of `a` is `U B Vᴴ`.

@@ -5,7 +5,7 @@ use excubecl_host::{Context, dispatch};
 use super::matrix::{Block, View};
 use super::number::{Number, subtract_multiple};
 use super::product::{Triangle, add_product, halved, solve_triangle};
-use crate::work::{Done, for_both};
+use crate::work::{Done, for_both, keep_loop_as_written};
 
 /// Up to this many columns are eliminated one at a time.
 const LEAF: usize = 16;
@@ -26,14 +26,26 @@ pub fn lu<T: Number>(context: &Context, a: Block<T>, pivots: &mut [usize]) -> Do
     let half = half(a.columns());
     let ([mut left, mut right], (first, second)) = (a.split_columns(half), pivots.split_at_mut(half));
     lu(context, left.reborrow(), first)?;
-    swap_rows(right.reborrow(), first);
-    let ([l11, l21], [mut u12, mut rest]) = (left.split_rows(half), right.split_rows(half));
-    solve_triangle(context, Triangle::UnitLower, l11.view(), u12.reborrow())?;
-    add_product(context, rest.reborrow(), -1.0, l21.view(), u12.view())?;
+    eliminate(context, left.view(), first, right.reborrow())?;
+    let (l21, rest) = (left.part(half.., ..), right.part(half.., ..));
     lu(context, rest, second)?;
     swap_rows(l21, second);
     second.iter_mut().for_each(|pivot| *pivot += half);
     Ok(())
+}
+
+/// Brings later columns up to date with factored ones. A thread takes its columns through all three steps.
+fn eliminate<T: Number>(context: &Context, factors: View<T>, pivots: &[usize], mut later: Block<T>) -> Done {
+    let (count, columns) = (pivots.len(), later.columns());
+    if let Some(each) = halved(context, factors.rows * count * columns).filter(|_| columns >= 3 * LEAF) {
+        return for_both(context, later.split_columns(half(columns)), &|later| {
+            eliminate(&each, factors, pivots, later)
+        });
+    }
+    swap_rows(later.reborrow(), pivots);
+    let [mut upper, rest] = later.split_rows(count);
+    solve_triangle(context, Triangle::UnitLower, factors.part(..count, ..), upper.reborrow())?;
+    add_product(context, rest, -1.0, factors.part(count.., ..), upper.view())
 }
 
 #[inline(always)]
@@ -41,18 +53,16 @@ fn lu_leaf<T: Number>(mut a: Block<T>, pivots: &mut [usize]) {
     for (step, pivot) in pivots.iter_mut().enumerate() {
         let [done, mut rest] = a.reborrow().split_columns(step);
         let column = rest.column(0);
+        let (head, tail) = column.split_at_mut(step);
         for earlier in 0..step {
-            let (head, tail) = column.split_at_mut(earlier + 1);
-            subtract_multiple(tail, head[earlier], &done.view().column(earlier)[earlier + 1..]);
+            let (factor, multipliers) = (head[earlier], &done.view().column(earlier)[earlier + 1..]);
+            head[earlier + 1..].iter_mut().zip(multipliers).for_each(|(to, &multiplier)| *to -= factor * multiplier);
         }
-        let mut greatest = -1.0;
-        *pivot = step;
-        for (row, element) in column.iter().enumerate().skip(step) {
-            if element.magnitude() > greatest {
-                std::hint::cold_path();
-                (*pivot, greatest) = (row, element.magnitude());
-            }
-        }
+        let below = done.view().part(step.., ..);
+        let mut row = subtract_product::<T, 16>(tail, 0, below, head);
+        row = subtract_product::<T, 4>(tail, row, below, head);
+        subtract_product::<T, 1>(tail, row, below, head);
+        *pivot = step + first_greatest(tail);
         (0..a.columns()).for_each(|column| a.column(column).swap(step, *pivot));
         let (head, tail) = a.column(step).split_at_mut(step + 1);
         let divisor = head[step];
@@ -64,10 +74,39 @@ fn lu_leaf<T: Number>(mut a: Block<T>, pivots: &mut [usize]) {
     }
 }
 
+/// `to -= a * x`, for whole runs of `RUN` rows from `row` on, each held in registers. Gives the row after them.
+#[inline(always)]
+fn subtract_product<T: Number, const RUN: usize>(to: &mut [T], mut row: usize, a: View<T>, x: &[T]) -> usize {
+    for to in to[row..].as_chunks_mut::<RUN>().0 {
+        let (mut sums, a) = (*to, a.part(row..row + RUN, ..x.len()));
+        for (column, &factor) in x.iter().enumerate() {
+            sums.iter_mut().zip(&a.column(column)[..RUN]).for_each(|(sum, &element)| *sum -= factor * element);
+            keep_loop_as_written();
+        }
+        (*to, row) = (sums, row + RUN);
+    }
+    row
+}
+
+/// The index of the first element of greatest magnitude.
+#[inline(always)]
+fn first_greatest<T: Number>(x: &[T]) -> usize {
+    let (mut best, mut greatest) = (0, -1.0);
+    for (at, element) in x.iter().enumerate() {
+        if element.magnitude() > greatest {
+            std::hint::cold_path();
+            (best, greatest) = (at, element.magnitude());
+        }
+    }
+    best
+}
+
 fn swap_rows<T: Number>(mut a: Block<T>, pivots: &[usize]) {
+    // Many matrices need few swaps or none.
+    let Some(first) = pivots.iter().enumerate().position(|(row, &pivot)| row != pivot) else { return };
     for column in 0..a.columns() {
         let column = a.column(column);
-        pivots.iter().enumerate().for_each(|(row, &pivot)| column.swap(row, pivot));
+        pivots.iter().enumerate().skip(first).for_each(|(row, &pivot)| column.swap(row, pivot));
     }
 }
 

@@ -41,12 +41,6 @@ impl<T: Number> Matrix<T> {
         Ok(matrix)
     }
 
-    /// Its columns, with the gaps between them.
-    #[inline(always)]
-    pub fn elements_mut(&mut self) -> &mut [T] {
-        &mut self.elements
-    }
-
     #[inline(always)]
     pub fn at(&self, row: usize, column: usize) -> T {
         self.elements[column * self.pitch + row]
@@ -107,6 +101,12 @@ fn bounded(range: impl RangeBounds<usize>, size: usize) -> Range<usize> {
 }
 
 impl<'a, T: Number> View<'a, T> {
+    /// The square matrix whose rows are the first of `elements`.
+    pub fn row_major(elements: &'a [T], size: usize) -> Self {
+        let start = elements[..size * size].as_ptr().cast_mut();
+        View { start, rows: size, columns: size, steps: [size, 1], is_conjugated: false, borrow: PhantomData }
+    }
+
     /// Takes half-open ranges.
     #[inline(always)]
     pub fn part(self, rows: impl RangeBounds<usize>, columns: impl RangeBounds<usize>) -> Self {

@@ -8,8 +8,8 @@ use super::matrix::{Block, View};
 use super::number::Number;
 use crate::work::{Done, Room, for_both, keep_loop_as_written};
 
-/// The fewest multiply-adds worth dividing between two threads: about 25 µs.
-const MIN_SPLIT_WORK: usize = 1 << 19;
+/// The fewest multiply-adds worth dividing between two threads: about 12 µs.
+const MIN_SPLIT_WORK: usize = 1 << 18;
 /// Reals of a column packed at a time. With `MAX_TERMS` columns, they fill 192 KB of L2.
 const PACKED_HEIGHT: usize = 96;
 /// Columns of the result computed at a time, a multiple of the micro-kernel's six.
@@ -144,10 +144,17 @@ pub enum Triangle {
     UnitUpper,
 }
 
+/// How many right-hand sides each thread should take, of a triangle of this size.
+pub fn sides_per_thread(context: &Context, size: usize, width: usize) -> usize {
+    let threads = (size * (size / 2 + LEAF) * width / (MIN_SPLIT_WORK / 2)).min(width / (2 * LEAF));
+    width.div_ceil(threads.clamp(1, context.threads)).next_multiple_of(LEAF)
+}
+
 /// Replaces `b` with the `x` of `a * x = b`.
 pub fn solve_triangle<T: Number>(context: &Context, triangle: Triangle, a: View<T>, b: Block<T>) -> Done {
     let (size, width) = (b.rows(), b.columns());
-    if let Some(each) = halved(context, size * (size / 2 + LEAF) * width).filter(|_| width >= 4 * LEAF) {
+    if context.threads > 1 && sides_per_thread(context, size, width) < width {
+        let each = Context { threads: context.threads.div_ceil(2), ..*context };
         let halves = b.split_columns((width / 2).next_multiple_of(LEAF));
         return for_both(context, halves, &|half| solve_triangle(&each, triangle, a, half));
     }
@@ -175,32 +182,51 @@ pub fn solve_triangle<T: Number>(context: &Context, triangle: Triangle, a: View<
 /// Solves for `WIDTH` right-hand sides at a time, a lane each.
 #[inline(always)]
 fn substitute<T: Number, const WIDTH: usize>(is_lower: bool, is_unit: bool, a: View<T>, mut b: Block<T>) {
-    let size = b.rows();
-    let mut solved = [[T::of(0.0); WIDTH]; LEAF];
+    let size = b.rows().min(LEAF);
+    // Both triangles are solved in the order of the steps, so that only a row's last term waits for the row before.
+    let row_of = |step: usize| if is_lower { step } else { size - 1 - step };
+    let (mut factors, mut solved) = ([[T::of(0.0); LEAF]; LEAF], [[T::of(0.0); WIDTH]; LEAF]);
+    for (step, factors) in factors.iter_mut().enumerate().take(size) {
+        factors[..=step].iter_mut().enumerate().for_each(|(known, to)| *to = a.at(row_of(step), row_of(known)));
+    }
     for columns in spans(b.columns(), WIDTH) {
         let mut b = b.reborrow().part(.., columns);
-        for (row, lanes) in solved.iter_mut().enumerate().take(size) {
-            lanes.iter_mut().enumerate().take(b.columns()).for_each(|(lane, to)| *to = b.view().at(row, lane));
-        }
-        for step in 0..size {
-            let (row, known) = if is_lower { (step, 0..step) } else { (size - 1 - step, size - step..size) };
-            let mut lanes = solved[row];
-            for column in known {
-                let factor = a.at(row, column);
-                for (lane, &known) in lanes.iter_mut().zip(&solved[column]) {
+        exchange(&mut b, &mut solved[..size], is_lower);
+        for (step, factors) in factors.iter().enumerate().take(size) {
+            let mut lanes = solved[step];
+            for (&factor, known) in factors.iter().zip(&solved[..step]) {
+                for (lane, &known) in lanes.iter_mut().zip(known) {
                     *lane -= factor * known;
                 }
+                keep_loop_as_written();
             }
             if !is_unit {
-                let divisor = a.at(row, row);
                 for lane in &mut lanes {
-                    *lane = lane.over(divisor);
+                    *lane = lane.over(factors[step]);
                 }
             }
-            solved[row] = lanes;
+            solved[step] = lanes;
         }
-        for (row, lanes) in solved.iter().enumerate().take(size) {
-            lanes.iter().enumerate().take(b.columns()).for_each(|(lane, &value)| b.set(row, lane, value));
+        exchange(&mut b, &mut solved[..size], is_lower);
+    }
+}
+
+/// Swaps the rows of `b` with `rows`, which are in the same order or the reverse.
+#[inline(always)]
+fn exchange<T: Number, const WIDTH: usize>(b: &mut Block<T>, rows: &mut [[T; WIDTH]], in_order: bool) {
+    let (last, width, [down, across]) = (rows.len() - 1, b.columns().min(WIDTH), b.view().steps);
+    assert!(rows.len() == b.rows());
+    for (at, lanes) in rows.iter_mut().enumerate() {
+        let row = b.start().wrapping_add(down * if in_order { at } else { last - at });
+        // SAFETY: these are the elements of a row of the block, which is borrowed exclusively.
+        unsafe {
+            match (across, width == WIDTH) {
+                (1, true) => *lanes = row.cast::<[T; WIDTH]>().replace(*lanes),
+                _ => lanes[..width]
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(lane, value)| *value = row.add(lane * across).replace(*value)),
+            }
         }
     }
 }

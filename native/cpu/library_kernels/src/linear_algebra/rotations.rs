@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::condense::Bands;
 use super::matrix::Matrix;
 use super::number::{Number, hypot};
-use crate::work::{Room, TASK_COST, keep_loop_as_written, with_capacity};
+use crate::work::{Room, TASK_COST, keep_loop_as_written};
 
 /// Reals of a column in a strip: enough vectors to hide the latency of a rotation.
 const STRIP: usize = 16;
@@ -33,16 +33,28 @@ fn rotation(x: f64, y: f64) -> (f64, f64, f64) {
 }
 
 /// A matrix as strips, with the rotations of neighbouring columns that it has yet to get.
-struct Rotated<'a, T> {
-    matrix: &'a mut Matrix<T>,
+struct Rotated {
+    columns: usize,
     strips: Room<[f64; STRIP]>,
-    /// The first column of each rotation, for each sweep.
-    sweeps: Vec<Range<usize>>,
-    log: Vec<[f64; 2]>,
+    log: Log,
 }
 
-impl<'a, T: Number> Rotated<'a, T> {
-    fn new(matrix: &'a mut Matrix<T>) -> Result<Self, OutOfMemory> {
+/// For each sweep, its first column and its length, and then the cosine and sine of each rotation.
+struct Log {
+    entries: Room<[f64; 2]>,
+    len: usize,
+}
+
+impl Log {
+    #[inline(always)]
+    fn push(&mut self, entry: [f64; 2]) {
+        self.entries[self.len] = entry;
+        self.len += 1;
+    }
+}
+
+impl Rotated {
+    fn new<T: Number>(matrix: &Matrix<T>) -> Result<Self, OutOfMemory> {
         let size = matrix.columns;
         let mut strips = Room::<[f64; STRIP]>::zeros((matrix.rows * T::PARTS).div_ceil(STRIP) * size)?;
         for column in 0..size {
@@ -53,36 +65,35 @@ impl<'a, T: Number> Rotated<'a, T> {
                 .zip(reals)
                 .for_each(|(to, from)| to[..from.len()].copy_from_slice(from));
         }
-        let log = with_capacity(LOG_LEN.min(2 * size * size) + size)?;
-        Ok(Rotated { matrix, strips, sweeps: Vec::with_capacity(3 * size.min(LOG_LEN)), log })
+        let log = Log { entries: Room::new(LOG_LEN.min(2 * size * size) + size)?, len: 0 };
+        Ok(Rotated { columns: size, strips, log })
     }
 
     /// Makes room in the log for a sweep.
     fn begin(&mut self, context: &Context, sweep: Range<usize>) {
-        if self.log.len() + sweep.len() > self.log.capacity() {
+        if self.log.len + sweep.len() >= self.log.entries.len() {
             self.flush(context);
         }
-        self.sweeps.push(sweep);
+        self.log.push([sweep.start as f64, sweep.len() as f64]);
     }
 
     fn flush(&mut self, context: &Context) {
-        let size = self.matrix.columns;
-        let tasks = (self.strips.len() / size * self.log.len() / TASK_COST).clamp(1, context.threads);
+        let (size, log) = (self.columns, &self.log.entries[..self.log.len]);
+        let tasks = (self.strips.len() / size * log.len() / TASK_COST).clamp(1, context.threads);
         let strips = Mutex::new(self.strips.chunks_exact_mut(size));
         context.for_each(tasks, &|_| {
             for strip in std::iter::from_fn(|| strips.lock().next()) {
-                dispatch!(context.level, _simd => rotate(strip, &self.sweeps, &self.log));
+                dispatch!(context.level, _simd => rotate(strip, log));
             }
         });
-        self.sweeps.clear();
-        self.log.clear();
+        self.log.len = 0;
     }
 
-    fn finish(mut self, context: &Context) {
+    fn finish<T: Number>(mut self, context: &Context, matrix: &mut Matrix<T>) {
         self.flush(context);
-        let size = self.matrix.columns;
+        let size = self.columns;
         for column in 0..size {
-            let reals = bytemuck::cast_slice_mut::<T, f64>(self.matrix.column_mut(column)).chunks_mut(STRIP);
+            let reals = bytemuck::cast_slice_mut::<T, f64>(matrix.column_mut(column)).chunks_mut(STRIP);
             reals
                 .zip(self.strips[column..].iter().step_by(size))
                 .for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
@@ -91,10 +102,12 @@ impl<'a, T: Number> Rotated<'a, T> {
 }
 
 #[inline(always)]
-fn rotate(strip: &mut [[f64; STRIP]], sweeps: &[Range<usize>], mut log: &[[f64; 2]]) {
-    for sweep in sweeps {
-        let mut carried = strip[sweep.start];
-        for (column, &[cosine, sine]) in sweep.clone().zip(log) {
+fn rotate(strip: &mut [[f64; STRIP]], mut log: &[[f64; 2]]) {
+    while let Some(&[first, len]) = log.split_off_first() {
+        let (first, sweep) = (first as usize, &log[..len as usize]);
+        log = &log[sweep.len()..];
+        let mut carried = strip[first];
+        for (column, &[cosine, sine]) in (first..).zip(sweep) {
             let (next, mut done) = (strip[column + 1], [0.0; STRIP]);
             for lane in 0..STRIP {
                 done[lane] = cosine * carried[lane] + sine * next[lane];
@@ -103,8 +116,7 @@ fn rotate(strip: &mut [[f64; STRIP]], sweeps: &[Range<usize>], mut log: &[[f64; 
             strip[column] = done;
             keep_loop_as_written();
         }
-        strip[sweep.end] = carried;
-        log = &log[sweep.len()..];
+        strip[first + sweep.len()] = carried;
     }
 }
 
@@ -137,17 +149,17 @@ pub fn diagonalize_symmetric<T: Number>(
     bands: &mut Bands,
     vectors: &mut Matrix<T>,
 ) -> Result<bool, OutOfMemory> {
-    let mut vectors = Rotated::new(vectors)?;
+    let mut rotated = Rotated::new(vectors)?;
     let converged = converge(bands, &mut |first, d, e| {
-        vectors.begin(context, first..first + e.len());
-        symmetric_sweep(d, e, &mut vectors.log);
+        rotated.begin(context, first..first + e.len());
+        symmetric_sweep(d, e, &mut rotated.log);
     });
-    vectors.finish(context);
+    rotated.finish(context, vectors);
     Ok(converged)
 }
 
 /// With Wilkinson's shift.
-fn symmetric_sweep(d: &mut [f64], e: &mut [f64], log: &mut Vec<[f64; 2]>) {
+fn symmetric_sweep(d: &mut [f64], e: &mut [f64], log: &mut Log) {
     let last = e.len();
     let (gap, corner) = ((d[last - 1] - d[last]) / 2.0, e[last - 1]);
     let shift = d[last] - corner * corner / (gap + hypot(gap, corner).copysign(gap));
@@ -171,9 +183,9 @@ fn symmetric_sweep(d: &mut [f64], e: &mut [f64], log: &mut Vec<[f64; 2]>) {
 pub fn diagonalize_bidiagonal<T: Number>(
     context: &Context,
     bands: &mut Bands,
-    [u, v]: &mut [Matrix<T>; 2],
+    [left, right]: &mut [Matrix<T>; 2],
 ) -> Result<bool, OutOfMemory> {
-    let (mut u, mut v) = (Rotated::new(u)?, Rotated::new(v)?);
+    let (mut u, mut v) = (Rotated::new(left)?, Rotated::new(right)?);
     let converged = converge(bands, &mut |first, d, e| {
         [&mut u, &mut v].into_iter().for_each(|side| side.begin(context, first..first + e.len()));
         match d.iter().position(|value| value.abs() <= NEGLIGIBLE) {
@@ -184,13 +196,13 @@ pub fn diagonalize_bidiagonal<T: Number>(
             None => shifted_sweep(d, e, &mut u.log, &mut v.log),
         }
     });
-    u.finish(context);
-    v.finish(context);
+    u.finish(context, left);
+    v.finish(context, right);
     Ok(converged)
 }
 
 /// Golub and Kahan's, shifted by the lesser singular value of the last two rows.
-fn shifted_sweep(d: &mut [f64], e: &mut [f64], left: &mut Vec<[f64; 2]>, right: &mut Vec<[f64; 2]>) {
+fn shifted_sweep(d: &mut [f64], e: &mut [f64], left: &mut Log, right: &mut Log) {
     let last = e.len();
     let (a, b, c) = (d[last - 1].abs(), e[last - 1], d[last].abs());
     let shift = 2.0 * a * c / (hypot(a + c, b) + hypot(a - c, b));
@@ -213,7 +225,7 @@ fn shifted_sweep(d: &mut [f64], e: &mut [f64], left: &mut Vec<[f64; 2]>, right: 
 }
 
 /// Demmel and Kahan's, which moves a zero on the diagonal to the end and splits it off.
-fn unshifted_sweep(d: &mut [f64], e: &mut [f64], left: &mut Vec<[f64; 2]>, right: &mut Vec<[f64; 2]>) {
+fn unshifted_sweep(d: &mut [f64], e: &mut [f64], left: &mut Log, right: &mut Log) {
     let last = e.len();
     let (mut right_cosine, mut left_cosine, mut left_sine) = (1.0, 1.0, 0.0);
     for at in 0..last {

@@ -27,9 +27,7 @@ pub struct Spectrum<T> {
 
 impl<T: Number> Spectrum<T> {
     fn new(mut values: Room<f64>, scale: f64, vectors: Matrix<T>) -> Result<Self, OutOfMemory> {
-        let mut order = Room::new(values.len())?;
-        order.iter_mut().enumerate().for_each(|(at, index)| *index = at);
-        order.sort_unstable_by(|&a: &usize, &b| values[b].abs().total_cmp(&values[a].abs()).then(a.cmp(&b)));
+        let order = by_falling_magnitude(&values)?;
         values.iter_mut().for_each(|value| *value *= scale);
         Ok(Spectrum { values, vectors, order })
     }
@@ -47,6 +45,13 @@ impl<T: Number> Spectrum<T> {
     pub fn column(&self, rank: usize) -> usize {
         self.order.get(rank).copied().unwrap_or(rank)
     }
+}
+
+fn by_falling_magnitude(values: &[f64]) -> Result<Room<usize>, OutOfMemory> {
+    let mut order = Room::new(values.len())?;
+    order.iter_mut().enumerate().for_each(|(at, index)| *index = at);
+    order.sort_unstable_by(|&a: &usize, &b| values[b].abs().total_cmp(&values[a].abs()).then(a.cmp(&b)));
+    Ok(order)
 }
 
 fn unknown<T: Number>(rows: usize, columns: usize) -> Result<Matrix<T>, OutOfMemory> {
@@ -117,8 +122,14 @@ fn orient<T: Number>(vectors: &mut Matrix<T>, mut partners: Option<&mut Matrix<T
     const MARGIN: f64 = 1.0 + 1e-9;
     let square = |element: T| (element * element.conjugated()).re();
     for column in 0..vectors.columns {
-        let pick = |best: T, &element: &T| if square(element) > square(best) * MARGIN { element } else { best };
-        let turn = vectors.column(column).iter().fold(T::of(0.0), pick).phase().conjugated();
+        let (mut best, mut bound) = (T::of(0.0), 0.0);
+        for &element in vectors.column(column) {
+            if square(element) > bound {
+                std::hint::cold_path();
+                (best, bound) = (element, square(element) * MARGIN);
+            }
+        }
+        let turn = best.phase().conjugated();
         for matrix in std::iter::once(&mut *vectors).chain(partners.as_deref_mut()) {
             matrix.scale_column(column, turn);
         }

@@ -1,3 +1,5 @@
+//! Decompositions and solves, against the identities that their results satisfy.
+
 use excubecl_host::levels;
 use excubecl_ir::Decomposition::{self, *};
 use excubecl_ir::{DType, Matrices, Routine};

@@ -1,3 +1,5 @@
+//! Scans, against a plain loop.
+
 use excubecl_ir::{Axis, DType, Reduction, Routine};
 
 use crate::{Data, lines, run, same_floats};

@@ -1,3 +1,5 @@
+//! Scatter, against a plain loop.
+
 use excubecl_ir::{DType, DynamicAxis, Layout, Routine, Scatter};
 
 use crate::{Data, run};

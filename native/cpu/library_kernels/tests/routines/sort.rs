@@ -1,3 +1,5 @@
+//! Sorts and top-k, against the standard library's stable sort.
+
 use std::cmp::Ordering;
 
 use excubecl_ir::{Axis, DType, Routine, SortOutput};
