@@ -96,9 +96,16 @@ impl Fuser<'_> {
                 // An empty group stands for the whole, or each part would need an edge to each reader.
                 let whole = self.groups.add_node(Group::new((value, layouts.len()), &[], Boundary::Joined));
                 self.connect(whole, &requests);
+                let mut last: Option<GroupId> = None;
                 for (part, (layout, &operand)) in layouts.iter().zip(&node.operands).enumerate() {
-                    let group = self.store_through(value, part, operand, layout, Boundary::Joined);
-                    self.groups.add_edge(group, whole, ());
+                    match last.filter(|&group| self.interleaves_with(group, layout)) {
+                        Some(group) => self.add_store(group, value, operand, layout.coalesced()),
+                        None => {
+                            let group = self.store_through(value, part, operand, layout, Boundary::Joined);
+                            self.groups.add_edge(group, whole, ());
+                            last = Some(group);
+                        }
+                    }
                 }
             }
             Op::Attention(_) | Op::Routine(_) | Op::While(_) | Op::Cond(_) | Op::Callback(_) => {
@@ -138,10 +145,23 @@ impl Fuser<'_> {
     fn store_through(&mut self, value: Value, part: usize, operand: Value, layout: &Layout, why: Boundary) -> GroupId {
         let layout = layout.coalesced();
         let group = self.groups.add_node(Group::new((value, part), &layout.shape, why));
+        self.add_store(group, value, operand, layout);
+        group
+    }
+
+    fn add_store(&mut self, group: GroupId, value: Value, operand: Value, layout: Layout) {
         let member = self.request(group, operand, Layout::contiguous(&layout.shape), false);
         let place = self.add_member(group, value, layout, false);
         self.groups[group].outputs.push(Output { value, member, place });
-        group
+    }
+
+    /// Whether a new group that writes one part can write this one too, and should, because the two share cache
+    /// lines: the channels of an image, or the halves of complex numbers.
+    fn interleaves_with(&self, group: GroupId, layout: &Layout) -> bool {
+        let (group, layout) = (&self.groups[group], layout.coalesced());
+        let has_room = 2 * (group.outputs.len() + 1) <= self.options.target.max_operands.min(16);
+        let is_spaced = layout.strides.last().is_some_and(|stride| (2..16).contains(stride));
+        self.options.optimize && has_room && is_spaced && layout.shape == group.shape
     }
 
     /// Leaves one member for each way that a group asks for a value.

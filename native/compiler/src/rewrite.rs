@@ -4,6 +4,7 @@
 //! and needs no limit on time or size. Each class keeps every form that it had, and extraction picks
 //! among them. No rule loses a NaN, an infinity or the sign of a zero.
 
+mod affine;
 mod algebra;
 mod attention;
 mod contraction;

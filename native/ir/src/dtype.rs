@@ -90,6 +90,10 @@ impl DType {
         self.bits() < 32
     }
 
+    pub fn is_narrow_float(self) -> bool {
+        self.is_float() && self.is_narrow()
+    }
+
     /// The least and greatest values of an integer type.
     pub fn integer_range(self) -> (i128, i128) {
         let count = 1i128 << self.bits();

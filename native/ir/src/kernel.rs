@@ -158,6 +158,31 @@ impl Fused {
         self.shape.iter().product()
     }
 
+    pub fn loads(&self) -> impl Iterator<Item = &Access> {
+        self.instructions.iter().filter_map(|(instruction, _)| match instruction {
+            Instruction::Load(access) => Some(access),
+            _ => None,
+        })
+    }
+
+    /// Those of its accesses, their lookups and its positions.
+    pub fn layouts_mut(&mut self) -> Vec<&mut Layout> {
+        let mut layouts = Vec::new();
+        let mut accesses: Vec<_> = self.stores.iter_mut().map(|store| &mut store.access).collect();
+        for (instruction, _) in &mut self.instructions {
+            match instruction {
+                Instruction::Load(access) => accesses.push(access),
+                Instruction::Position(layout) => layouts.push(layout),
+                _ => {}
+            }
+        }
+        for Access { layout, lookups, .. } in accesses {
+            layouts.push(layout);
+            layouts.extend(lookups.iter_mut().map(|lookup| &mut lookup.layout));
+        }
+        layouts
+    }
+
     pub fn row_len(&self) -> usize {
         self.shape.iter().zip(&self.reduced).filter(|&(_, &reduced)| reduced).map(|(size, _)| size).product()
     }

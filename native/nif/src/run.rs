@@ -5,6 +5,9 @@
 //! with one of those or an exception. Only a run that stops early becomes a resource, and it goes when its
 //! process does.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
 use excubecl_ir::{TensorType, Type};
 use excubecl_runtime::{Buffer, Device, Profile, Run, Status};
 use parking_lot::Mutex;
@@ -25,6 +28,11 @@ rustler::atoms! { donate, paused, waiting, callback, profile, remote }
 
 /// A kernel estimated above this many nanoseconds goes to a worker, which then adds well under 1% to its time.
 const MAX_DIRTY_COST: u64 = 40_000_000;
+
+/// An estimate allows for fresh pages and a single thread, and a dirty scheduler costs 20 to 70 µs. So a program
+/// estimated at up to this many nanoseconds stays on a normal scheduler while its last run was this quick.
+const MAX_QUICK_COST: u64 = 3_000_000;
+const QUICK: Duration = Duration::from_micros(600);
 
 /// Empty while a call is working on it, and once it is over.
 struct Stopped(Mutex<Option<Run>>);
@@ -109,8 +117,11 @@ impl<'a> Arguments<'a> {
 /// Gives `:remote` if an argument may be another node's, which is for Elixir to fetch.
 fn run_start<'a>(env: Env<'a>, [program, arguments, mode]: [Term<'a>; 3]) -> Result<Term<'a>> {
     let executable = Program::decode(program)?.executable();
+    let cost = executable.cost();
+    let is_borderline = (INLINE_BUDGET..MAX_QUICK_COST).contains(&cost);
+    let budget = INLINE_BUDGET + if is_borderline && executable.was_quick.load(Relaxed) { cost } else { 0 };
     let is_profiled: bool = decode(mode, "a boolean")?;
-    if executable.device() != Device::Cpu || executable.cost() > INLINE_BUDGET || is_profiled {
+    if executable.device() != Device::Cpu || cost > budget || is_profiled {
         require(executable.device())?;
     }
     let arguments = match Arguments::decode(arguments, executable.parameter_types()) {
@@ -121,13 +132,18 @@ fn run_start<'a>(env: Env<'a>, [program, arguments, mode]: [Term<'a>; 3]) -> Res
     if is_profiled {
         run.start_profile();
     }
-    advance(env, run, None)
+    let started = is_borderline.then(Instant::now);
+    let outcome = advance(env, run, None, budget);
+    if let Some(started) = started {
+        executable.was_quick.store(started.elapsed() < QUICK, Relaxed);
+    }
+    outcome
 }
 
 fn run_resume<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
     let stopped = Stopped::decode(handle)?;
     require(stopped.inspect(|run| run.executable().device())?)?;
-    advance(env, stopped.take()?, Some(handle))
+    advance(env, stopped.take()?, Some(handle), INLINE_BUDGET)
 }
 
 fn run_answer<'a>(env: Env<'a>, [handle, results]: [Term<'a>; 2]) -> Result<Term<'a>> {
@@ -142,7 +158,7 @@ fn run_answer<'a>(env: Env<'a>, [handle, results]: [Term<'a>; 2]) -> Result<Term
     let results = Arguments::decode(results, types.into_iter())?;
     let mut run = stopped.take()?;
     results.hand_to(|buffers| run.answer(buffers))?;
-    advance(env, run, Some(handle))
+    advance(env, run, Some(handle), INLINE_BUDGET)
 }
 
 fn run_abandon<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
@@ -150,10 +166,10 @@ fn run_abandon<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
     Ok(atom::ok().encode(env))
 }
 
-fn advance<'a>(env: Env<'a>, mut run: Run, handle: Option<Term<'a>>) -> Result<Term<'a>> {
+fn advance<'a>(env: Env<'a>, mut run: Run, handle: Option<Term<'a>>, budget: u64) -> Result<Term<'a>> {
     let status = if is_on_normal_scheduler() {
-        let mut budget = INLINE_BUDGET;
-        run.resume_within(&mut budget).inspect(|_| charge(env, INLINE_BUDGET - budget))
+        let mut left = budget;
+        run.resume_within(&mut left).inspect(|_| charge(env, budget - left))
     } else {
         run.resume_below(MAX_DIRTY_COST)
     };

@@ -1,6 +1,7 @@
 //! A verified program, with each kernel prepared for the device that will run it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use excubecl_ir::{Kernel, Program, Slot, Step, Type};
 use rustc_hash::FxHashMap;
@@ -28,6 +29,8 @@ pub struct Executable {
     pub(crate) slot_classes: Vec<usize>,
     small_loops: Vec<SmallLoop>,
     cost: u64,
+    /// For a caller that chooses a thread by how long the last run took.
+    pub was_quick: AtomicBool,
 }
 
 pub(crate) struct Placed {
@@ -84,7 +87,16 @@ impl Executable {
         let cost = costs.fold(4 * STEP_COST * ends, u64::saturating_add);
         let slot_classes = if has_loops(&program) { classes(&program.slots) } else { vec![] };
         let small_loops = if device == Device::Cpu { SmallLoop::find_all(&program) } else { vec![] };
-        Ok(Arc::new(Executable { program, device, kernels, literals, slot_classes, small_loops, cost }))
+        Ok(Arc::new(Executable {
+            program,
+            device,
+            kernels,
+            literals,
+            slot_classes,
+            small_loops,
+            cost,
+            was_quick: false.into(),
+        }))
     }
 
     pub fn program(&self) -> &Program {

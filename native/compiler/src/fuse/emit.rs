@@ -155,28 +155,19 @@ impl Emitter<'_> {
     }
 }
 
-/// Gives the kernel as few axes as it can have, in the order that suits its memory.
+/// Gives the kernel as few axes as it can have, in the order that suits its memory. A GPU keeps that order; the CPU
+/// starts from it, and also weighs the width of its vectors.
 fn arrange(instructions: Vec<(Instruction, Lane)>, stores: Vec<Store>, mut rows: Layout) -> Fused {
     let is_reduced = |rows: &Layout| rows.strides.iter().map(|&stride| stride == 0).collect();
     let mut fused = Fused { shape: rows.shape.clone(), reduced: is_reduced(&rows), instructions, stores };
     let innermost =
         fastest_axis(&fused).filter(|&axis| fused.row_len() > 1 && !fused.reduced[axis] && !fused.revisits_rows());
 
-    let mut layouts = vec![&mut rows];
-    let mut accesses: Vec<_> = fused.stores.iter_mut().map(|store| &mut store.access).collect();
-    for (instruction, _) in &mut fused.instructions {
-        match instruction {
-            Instruction::Load(access) => accesses.push(access),
-            Instruction::Position(layout) => layouts.push(layout),
-            _ => {}
-        }
-    }
-    for Access { layout, lookups, .. } in accesses {
-        layouts.push(layout);
-        layouts.extend(lookups.iter_mut().map(|lookup| &mut lookup.layout));
-    }
+    let rank = fused.shape.len();
+    let mut layouts = fused.layouts_mut();
+    layouts.push(&mut rows);
     if let Some(innermost) = innermost {
-        let order = (0..fused.shape.len()).filter(|&axis| axis != innermost).chain([innermost]);
+        let order = (0..rank).filter(|&axis| axis != innermost).chain([innermost]);
         layouts.iter_mut().for_each(|layout| **layout = layout.select(order.clone()));
     }
     coalesce_together(&mut layouts, |_| true);
@@ -185,11 +176,7 @@ fn arrange(instructions: Vec<(Instruction, Lane)>, stores: Vec<Store>, mut rows:
 
 /// The axis along which the largest loads take their smallest steps. Of equals, the longest.
 fn fastest_axis(fused: &Fused) -> Option<usize> {
-    let loads = fused.instructions.iter().filter_map(|(instruction, _)| match instruction {
-        Instruction::Load(access) => Some(&access.layout),
-        _ => None,
-    });
-    let largest = loads.max_by_key(|layout| layout.distinct_len())?;
+    let largest = fused.loads().map(|access| &access.layout).max_by_key(|layout| layout.distinct_len())?;
     let moving = (0..largest.rank()).filter(|&axis| largest.strides[axis] != 0);
     moving.min_by_key(|&axis| (largest.strides[axis].abs(), std::cmp::Reverse(fused.shape[axis])))
 }

@@ -1,6 +1,6 @@
 //! What grouping needs to know of a node's operands before it reaches them.
 
-use excubecl_ir::{Graph, Node, Op};
+use excubecl_ir::{Binary, Graph, Node, Op};
 
 use crate::Options;
 
@@ -9,6 +9,9 @@ const MAX_REPEATED_SCALAR_OPS: usize = 24;
 
 /// The same, for work that grows with the reader, such as a causal mask.
 const MAX_REPEATED_OPS: usize = 6;
+
+/// The same, for centring and scaling.
+const MAX_REPEATED_ADJUSTMENTS: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reduced {
@@ -31,6 +34,7 @@ impl Facts {
         graph.results.iter().for_each(|&result| facts.is_result[result] = true);
         // How many ops it takes to make each node again without loading anything as large as it.
         let mut remake: Vec<Option<usize>> = Vec::with_capacity(graph.nodes.len());
+        let mut adjustments: Vec<usize> = Vec::with_capacity(graph.nodes.len());
         for Node { op, operands, ty } in &graph.nodes {
             let operand_costs = operands.iter().map(|&operand| remake[operand]);
             let cost = match op {
@@ -52,7 +56,19 @@ impl Facts {
                 let source = &graph.nodes[operands[0]];
                 matches!(source.op, Op::Parameter(_) | Op::Result(_)) && source.ty.dtype.size() <= ty.dtype.size()
             };
-            let is_free = cost.is_some() || widens_stored || matches!(op, Op::View(_) | Op::Gather(_));
+            // Statistics over leading axes take a pass of their own, so what they adjust is in memory already.
+            let is_statistic = |&operand: &usize| {
+                let Node { op, operands, .. } = &graph.nodes[operand];
+                matches!(op, Op::View(layout) if layout.distinct_len() < layout.len())
+                    && facts.reduced[operands[0]] == Some(Reduced::Otherwise)
+            };
+            let adjusts =
+                matches!(op, Op::Binary(Binary::Subtract | Binary::Multiply)) && operands.iter().any(is_statistic);
+            let earlier = operands.iter().map(|&operand| adjustments[operand]).max().unwrap_or(0);
+            let adjusts = adjusts && earlier < MAX_REPEATED_ADJUSTMENTS;
+            adjustments.push(if adjusts { earlier + 1 } else { 0 });
+
+            let is_free = cost.is_some() || widens_stored || adjusts || matches!(op, Op::View(_) | Op::Gather(_));
             facts.is_free.push(if options.optimize { is_free } else { matches!(op, Op::Constant(_)) });
 
             facts.reduced.push(match op {

@@ -71,7 +71,7 @@ impl Code {
         let (least, greatest) = to.integer_range();
         if from.is_float() {
             value = self.round(value, from);
-            if to.is_narrow() {
+            if to.is_narrow() && !self.is_clipped(value, least, greatest) {
                 value = self.with_constant(Binary::Max, value, least);
                 value = self.with_constant(Binary::Min, value, greatest);
             }
@@ -80,6 +80,18 @@ impl Code {
         let value = self.convert(value, to.lane());
         let (from_least, from_greatest) = from.integer_range();
         if least <= from_least && from_greatest <= greatest { value } else { self.wrap(value, to) }
+    }
+
+    /// Whether the value has just been clipped to these bounds, as images are before a cast.
+    fn is_clipped(&self, value: Register, least: i128, greatest: i128) -> bool {
+        let inside = |value: Register, op, bound| match self.instructions[value] {
+            (Instruction::Binary(own, inner, constant), lane) if own == op => {
+                let wanted = Instruction::Constant(Scalar::from_integer(bound, lane.dtype()));
+                (self.instructions[constant].0 == wanted).then_some(inner)
+            }
+            _ => None,
+        };
+        inside(value, Binary::Min, greatest).and_then(|inner| inside(inner, Binary::Max, least)).is_some()
     }
 
     fn bitcast(&mut self, value: Register, from: DType, to: DType) -> Register {
@@ -102,7 +114,7 @@ impl Code {
     }
 
     fn round(&mut self, value: Register, dtype: DType) -> Register {
-        if !(dtype.is_float() && dtype.is_narrow()) {
+        if !dtype.is_narrow_float() {
             return value;
         }
         if let (Instruction::Constant(scalar), lane) = self.instructions[value] {

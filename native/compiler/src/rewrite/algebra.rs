@@ -89,7 +89,7 @@ fn power_of_two(rw: &Rewriter, class: Id) -> Option<i128> {
 }
 
 pub fn rounds(ty: Type) -> bool {
-    ty.dtype.is_float() && ty.dtype.is_narrow()
+    ty.dtype.is_narrow_float()
 }
 
 fn power_to_product(rw: &mut Rewriter, term: &Term) -> Option<Id> {

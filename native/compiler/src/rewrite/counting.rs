@@ -26,15 +26,22 @@ impl Rewriter {
         let span = self.add(Op::Binary(Binary::Subtract), &[last, operands[counter]], ty);
         let mut trips = self.add(Op::Cast, &[span], unsigned);
 
-        let body = without_idle_counter(&op.body, counter);
+        let mut body = without_idle_counter(&op.body, counter);
         let mut operands = operands.to_vec();
-        let batch = batch_size(&body);
+        let mut batch = batch_size(&body);
+        let known = self.as_constant(trips).map(|trips| trips.0);
+        if let Some(known) = known.filter(|&known| known > 0) {
+            batch = known.div_ceil(known.div_ceil(batch as u64)) as usize;
+        }
         if batch > 1 {
             self.note("batch-trips");
             let size = self.constant(Scalar(batch as u64), unsigned);
             let batches = self.add(Op::Binary(Binary::Divide), &[trips, size], unsigned);
             self.repeat(repeated(&body, batch), batches, &mut operands);
             trips = self.add(Op::Binary(Binary::Remainder), &[trips, size], unsigned);
+            if let Some(rest @ 2..) = known.map(|known| known % batch as u64) {
+                (body, trips) = (repeated(&body, rest as usize), self.constant(Scalar(1), unsigned));
+            }
         }
         self.repeat(body, trips, &mut operands);
         operands[counter] = last;

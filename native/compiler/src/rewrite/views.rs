@@ -3,6 +3,7 @@
 use egg::Id;
 use excubecl_ir::{DynamicAxis, Gather, Layout, Op, Place, Scalar};
 
+use super::affine::trace_indices;
 use super::{Rewriter, Rule, Term};
 use crate::compose::{compose_among, compose_each, sum};
 
@@ -123,24 +124,28 @@ fn constant_offset(rw: &Rewriter, index: Id, axis: DynamicAxis) -> Option<usize>
     Some(index.clamp(0, axis.limit as i128) as usize * axis.stride)
 }
 
-/// Indices that are constant, or that just count, become part of the layout.
+/// Indices that are constant, or that follow a pattern, become part of the layout.
 fn static_index(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let Op::Gather(gather) = &term.op else { return None };
-    let (at, moved) =
-        gather.axes.iter().zip(&term.operands[1..]).enumerate().find_map(|(at, ((axis, layout), &index))| {
-            if let Some(offset) = constant_offset(rw, index, *axis) {
-                return Some((at, Layout::uniform(&layout.shape, offset)));
-            }
-            let Term { op: Op::Iota, ty, .. } = rw.term(index) else { return None };
-            let is_unclamped = ty.len <= axis.limit + 1 && ty.len as i128 <= ty.dtype.integer_range().1;
-            let scaled = layout.axes().map(|(size, stride)| (size, stride * axis.stride as isize));
-            is_unclamped.then(|| (at, Layout::from_axes(scaled, layout.offset * axis.stride)))
+    let (at, mut layouts) =
+        gather.axes.iter().zip(&term.operands[1..]).enumerate().find_map(|(at, ((axis, _), &index))| {
+            let mut layouts = gather_layouts(gather);
+            let moved = if let Some(offset) = constant_offset(rw, index, *axis) {
+                Layout::uniform(&gather.layout.shape, offset)
+            } else {
+                layouts = trace_indices(rw, index, &layouts, 1 + at, axis.limit)?;
+                let values = &layouts[1 + at];
+                let scaled = values.axes().map(|(size, stride)| (size, stride.wrapping_mul(axis.stride as isize)));
+                Layout::from_axes(scaled, values.offset * axis.stride)
+            };
+            layouts[0] = sum(&layouts[0], &moved);
+            Some((at, layouts))
         })?;
-    let mut gather = Gather { layout: sum(&gather.layout, &moved), axes: gather.axes.clone() };
-    let mut operands = term.operands.clone();
+    let (mut gather, mut operands) = ((**gather).clone(), term.operands.clone());
     gather.axes.remove(at);
+    layouts.remove(1 + at);
     operands.remove(1 + at);
-    Some(rw.add(Op::Gather(Box::new(gather)), &operands, term.ty))
+    Some(rw.add(with_layouts(&gather, layouts), &operands, term.ty))
 }
 
 fn static_start(rw: &mut Rewriter, term: &Term) -> Option<Id> {

@@ -36,6 +36,10 @@ fn views() {
         let table = input(b, &[9, 4]);
         pick(hit, table.transpose(&[1, 0]), table.reverse(&[0])).take(b.parameter(DType::S32, &[3]), 0)
     });
+    check("static-index", |b, hit| {
+        let [frame, sample] = [0, 1].map(|axis| b.iota(DType::S32, &[5, 8], Some(axis)));
+        input(b, &[24]).take(frame * pick(hit, 4.0, 5.0) + sample, 0)
+    });
     check("static-index", |b, hit| input(b, &[9, 4]).take(b.iota(DType::S32, &[pick(hit, 9, 10)], None), 0));
 }
 

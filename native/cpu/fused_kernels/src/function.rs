@@ -68,6 +68,8 @@ impl Function {
                 (Function::Binary(op @ (Binary::Divide | Binary::Remainder), _), Lane::S32 | Lane::U32) => {
                     divide(simd, op, lane, arguments)
                 }
+                (Function::Binary(op @ (Binary::Divide | Binary::Remainder), _), _)
+                    if divide_wide(simd, op, arguments) => {}
                 _ => with_lane!(lane, T => self.call_integer::<S, T>(simd, arguments)),
             }
         }
@@ -215,5 +217,32 @@ unsafe fn divide<S: Simd>(simd: S, op: Binary, lane: Lane, arguments: Arguments)
         simd,
         #[inline(always)]
         || unsafe { if lane == Lane::S32 { run::<i32>(op, arguments) } else { run::<u32>(op, arguments) } },
+    )
+}
+
+/// As [`divide`] for 64-bit integers. Gives false unless all are positive and small enough for an f64, as times
+/// and counts are.
+unsafe fn divide_wide<S: Simd>(simd: S, op: Binary, arguments: Arguments) -> bool {
+    const BITS: u32 = f64::MANTISSA_DIGITS - 1;
+    /// A float whose low bits are an integer that has been added to it.
+    const CARRIER: f64 = (1u64 << BITS) as f64;
+    // SAFETY: the caller vouches for the arguments.
+    separately(
+        simd,
+        #[inline(always)]
+        move || unsafe {
+            let [x, y] =
+                [arguments.x, arguments.y].map(|run| std::slice::from_raw_parts(run.cast::<u64>(), arguments.len));
+            let fits = x.iter().zip(y).fold(0, |bits, (&x, &y)| bits | x | y | y.wrapping_sub(1)) >> BITS == 0;
+            let float = |integer: u64| f64::from_bits(integer | CARRIER.to_bits()) - CARRIER;
+            if fits {
+                arguments.map(|x: u64, y| {
+                    let quotient = (float(x) / float(y)).trunc();
+                    let result = if op == Binary::Divide { quotient } else { float(x) - quotient * float(y) };
+                    (result + CARRIER).to_bits() ^ CARRIER.to_bits()
+                });
+            }
+            fits
+        },
     )
 }

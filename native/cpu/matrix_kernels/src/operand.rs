@@ -156,7 +156,7 @@ impl<'a, T: Real> Reader<'a, T> {
     }
 
     #[inline]
-    fn panels_in_place(&self, region: &Region) -> Option<Panels<T>> {
+    pub fn panels_in_place(&self, region: &Region) -> Option<Panels<T>> {
         let widths = self.widths;
         let Operand { dtype, lines, depth, .. } = self.operand;
         if *dtype != T::DTYPE || !lines.is_contiguous(&region.lines) || !depth.is_evenly_spaced(&region.depth) {

@@ -79,8 +79,34 @@ pub struct Sums<T> {
 /// Every element that the three describe is valid, and `sums` overlaps neither operand.
 pub unsafe fn multiply<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
     // SAFETY: the caller's promise.
-    dispatch!(level, simd => unsafe { multiply_strips::<_, T, false>(simd, left, right, ahead, sums) })
+    dispatch!(level, simd => unsafe { multiply_strips::<_, T, false>(simd, left, right, ahead, sums, ONCE) })
 }
+
+/// As [`multiply`], `count` times, for at most a vector of columns. The operands move on by `steps`, and the sums by their rows.
+///
+/// # Safety
+/// As for [`multiply`], each time.
+pub unsafe fn multiply_each<T: Real>(
+    level: Level,
+    left: Lines<T>,
+    right: Panels<T>,
+    sums: Sums<T>,
+    count: usize,
+    steps: [isize; 2],
+) {
+    // SAFETY: the caller's promise.
+    dispatch!(level, simd => unsafe { multiply_strips::<_, T, false>(simd, left, right, 0, sums, Repeats { count, steps, sums: left.lines.len() * sums.stride }) })
+}
+
+/// How often a strip is computed, and how far its operands and its sums move each time.
+#[derive(Clone, Copy)]
+struct Repeats {
+    count: usize,
+    steps: [isize; 2],
+    sums: usize,
+}
+
+const ONCE: Repeats = Repeats { count: 1, steps: [0; 2], sums: 0 };
 
 /// As [`multiply`], for elements whose bits are 32-bit integers. They wrap.
 ///
@@ -89,11 +115,12 @@ pub unsafe fn multiply<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, 
 pub unsafe fn multiply_integers<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
     if const { size_of::<T>() == size_of::<u32>() } {
         // SAFETY: the caller's promise.
-        dispatch!(level, simd => unsafe { multiply_strips::<_, T, true>(simd, left, right, ahead, sums) })
+        dispatch!(level, simd => unsafe { multiply_strips::<_, T, true>(simd, left, right, ahead, sums, ONCE) })
     }
 }
 
 /// One row of tiles, and its share of the prefetching.
+#[derive(Clone, Copy)]
 struct Strip<'a, T> {
     left: Lines<'a, T>,
     right: Panels<T>,
@@ -101,6 +128,7 @@ struct Strip<'a, T> {
     /// In bytes: how far past each panel its prefetches start, and how far apart they are.
     ahead: isize,
     ahead_step: usize,
+    repeats: Repeats,
 }
 
 #[inline(always)]
@@ -110,8 +138,9 @@ unsafe fn multiply_strips<S: Simd, T: Real, const WRAPS: bool>(
     right: Panels<T>,
     ahead: isize,
     sums: Sums<T>,
+    repeats: Repeats,
 ) {
-    let mut strip = Strip { left, right, sums, ahead: ahead * size_of::<T>() as isize, ahead_step: 0 };
+    let mut strip = Strip { repeats, left, right, sums, ahead: ahead * size_of::<T>() as isize, ahead_step: 0 };
     if ahead != 0 {
         // The strips share out the next panel, so that its lines arrive at an even pace.
         let bytes_per_turn = UNROLL * panel_vectors::<S>() * size_of::<Vector<S, T>>();
@@ -154,6 +183,17 @@ unsafe fn multiply_strip<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize>
             let rows: [_; ROWS] = std::array::from_fn(|row| strip.left.start.wrapping_offset(strip.left.lines[row]));
             let vectors = strip.sums.columns.div_ceil(Vector::<S, T>::LEN);
             let is_wide = panel_vectors::<S>() == 4;
+            if !WRAPS && strip.repeats.count > 1 {
+                let (mut strip, mut rows, Repeats { count, steps, sums }) = (*strip, rows, strip.repeats);
+                for _ in 0..count {
+                    // SAFETY: the caller vouches for each repeat.
+                    unsafe { multiply_tile::<S, T, WRAPS, ROWS, 1>(simd, &strip, rows, 0) };
+                    rows = rows.map(|row| row.wrapping_offset(steps[0]));
+                    strip.right.start = strip.right.start.wrapping_offset(steps[1]);
+                    strip.sums.start = strip.sums.start.wrapping_add(sums);
+                }
+                return;
+            }
             let mut done = 0;
             while done < vectors {
                 // SAFETY: the tile lies inside the strip. Only the last can be narrower than a panel.
@@ -161,7 +201,7 @@ unsafe fn multiply_strip<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize>
                     match vectors - done {
                         8.. if ROWS == 1 => multiply_tile::<S, T, WRAPS, ROWS, 8>(simd, strip, rows, done),
                         4.. if ROWS <= 2 || is_wide => multiply_tile::<S, T, WRAPS, ROWS, 4>(simd, strip, rows, done),
-                        3 if is_wide => multiply_tile::<S, T, WRAPS, ROWS, 3>(simd, strip, rows, done),
+                        3 if ROWS <= 2 || is_wide => multiply_tile::<S, T, WRAPS, ROWS, 3>(simd, strip, rows, done),
                         2.. => multiply_tile::<S, T, WRAPS, ROWS, 2>(simd, strip, rows, done),
                         _ => multiply_tile::<S, T, WRAPS, ROWS, 1>(simd, strip, rows, done),
                     }

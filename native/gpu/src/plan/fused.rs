@@ -132,28 +132,13 @@ pub fn with_rank(layout: &Layout, rank: usize) -> Layout {
 pub fn reshape(fused: &Fused, change: impl Fn(&Layout) -> Layout) -> Fused {
     let shape = change(&Layout::uniform(&fused.shape, 0)).shape;
     let mut fused = Fused { reduced: vec![false; shape.len()], shape, ..fused.clone() };
-    let change_access = |access: &mut Access| {
-        access.layout = change(&access.layout);
-        access.lookups.iter_mut().for_each(|lookup| lookup.layout = change(&lookup.layout));
-    };
-    for (instruction, _) in &mut fused.instructions {
-        match instruction {
-            Instruction::Load(access) => change_access(access),
-            Instruction::Position(layout) => *layout = change(layout),
-            _ => {}
-        }
-    }
-    fused.stores.iter_mut().for_each(|store| change_access(&mut store.access));
+    fused.layouts_mut().into_iter().for_each(|layout| *layout = change(layout));
     fused
 }
 
 /// Its loads, then its stores.
 pub fn accesses(fused: &Fused) -> impl Iterator<Item = &Access> {
-    let loads = fused.instructions.iter().filter_map(|(instruction, _)| match instruction {
-        Instruction::Load(access) => Some(access),
-        _ => None,
-    });
-    loads.chain(fused.stores.iter().map(|store| &store.access))
+    fused.loads().chain(fused.stores.iter().map(|store| &store.access))
 }
 
 pub fn access(operand: usize, layout: Layout) -> Access {

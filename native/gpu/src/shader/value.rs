@@ -122,7 +122,7 @@ impl<'a> Value<'a> {
 
     /// What an output of this type holds for it.
     pub fn rounded_to(self, dtype: DType) -> Value<'a> {
-        if dtype.is_float() && dtype.is_narrow() { self.encode(dtype).decode(dtype) } else { self }
+        if dtype.is_narrow_float() { self.encode(dtype).decode(dtype) } else { self }
     }
 
     /// The same value, which no compiler can now take for a constant.

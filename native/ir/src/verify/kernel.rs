@@ -2,8 +2,7 @@
 
 use super::{Checked, MAX_INDICES, can_contract, get, in_bounds, require, verify_attention, within};
 use crate::{
-    Access, Body, DType, Fused, Instruction, Invalid, Kernel, Lane, Layout, Level, Product, Role, Routine, Store,
-    Target, Type,
+    Access, Body, Fused, Instruction, Invalid, Kernel, Lane, Layout, Level, Product, Role, Routine, Store, Target, Type,
 };
 
 /// Far more than fusion makes. It bounds the time to plan a kernel, which may grow as the square.
@@ -80,7 +79,6 @@ impl Kernel {
         let lane = *lane;
         require(instruction.operands().all(|operand| operand < register), "an operand follows its reader")?;
         let of = |operand: usize| fused.instructions[operand].1;
-        let is_narrow_float = |dtype: DType| dtype.is_float() && dtype.is_narrow();
         let is_typed = match *instruction {
             Instruction::Constant(_) => true,
             Instruction::Load(ref access) => self.verify_access(fused, access, &self.inputs)?.dtype.lane() == lane,
@@ -95,8 +93,8 @@ impl Kernel {
             Instruction::Select(predicate, a, b) => of(predicate) == Lane::U32 && of(a) == lane && of(b) == lane,
             Instruction::Convert(a) => of(a) != lane,
             Instruction::Bitcast(a) => of(a).size() == lane.size(),
-            Instruction::Encode(dtype, a) => is_narrow_float(dtype) && (of(a), lane) == (Lane::F32, Lane::U32),
-            Instruction::Decode(dtype, a) => is_narrow_float(dtype) && (of(a), lane) == (Lane::U32, Lane::F32),
+            Instruction::Encode(dtype, a) => dtype.is_narrow_float() && (of(a), lane) == (Lane::F32, Lane::U32),
+            Instruction::Decode(dtype, a) => dtype.is_narrow_float() && (of(a), lane) == (Lane::U32, Lane::F32),
             Instruction::Reduce(_, a) => of(a) == lane && fused.reduced.contains(&true),
         };
         require(is_typed, "the operands and the result do not fit the instruction")

@@ -17,7 +17,7 @@ use crate::executable::{Code, STEP_COST};
 use crate::{Error, Executable, Result};
 
 /// Copying a larger value each time round would cost more than moving its buffer.
-const MAX_COPIED_BYTES: usize = 4 << 10;
+const MAX_COPIED_BYTES: usize = 8 << 10;
 
 /// These two bound the cost of entering a frame. The second also keeps the search for small loops linear.
 const MAX_FRAME_BYTES: usize = 128 << 10;

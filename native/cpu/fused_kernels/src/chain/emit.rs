@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use excubecl_ir::{Binary, Compare, Lane, Reduction, Unary};
+use excubecl_ir::{Binary, Compare, Lane, Reduction, Scalar, Unary};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Call, Chain, Code, Op};
@@ -101,6 +101,12 @@ impl Emitter<'_> {
             node::Op::Binary(Binary::Multiply, lane) if lane.is_float() && operands[0] == input => {
                 operands.clear();
                 Code::Square
+            }
+            node::Op::Binary(op, lane)
+                if let node::Op::Constant(bits) = self.plan.nodes[operands[0]].op
+                    && let Some(code) = bound(op, lane, Scalar(bits).to_float(lane)) =>
+            {
+                code
             }
             node::Op::Binary(op, lane) => binary(op, lane, at == 1, self.is_scalar(operands[0])).unwrap_or_else(|| {
                 call = Some((Function::Binary(op, lane), at == 1));
@@ -244,8 +250,21 @@ fn paired(first: Code, second: Code) -> Option<Code> {
         (Code::Subtract, Code::Multiply) => Some(Code::SubtractThenMultiply),
         (Code::Multiply, Code::Multiply) => Some(Code::MultiplyThenMultiply),
         (Code::MultiplyInteger, Code::AddInteger) => Some(Code::MultiplyThenAddInteger),
+        (Code::AtLeast, Code::AtMost) => Some(Code::AtLeastThenAtMost),
+        (Code::Relu, Code::AtMost) => Some(Code::ReluThenAtMost),
         (Code::Square, Code::FoldSum) => Some(Code::FoldSquares),
         (Code::Multiply, Code::FoldSum) => Some(Code::FoldProducts),
+        _ => None,
+    }
+}
+
+/// A minimum or maximum with a constant need not look for a NaN on that side.
+fn bound(op: Binary, lane: Lane, constant: f64) -> Option<Code> {
+    match op {
+        _ if !lane.is_float() || constant.is_nan() => None,
+        Binary::Max if constant.to_bits() == 0 => Some(Code::Relu),
+        Binary::Max if constant != 0.0 => Some(Code::AtLeast),
+        Binary::Min if constant != 0.0 => Some(Code::AtMost),
         _ => None,
     }
 }

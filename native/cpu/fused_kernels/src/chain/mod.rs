@@ -133,6 +133,10 @@ enum Code {
     MinSwapped,
     Max,
     MaxSwapped,
+    /// `Min` and `Max` with a constant that is neither a NaN nor a zero, and `Max` with +0.
+    AtMost,
+    AtLeast,
+    Relu,
     Equal,
     NotEqual,
     Less,
@@ -191,6 +195,8 @@ enum Code {
     SubtractThenMultiply,
     MultiplyThenMultiply,
     MultiplyThenAddInteger,
+    AtLeastThenAtMost,
+    ReluThenAtMost,
     /// `x a + b`
     MultiplyAdd,
     /// `x a - b`

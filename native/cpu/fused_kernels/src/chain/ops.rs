@@ -195,9 +195,9 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
                     let counts = at.edge.mask::<W::Unsigned, N>();
                     unrolled!(k => terms[k] = identity ^ ((terms[k] ^ identity) & counts.add(k).read_unaligned()));
                 }
-                // A tree: each vector from the second on joins the one that has its index without the lowest bit.
+                // A tree: each vector from the second on joins the one that has its index without the highest bit.
                 unrolled!(k => if k + 1 < N {
-                    let (from, to) = (N - 1 - k, (N - 1 - k) & (N - 2 - k));
+                    let (from, to) = (N - 1 - k, (N - 1 - k) - (N - k).next_power_of_two() / 2);
                     let ($a, $b): (W::$type, W::$type) = (terms[to].bitcast(), terms[from].bitcast());
                     terms[to] = $combined.bitcast();
                 });
@@ -280,6 +280,9 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         MinSwapped => lanes!(Float, None, |x, a| math::min(a, x)),
         Max => lanes!(Float, Load, |x, a| math::max(x, a)),
         MaxSwapped => lanes!(Float, None, |x, a| math::max(a, x)),
+        AtMost => lanes!(Float, None, [1], x a 0 => math::at_most(x, a)),
+        AtLeast => lanes!(Float, None, [1], x a 0 => math::at_least(x, a)),
+        Relu => lanes!(Float, Load, [1], x a 0 => x.simd_le(a).select(of::<S, _>(x, false), x)),
         Equal => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_eq(a), true)),
         NotEqual => lanes!(Float, None, |x, a| truth::<S, W>(x, x.simd_eq(a), false)),
         Less => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_lt(a), true)),
@@ -313,6 +316,10 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         SubtractThenMultiply => lanes!(Float, Load, |x, a, b| (x - a) * b),
         MultiplyThenMultiply => lanes!(Float, Load, |x, a, b| (x * a) * b),
         MultiplyThenAddInteger => lanes!(Unsigned, None, |x, a, b| x * a + b),
+        AtLeastThenAtMost => lanes!(Float, None, [3], x a 0 b 1 => math::at_most(math::at_least(x, a), b)),
+        ReluThenAtMost => {
+            lanes!(Float, None, [3], x a 0 b 1 => math::at_most(x.simd_le(a).select(of::<S, _>(x, false), x), b))
+        }
         MultiplyAdd => lanes!(Float, Load, |x, a, b| x.mul_add(a, b)),
         MultiplySubtract => lanes!(Float, None, |x, a, b| x.mul_sub(a, b)),
         MultiplySubtractFrom => lanes!(Float, None, |x, a, b| (-x).mul_add(a, b)),

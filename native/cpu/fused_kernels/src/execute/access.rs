@@ -1,6 +1,6 @@
 //! The steps that move elements between operands and places.
 
-use excubecl_host::dispatch;
+use excubecl_host::{CACHE_LINE, dispatch, prefetch};
 
 use super::copy::{Axis, Copier, copy_run, with_piece};
 use super::machine::Machine;
@@ -9,6 +9,9 @@ use crate::chain::{Place, VECTOR_BYTES, overread};
 use crate::plan::node::{Domain, Id, Op, View};
 use crate::plan::space::Orientation;
 use crate::scalar::Number;
+
+/// How far ahead a gather of rows fetches. Eight short rows take about as long as a miss in L2.
+const ROWS_AHEAD: usize = 8;
 
 /// One side of a copy.
 #[derive(Clone, Copy)]
@@ -111,7 +114,7 @@ impl Machine<'_> {
     #[inline(always)]
     fn transfer_to_slot(&self, id: Id, start: *const u8, from: Side) -> Transfer {
         let (node, space) = (&self.plan.nodes[id], &self.plan.space);
-        let (place, mut axes) = (self.in_slot(id), space.axes(node.domain));
+        let (mut place, mut axes) = (self.in_slot(id), space.axes(node.domain));
         let is_repeated = match from {
             Side::View(view) => view.strides[..space.split].iter().all(|&stride| stride == 0),
             Side::Place(domain, _) => domain == Domain::Uniform,
@@ -119,6 +122,9 @@ impl Machine<'_> {
         if is_repeated && node.domain == Domain::Element && !space.is_flat {
             axes.start = space.split;
             self.set_place(id, place.start, 0);
+        }
+        if self.plan.homes[id].is_row_scalar {
+            (place, axes) = (self.set_place(id, place.start, node.size as isize), 0..space.split);
         }
         let copier = self.copier(axes, node.size, from, Side::Place(node.domain, place.row_stride));
         Transfer { copier, from: start, to: place.start }
@@ -268,6 +274,10 @@ impl Machine<'_> {
             );
             match copier.run_bytes() {
                 Some(bytes) => dispatch!(self.level, _simd => with_piece!(bytes, Piece => for row in 0..rows {
+                    // The processor cannot guess where the next rows start.
+                    let later = ends((row + ROWS_AHEAD).min(rows - 1)).0;
+                    prefetch(later);
+                    prefetch(later.wrapping_add(bytes.min(2 * CACHE_LINE) - 1));
                     let (from, to) = ends(row);
                     copy_run::<Piece>(from, 1, to, bytes);
                 })),

@@ -18,9 +18,11 @@ impl Cast {
                 Cast::Narrow(dtype) => narrow(level, dtype, from, to, 1, len),
                 Cast::Lanes(source, target) => {
                     dispatch!(level, _simd => with_lane!(source, A => with_lane!(target, B => {
+                        // As captured references, these would be read again after every store.
+                        let (from, to, len) = (from.cast::<A>(), to.cast::<B>(), len);
                         if const { size_of::<A>() != size_of::<B>() } {
                             for at in 0..len {
-                                *to.cast::<B>().add(at) = *from.cast::<A>().add(at) as B;
+                                *to.add(at) = *from.add(at) as B;
                             }
                         }
                     })))

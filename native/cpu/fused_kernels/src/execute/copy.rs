@@ -1,13 +1,14 @@
 //! Copies a box of elements from one strided arrangement to another.
 //!
 //! Every load, store, broadcast and transposition that cannot be done in place comes here. Nothing outside
-//! the box is read or written.
+//! the box is written, and nothing is read before its first element or after its last.
 
 use excubecl_host::dispatch;
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 use smallvec::SmallVec;
 
+use super::shuffle::shuffle;
 use super::transpose::{Element, transpose};
 
 /// Strides are in bytes.
@@ -188,6 +189,11 @@ impl Plane {
                 self.strided::<T>();
             } else if columns.from == step && rows.from == 0 && rows.to == bytes as isize {
                 self.repeat(bytes);
+            } else if let Some(done) = shuffle(simd, self, size_of::<T>()) {
+                for rest in [0..done.start, done.end..rows.len] {
+                    let (from, to) = self.at(rest.start, 0);
+                    Plane { from, to, rows: Axis { len: rest.len(), ..rows }, columns }.one_by_one::<T>();
+                }
             } else if columns.from == step {
                 with_piece!(bytes, Piece => for row in 0..rows.len {
                     let (from, to) = self.at(row, 0);

@@ -15,7 +15,7 @@ use super::{uniform, vector_bytes};
 use crate::chain::{BUFFER_BYTES, Chain, Pass, Place, TILE_BYTES};
 use crate::plan::node::{Cast, Domain, Id, Op};
 use crate::plan::space::Orientation;
-use crate::plan::{MAX_STREAMS, Plan, Step};
+use crate::plan::{Axes, MAX_STREAMS, Plan, Step};
 
 pub struct Machine<'a> {
     pub plan: &'a Plan,
@@ -29,6 +29,8 @@ pub struct Machine<'a> {
     pub extent: &'a mut [usize],
     /// The extent is the space's full chunk.
     pub is_full: bool,
+    /// The axes along which the chunk has moved since steps last ran. All the bits, if it has changed size.
+    moved: Axes,
     pub rows: usize,
     pub columns: usize,
     /// Reductions combine this chunk with the ones before.
@@ -83,6 +85,7 @@ impl<'a> Machine<'a> {
                 origin,
                 extent,
                 is_full,
+                moved: !0,
                 rows,
                 columns,
                 continues,
@@ -95,14 +98,17 @@ impl<'a> Machine<'a> {
     #[inline]
     pub fn seek(&mut self, axes: Range<usize>, mut index: usize) {
         let space = &self.plan.space;
-        let first = axes.start;
-        for axis in axes.rev() {
+        let is_forward = space.reuses_columns && axes.start == space.split;
+        for (turn, backward) in axes.clone().rev().enumerate() {
+            let axis = if is_forward { axes.start + turn } else { backward };
             let (size, step) = (space.shape[axis], space.chunk[axis]);
             if step < size {
-                let count = if axis == first { usize::MAX } else { size.div_ceil(step) };
+                let count = if turn + 1 == axes.len() { usize::MAX } else { size.div_ceil(step) };
                 let digit = if index < count { std::mem::take(&mut index) } else { (index % count, index /= count).0 };
-                self.origin[axis] = digit * step;
-                self.extent[axis] = step.min(size - digit * step);
+                let (origin, extent) = (digit * step, step.min(size - digit * step));
+                self.moved |=
+                    if extent != self.extent[axis] { !0 } else { Axes::from(origin != self.origin[axis]) << axis };
+                (self.origin[axis], self.extent[axis]) = (origin, extent);
             }
         }
     }
@@ -122,7 +128,7 @@ impl<'a> Machine<'a> {
     /// other thread stores to the same indices.
     #[inline]
     pub unsafe fn run(&mut self, steps: &[Step]) {
-        let was_full = self.is_full;
+        let (was_full, moved) = (self.is_full, std::mem::take(&mut self.moved));
         self.measure();
         let mut streams = &self.plan.streams[..];
         for step in steps {
@@ -133,7 +139,8 @@ impl<'a> Machine<'a> {
                         self.chain_while_fetching(chain, std::mem::take(&mut streams))
                     }
                     Step::Chain(ref chain, domain) => self.chain(chain, domain, &[]),
-                    Step::Node(id) if was_full && self.is_full && self.plan.homes[id].is_invariant => {}
+                    Step::Node(id)
+                        if self.plan.homes[id].lasts_until.is_some_and(|axes| moved != !0 && moved & axes == 0) => {}
                     Step::Node(id) => match self.plan.nodes[id].op {
                         Op::Load(ref view) => self.load(id, view),
                         Op::Store(ref view) => self.store(id, view),

@@ -5,6 +5,7 @@ mod cast;
 pub mod copy;
 pub mod machine;
 mod reduce;
+mod shuffle;
 mod transpose;
 pub mod uniform;
 

@@ -94,6 +94,7 @@ pub unsafe fn reduce(level: Level, op: Reduction, lane: Lane, terms: Terms, tota
 /// # Safety
 /// As for [`reduce`]. The terms are vertical.
 pub unsafe fn reduce_segments(level: Level, op: Reduction, lane: Lane, terms: Terms, totals: *mut u8) {
+    /// The columns whose sums are on the stack at a time.
     const BAND: usize = 64;
     // SAFETY: the caller vouches for the memory.
     unsafe {
@@ -212,6 +213,13 @@ impl Job {
     #[inline(always)]
     unsafe fn along_rows<S: Simd, V: SimdBase<S, Element: Number>, C: Combine<S, V>>(&self, simd: S, identity: V) {
         let (whole, rest) = (self.terms.columns / V::LEN, self.terms.columns % V::LEN);
+        if (whole, rest, self.continues) == (1, 0, false) {
+            for row in 0..self.terms.rows {
+                // SAFETY: the caller vouches for the memory.
+                unsafe { *self.totals.cast::<V::Element>().add(row) = C::across(self.vector(row, 0)) }
+            }
+            return;
+        }
         // The last vector ends with the row if it can, and then repeats some elements.
         let repeated = if whole > 0 { V::LEN - rest } else { 0 };
         let is_new = V::Mask::from_bitmask(simd, ((1 << rest) - 1) << repeated);

@@ -43,3 +43,15 @@ pub fn min<S: Simd, V: SimdFloat<S>>(x: V, y: V) -> V {
 pub fn max<S: Simd, V: SimdFloat<S>>(x: V, y: V) -> V {
     x.is_nan().select(x, if PASSES_SECOND_NAN { x.max(y) } else { y.simd_lt(x).select(x, y) })
 }
+
+/// Keeps a NaN. The bound must not be one.
+#[inline(always)]
+pub fn at_most<S: Simd, V: SimdFloat<S>>(x: V, bound: V) -> V {
+    if PASSES_SECOND_NAN { bound.min(x) } else { bound.simd_lt(x).select(bound, x) }
+}
+
+/// As [`at_most`].
+#[inline(always)]
+pub fn at_least<S: Simd, V: SimdFloat<S>>(x: V, bound: V) -> V {
+    if PASSES_SECOND_NAN { bound.max(x) } else { x.simd_lt(bound).select(bound, x) }
+}

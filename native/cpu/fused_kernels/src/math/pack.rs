@@ -8,7 +8,6 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Sub};
 
 use fearless_simd::prelude::*;
 
-use super::PASSES_SECOND_NAN;
 use super::coefficients::Coefficients;
 
 pub trait Float: SimdFloatElement + Coefficients {
@@ -179,12 +178,11 @@ impl<S: Simd, V: SimdFloat<S, Element: Float>, const K: usize> Real for Pack<S, 
     type Mask = [V::Mask; K];
 
     lifted! {
-
         abs(x) => x.abs();
         sqrt(x) => x.sqrt();
         trunc(x) => x.trunc();
-        at_most(x, bound) => if PASSES_SECOND_NAN { bound.min(x) } else { bound.simd_lt(x).select(bound, x) };
-        at_least(x, bound) => if PASSES_SECOND_NAN { bound.max(x) } else { x.simd_lt(bound).select(bound, x) };
+        at_most(x, bound) => super::at_most(x, bound);
+        at_least(x, bound) => super::at_least(x, bound);
         add_bits(x, y) => V::from_bits(x.to_bits() + y.to_bits());
         sub_bits(x, y) => V::from_bits(x.to_bits() - y.to_bits());
         bits_left(x; count) => V::from_bits(x.to_bits() << count);

@@ -3,12 +3,16 @@
 use excubecl_ir::{Binary, Fused, Instruction, Lane, Type, Unary};
 
 use super::node::{Domain, Node, Op};
-use super::space::Space;
+use super::space::{Space, is_copy};
 use crate::function::Function;
 
 /// How many elements a chunk should have: enough to pay for its steps, and few enough that its slots stay in L1.
 pub fn chunk_budget(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> usize {
     let only_loads = fused.instructions.iter().all(|(instruction, _)| matches!(instruction, Instruction::Load(_)));
+    if is_copy(fused) && inputs.iter().any(|input| input.dtype == outputs[0].dtype) {
+        // A plain copy needs no slot, so it only has to stay in L2. 24 KB is 25% slower on a large transpose.
+        return (64 << 10) / outputs[0].dtype.size();
+    }
     let is_wide = inputs.iter().chain(outputs).any(|operand| operand.dtype == excubecl_ir::DType::F64);
     // Reductions have more steps to pay for: layer norm is 12% quicker with the larger chunk.
     let bytes = if only_loads || fused.reduced.contains(&true) { 16 << 10 } else { 8 << 10 };

@@ -3,7 +3,7 @@
 //! Widening, narrowing and the arithmetic of lookups become nodes like any other, so that they are
 //! vectorised, and done only as often as they vary. Nodes that end up unused are left for the scheduler to drop.
 
-use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Reduction, Register, Store, Type};
+use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Reduction, Register, Scalar, Store, Type};
 
 use super::node::{Cast, Domain, Id, Node, Op, View, unsigned};
 use super::space::{Orientation, Space};
@@ -166,10 +166,29 @@ impl Lowering<'_> {
             (true, false) => {
                 // A widened integer fits the signed lane, which converts in one instruction instead of five.
                 let is_small = matches!(self.nodes[id].op, Op::Cast(Cast::Widen(dtype)) if !dtype.is_float() && dtype.lane() == from);
-                self.apply(Op::Convert(if is_small { Lane::S32 } else { from }, to), [id], to.size())
+                let from = if is_small { Lane::S32 } else { from };
+                // So does a float that has been clamped to a narrow type's range.
+                let is_clamped = self.bound(id, Binary::Min).is_some_and(|(inner, most)| {
+                    (0.0..=65_535.0).contains(&most)
+                        && self.bound(inner, Binary::Max).is_some_and(|(_, least)| least >= 0.0)
+                });
+                self.apply(
+                    Op::Convert(from, if is_clamped && to == Lane::U32 { Lane::S32 } else { to }),
+                    [id],
+                    to.size(),
+                )
             }
             (false, _) => self.apply(Op::Cast(Cast::Lanes(from, to)), [id], to.size()),
         }
+    }
+
+    /// The value and the constant, if the node is this op of the two.
+    fn bound(&self, id: Id, op: Binary) -> Option<(Id, f64)> {
+        let (&Op::Binary(own, lane), &[value, bound]) = (&self.nodes[id].op, &self.nodes[id].operands[..]) else {
+            return None;
+        };
+        let Op::Constant(bits) = self.nodes[bound].op else { return None };
+        (own == op).then(|| (value, Scalar(bits).to_float(lane)))
     }
 
     fn widen(&mut self, id: Id, dtype: DType) -> Id {

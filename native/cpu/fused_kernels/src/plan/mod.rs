@@ -21,10 +21,14 @@ use space::{Orientation, Space};
 /// An epilogue takes a block in chunks of at most this many rows.
 pub const MAX_EPILOGUE_ROWS: usize = 256;
 
+/// More prefetches than this to a tile would hold up its own loads.
 pub const MAX_STREAMS: usize = 4;
 
 /// Fewer elements than this may well be in L2 already.
 const MIN_STREAM_LEN: usize = 1 << 17;
+
+/// A bit for each axis of the space, which has fewer than 57.
+pub type Axes = u64;
 
 #[derive(Debug)]
 pub struct Plan {
@@ -67,8 +71,10 @@ pub struct Home {
     /// These may read past the ends of its rows.
     pub feeds_chain: bool,
     pub feeds_reduction: bool,
-    /// It is the same for every full chunk, so it has a slot to itself and is not made again.
-    pub is_invariant: bool,
+    /// It has a slot to itself, and is not made again until the chunk changes size or moves along one of these axes.
+    pub lasts_until: Option<Axes>,
+    /// A load that stands still along the rows of a vertical reduction, and that only chains read.
+    pub is_row_scalar: bool,
     /// A load that its store copies straight from the input.
     pub is_moved: bool,
     /// A store whose value is produced in its place.
@@ -132,7 +138,7 @@ impl Plan {
                 node.operands.iter().for_each(|&operand| readers[operand].push(id));
             }
             plan.choose_homes(&turns, &readers);
-            plan.find_invariants();
+            plan.find_lasting();
             let ends = plan.make_steps(&turns, &readers);
             plan.assign_slots(&ends, &readers);
             plan.find_streams();
@@ -147,6 +153,11 @@ impl Plan {
         for (id, node) in self.nodes.iter().enumerate().skip(self.uniform_count) {
             if let Op::Load(view) | Op::Store(view) = &node.op {
                 self.homes[id].full_row_stride = self.space.row_stride(&self.space.chunk, &view.strides, node.domain);
+            }
+            if let (Op::Load(view), Domain::Element, false) = (&node.op, node.domain, self.space.is_flat) {
+                self.homes[id].is_row_scalar = (self.space.split..view.strides.len())
+                    .all(|axis| view.strides[axis] == 0 || self.space.chunk[axis] == 1)
+                    && readers[id].iter().all(|&reader| self.nodes[reader].op.is_chained());
             }
             for &reader_id in &readers[id] {
                 let reader = &self.nodes[reader_id];
@@ -169,18 +180,21 @@ impl Plan {
         }
     }
 
-    fn find_invariants(&mut self) {
+    fn find_lasting(&mut self) {
         let Space { shape, chunk, .. } = &self.space;
+        let cut = |moves: &dyn Fn(usize) -> bool| {
+            (0..shape.len())
+                .filter(|&axis| chunk[axis] < shape[axis] && moves(axis))
+                .fold(0, |axes, axis| axes | 1 << axis)
+        };
         for (id, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.domain == Domain::Element) {
-            let is_invariant = match &node.op {
-                Op::Load(view) | Op::Position(view) => {
-                    (0..shape.len()).all(|axis| chunk[axis] == shape[axis] || view.strides[axis] == 0)
-                }
-                Op::Expand => node.operands[0] < self.uniform_count,
-                Op::Cast(_) => self.homes[node.operands[0]].is_invariant,
-                _ => false,
+            let changes = match &node.op {
+                Op::Load(view) | Op::Position(view) => Some(cut(&|axis| view.strides[axis] != 0)),
+                Op::Expand => (node.operands[0] < self.uniform_count).then_some(0),
+                Op::Cast(_) => self.homes[node.operands[0]].lasts_until,
+                _ => None,
             };
-            self.homes[id].is_invariant = is_invariant && !self.is_one_chunk && self.homes[id].owner == id;
+            self.homes[id].lasts_until = changes.filter(|&axes| axes != cut(&|_| true) && self.homes[id].owner == id);
         }
     }
 
@@ -188,7 +202,7 @@ impl Plan {
     /// prefetching stops and starts.
     fn find_streams(&mut self) {
         let Space { shape, split, orientation, .. } = &self.space;
-        if *orientation != Orientation::Horizontal || shape.iter().product::<usize>() < MIN_STREAM_LEN {
+        if *orientation == Orientation::Map || shape.iter().product::<usize>() < MIN_STREAM_LEN {
             return;
         }
         let columns = self.space.chunk_len(*split..shape.len()) as isize;
@@ -246,7 +260,7 @@ impl Plan {
                 let Node { size, domain, .. } = self.nodes[id];
                 let is_element = domain == Domain::Element;
                 let is_fold = matches!(self.nodes[id].op, Op::Fold(..));
-                let is_shared = is_element && !is_fold && !self.homes[id].is_invariant;
+                let is_shared = is_element && !is_fold && self.homes[id].lasts_until.is_none();
                 let reused = if is_shared { free[size.ilog2() as usize].pop() } else { None };
                 let capacity = if is_element { self.capacity } else { self.kept_capacity };
                 let bytes = if is_fold { self.kept_capacity * VECTOR_BYTES } else { capacity * size };
@@ -275,7 +289,7 @@ impl Plan {
         match self.nodes[id].domain {
             Domain::Uniform => true,
             Domain::Kept => domain == Domain::Element && self.space.orientation != Orientation::Vertical,
-            Domain::Element => false,
+            Domain::Element => self.homes[id].is_row_scalar,
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use excubecl_ir::{Dims, Fused, Instruction, Layout, Strides};
+use excubecl_ir::{Dims, Fused, Instruction, Layout, Level, Strides};
 use smallvec::{SmallVec, smallvec};
 
 use super::node::Domain;
@@ -46,6 +46,9 @@ pub struct Space {
     pub chunk: Dims,
     /// Rows are too short for tiles, so chains take a chunk as one run, and every value in it is dense.
     pub is_flat: bool,
+    /// Chunks step along the outermost kept axis first, because the leading operand stands still on it. What has
+    /// been transposed for one chunk then serves the next, as with the distances between two sets of points.
+    pub reuses_columns: bool,
     /// For each axis, the kernel's axis that it steps along, and how far.
     sources: SmallVec<[(usize, isize); 4]>,
 }
@@ -80,7 +83,10 @@ impl Space {
             Orientation::Vertical => reduced_count,
         };
         let chunk = smallvec![1; shape.len()];
-        let mut space = Space { shape, split, orientation, chunk, is_flat: false, sources };
+        let mut space = Space { shape, split, orientation, chunk, is_flat: false, reuses_columns: false, sources };
+        space.reuses_columns = orientation == Orientation::Vertical
+            && fused.row_len() < MIN_HORIZONTAL_RUN
+            && leader.is_some_and(|layout| space.strides(layout)[split] == 0);
         space.cut(fused, leader, revisits_rows, budget);
         let columns: usize = space.chunk[split..].iter().product();
         let is_one_row = space.chunk[..split].iter().all(|&extent| extent == 1);
@@ -105,7 +111,15 @@ impl Space {
             split = 0;
         }
         let is_flat = split == 0 || wastes_tiles(columns, lanes);
-        Space { chunk: shape.clone(), shape, split, orientation: Orientation::Map, is_flat, sources }
+        Space {
+            chunk: shape.clone(),
+            shape,
+            split,
+            orientation: Orientation::Map,
+            is_flat,
+            reuses_columns: false,
+            sources,
+        }
     }
 
     pub fn strides(&self, layout: &Layout) -> Strides {
@@ -190,7 +204,11 @@ impl Space {
         if is_vertical {
             self.ensure(outer.rev(), if revisits_rows && row_len > 512 { 16 } else { 64 });
         }
-        let is_large = |layout: &&Layout| layout.distinct_len() > budget;
+        // What is read or written once for each long row may as well go one element at a time.
+        let is_large = |layout: &&Layout| {
+            layout.distinct_len() > budget
+                && (row_len < MIN_VERTICAL_RUN || fused.layout_level(layout) == Level::Element)
+        };
         for layout in operand_layouts(fused).filter(is_large) {
             let (order, strides) = (self.inside_out(Some(layout)), self.strides(layout));
             let is_transposed = order[0] != rank - 1 && strides[rank - 1] != 0;
@@ -201,7 +219,12 @@ impl Space {
         for (filled, axis) in self.inside_out(leader).into_iter().enumerate() {
             let len = self.chunk_len(0..rank);
             let is_in_place = |layout| self.row_stride(&self.chunk, &self.strides(layout), Domain::Element).is_some();
-            if filled >= 2 && len >= ENOUGH && self.chunk[axis] == 1 && leader.is_some_and(is_in_place) {
+            if !is_copy(fused)
+                && filled >= 2
+                && len >= ENOUGH
+                && self.chunk[axis] == 1
+                && (self.reuses_columns || leader.is_some_and(is_in_place))
+            {
                 break;
             }
             let room = budget * self.chunk[axis] / len;
@@ -234,6 +257,11 @@ impl Space {
     }
 }
 
+/// Whether it only moves elements, and so needs no slot.
+pub fn is_copy(fused: &Fused) -> bool {
+    matches!(fused.instructions[..], [(Instruction::Load(_), _)])
+}
+
 /// An axis that only repeats counts as outermost.
 fn reach(stride: isize) -> usize {
     stride.unsigned_abs().wrapping_sub(1)
@@ -241,11 +269,7 @@ fn reach(stride: isize) -> usize {
 
 /// Those of the stores, then those of the loads.
 fn operand_layouts(fused: &Fused) -> impl Iterator<Item = &Layout> {
-    let loads = fused.instructions.iter().filter_map(|(instruction, _)| match instruction {
-        Instruction::Load(access) => Some(access),
-        _ => None,
-    });
-    fused.stores.iter().map(|store| &store.access).chain(loads).flat_map(|access| access.layouts())
+    fused.stores.iter().map(|store| &store.access).chain(fused.loads()).flat_map(|access| access.layouts())
 }
 
 fn layouts(fused: &Fused) -> impl Iterator<Item = &Layout> {
@@ -256,10 +280,16 @@ fn layouts(fused: &Fused) -> impl Iterator<Item = &Layout> {
     operand_layouts(fused).chain(positions)
 }
 
-/// The first of the largest layouts that reach every index's own element, whose order in memory is followed.
+/// The layout whose order in memory is followed: the first of the largest that move within a row.
+///
+/// Short rows can be reduced with vectors along any kept axis, so then one that moves along the result's own wins.
 fn leading_layout(fused: &Fused) -> Option<&Layout> {
-    let moves_in_rows = |layout: &&Layout| fused.layout_level(layout) == excubecl_ir::Level::Element;
-    operand_layouts(fused).filter(moves_in_rows).min_by_key(|layout| Reverse(layout.distinct_len()))
+    let has_short_rows = (2..MIN_HORIZONTAL_RUN).contains(&fused.row_len());
+    let stored = fused.stores[0].access.layout.strides.iter().position(|&stride| stride == 1);
+    let stored = stored.filter(|&axis| has_short_rows && fused.shape[axis] >= TRANSPOSED_RUN);
+    let rank = |layout: &&Layout| (stored.is_some_and(|axis| layout.strides[axis] != 0), layout.distinct_len());
+    let moves_in_rows = |layout: &&Layout| fused.layout_level(layout) == Level::Element;
+    operand_layouts(fused).filter(moves_in_rows).min_by_key(|layout| Reverse(rank(layout)))
 }
 
 /// `order` has the axes as they are in memory, innermost last.

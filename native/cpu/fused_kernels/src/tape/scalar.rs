@@ -6,7 +6,7 @@ use excubecl_ir::{Binary, Compare, Lane, Unary};
 use super::{Code, Entry, Tape, next};
 use crate::execute::uniform::{self, read, write};
 use crate::function::Function;
-use crate::plan::node::{Node, Op, unsigned};
+use crate::plan::node::{Cast, Node, Op, unsigned};
 use crate::scalar::{Number, with_lane};
 
 /// The index of the operand that is in a register, when none is.
@@ -85,6 +85,7 @@ pub fn is_slow(op: &Op) -> bool {
 
 impl<'a> Tape<'a> {
     /// Records a node that computes from its operands alone.
+    #[allow(clippy::unnecessary_cast, reason = "the table of conversions has a diagonal")]
     pub(super) fn scalar(&mut self, node: &'a Node, operands: &[(*const u8, usize)], target: *mut u8) {
         let addresses: [_; 3] = std::array::from_fn(|at| operands[at.min(operands.len() - 1)].0);
         let float = if node.size == 4 { Lane::F32 } else { Lane::F64 };
@@ -103,6 +104,13 @@ impl<'a> Tape<'a> {
                     _ => code!(u64, held, |a = 0, b = 1, c = 2| std::hint::select_unpredictable(a != 0, b, c)),
                 })
             }
+            Op::Convert(from, to) | Op::Cast(Cast::Lanes(from, to)) => self.compute(
+                from,
+                to,
+                addresses,
+                target,
+                |held| with_lane!(from, A => with_lane!(to, B => code!(A, held, |a = 0| a as B))),
+            ),
             Op::MultiplyAdd { negates_product, negates_term } => {
                 self.multiply_add(float, [negates_product, negates_term], addresses, target)
             }

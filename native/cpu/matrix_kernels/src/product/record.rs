@@ -47,7 +47,11 @@ impl ProductPlan {
             factors = Factors { left: factors.right, right: factors.left, is_swapped: !factors.is_swapped, ..factors };
         }
         let [left_input, right_input] = factors.inputs(inputs);
-        let packed = right_input.derived.filter(|_| factors.right.lines.len > 1).map(|_| Packed::new::<T>(context, &factors.right, right_input)).transpose()?;
+        let packed = right_input
+            .derived
+            .filter(|_| factors.right.lines.len > 1)
+            .map(|_| Packed::new::<T>(context, &factors.right, right_input))
+            .transpose()?;
         if packed.is_some() {
             factors.method = Method::Tiles;
         }
@@ -64,10 +68,7 @@ impl ProductPlan {
             let mut summer = Summer { factors, level, widths, left, right, packed, totals };
             let mut piece = Piece { batch: 0, rows: 0..rows, columns: 0..columns, depth: 0..factors.left.depth.len };
             let mut multiply = move |sums: *mut T| {
-                for matrix in 0..batch {
-                    piece.batch = matrix;
-                    summer.sum(&piece, sums.add(matrix * rows * stride), stride)?;
-                }
+                summer.sum_each(0..batch, &mut piece, sums, stride)?;
                 if columns < stride {
                     close_gaps(sums, batch * rows, columns, stride);
                 }

@@ -12,8 +12,8 @@ use crate::finish::Finisher;
 use crate::operand::Reader;
 use crate::packed::Packed;
 use crate::tasks::{Shared, share, threads_for};
-use crate::tile::MAX_TERMS;
-use crate::vector::{Real, Widths};
+use crate::tile::{MAX_TERMS, TILE_ROWS};
+use crate::vector::{MAX_LANES, Real, Widths};
 use crate::workspace::Workspace;
 
 /// The most elements of a right operand that are packed for one run. A larger one is packed block by block.
@@ -68,7 +68,13 @@ pub fn run<T: Real>(
         add_segments::<T>(sums, segment_len);
         // SAFETY: the first segment now holds the whole result.
         unsafe {
-            run.finish(&mut plan.finish.finisher(context, inputs, outputs)?, sums.as_mut_ptr(), 0..rows, 0..columns)
+            run.finish(
+                &mut plan.finish.finisher(context, inputs, outputs)?,
+                sums.as_mut_ptr(),
+                segment_len / rows,
+                0..rows,
+                0..columns,
+            )
         };
     }
     Ok(())
@@ -141,21 +147,27 @@ impl<T: Real> Run<'_, T> {
                     (result.at(row * stride + piece.columns.start), stride)
                 }
                 None => {
-                    let stride = self.plan.factors.padded(self.widths, piece.columns.len());
-                    (block.reserve::<T>(rows.len() * stride)?, stride)
+                    let stride = self.block_stride(piece.columns.len());
+                    (block.reserve::<T>(rows.len() * stride + MAX_LANES)?, stride)
                 }
             };
-            for (index, batch) in batches.enumerate() {
-                piece.batch = batch;
-                // SAFETY: there is room for the block's padded rows, which belong to this task alone.
-                unsafe { summer.sum(&piece, start.add(index * piece.rows.len() * stride), stride)? };
-            }
+            // SAFETY: there is room for the block's padded rows, which belong to this task alone.
+            unsafe { summer.sum_each(batches, &mut piece, start, stride)? };
             if let Some(finisher) = &mut finisher {
                 // SAFETY: the block has just been written.
-                unsafe { self.finish(finisher, start, rows, piece.columns) };
+                unsafe { self.finish(finisher, start, stride, rows, piece.columns) };
             }
         }
         Ok(())
+    }
+
+    /// Rows of one tile that are written once, in order, need no room between them: each covers what the last spilt.
+    fn block_stride(&self, columns: usize) -> usize {
+        let Factors { left, .. } = &self.plan.factors;
+        let is_in_order = columns <= self.widths.panel
+            && left.depth.len <= MAX_TERMS
+            && (left.batch.len == 1 || left.lines.len <= TILE_ROWS);
+        if is_in_order { columns } else { self.plan.factors.padded(self.widths, columns) }
     }
 
     /// A task's segment, its matrices, and its piece of each. Neighbouring tasks share their rows.
@@ -173,11 +185,17 @@ impl<T: Real> Run<'_, T> {
     /// Takes finished sums to the outputs. Rows are counted through all the matrices.
     ///
     /// # Safety
-    /// `start` holds these rows, padded, and no other thread finishes the same elements.
-    unsafe fn finish(&self, finisher: &mut Finisher, start: *mut T, rows: Range<usize>, columns: Range<usize>) {
+    /// `start` holds these rows, and no other thread finishes the same elements.
+    unsafe fn finish(
+        &self,
+        finisher: &mut Finisher,
+        start: *mut T,
+        mut row_stride: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) {
         let pitch = self.plan.factors.right.lines.len;
-        let (first, mut row_stride) =
-            (rows.start * pitch + columns.start, self.plan.factors.padded(self.widths, columns.len()));
+        let first = rows.start * pitch + columns.start;
         let (rows, columns) = (rows.len(), columns.len());
         // SAFETY: the caller's promise; the outputs were verified to hold every result.
         unsafe {

@@ -22,6 +22,9 @@ const MAX_CALLS: usize = 48;
 /// From this many panels on, a copy of a left operand that is strided along the depth pays for itself.
 const MIN_PANELS_TO_COPY: usize = 3;
 
+/// Up to this depth, finding a strip of six rows takes about as long as multiplying it.
+const SMALL_DEPTH: usize = 16;
+
 /// Part of one matrix of the result, and the part of the depth to sum.
 pub struct Piece {
     pub batch: usize,
@@ -57,6 +60,60 @@ impl<T: Real> Summer<'_, T> {
                 false => self.sum_long(piece, sums),
             }
         }
+    }
+
+    /// As [`Summer::sum`] for each of these matrices, whose rows follow one another.
+    ///
+    /// # Safety
+    /// As for [`Summer::sum`].
+    #[inline]
+    pub unsafe fn sum_each(
+        &mut self,
+        batches: Range<usize>,
+        piece: &mut Piece,
+        to: *mut T,
+        stride: usize,
+    ) -> Result<(), OutOfMemory> {
+        let matrix_len = piece.rows.len() * stride;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if batches.len() > 1 && self.sum_small(&batches, piece, to, stride)? {
+                return Ok(());
+            }
+            batches.enumerate().try_for_each(|(index, batch)| {
+                piece.batch = batch;
+                self.sum(piece, to.add(index * matrix_len), stride)
+            })
+        }
+    }
+
+    /// Gives false, unless the matrices can be read where they lie, and differ only in where they start.
+    unsafe fn sum_small(
+        &mut self,
+        batches: &Range<usize>,
+        piece: &Piece,
+        to: *mut T,
+        stride: usize,
+    ) -> Result<bool, OutOfMemory> {
+        let Factors { left, right, wraps, method, .. } = self.factors;
+        let region = |batch, lines: &Range<usize>| Region { batch, lines: lines.clone(), depth: piece.depth.clone() };
+        let is_plain = *method == Method::Tiles && !wraps && left.dtype == T::DTYPE && piece.depth.len() <= SMALL_DEPTH;
+        if !is_plain
+            || piece.columns.len() > self.widths.vector
+            || ![left, right].iter().all(|operand| operand.batch.is_evenly_spaced(batches))
+        {
+            return Ok(false);
+        }
+        let ends =
+            [batches.start, batches.end - 1].map(|batch| self.right.panels_in_place(&region(batch, &piece.columns)));
+        let [Some(panels), Some(_)] = ends else { return Ok(false) };
+        let lines = self.left.lines(&region(batches.start, &piece.rows), false)?;
+        let sums = Sums { start: to, stride, columns: piece.columns.len(), add: false };
+        // SAFETY: the first and last matrices can be read in place, and so can those between.
+        unsafe {
+            tile::multiply_each(self.level, lines, panels, sums, batches.len(), [left.batch.stride, right.batch.stride])
+        };
+        Ok(true)
     }
 
     /// The most depth that one call of the inner loop takes, and the most that is summed in `T`.
@@ -131,6 +188,22 @@ impl<T: Real> Summer<'_, T> {
             }
         };
         let is_strided = factors.left.depth.stride.unsigned_abs() >= MAX_LANES && left.depth.len() >= MAX_LANES;
+        let (mut left, mut sums) =
+            (Region { batch: left.batch, lines: left.lines.clone(), depth: left.depth.clone() }, sums);
+        let strips = left.lines.len() / TILE_ROWS;
+        let is_thin = !factors.wraps && sums.columns <= widths.vector && left.depth.len() <= SMALL_DEPTH;
+        if is_thin && strips > 2 && factors.left.dtype == T::DTYPE && factors.left.lines.is_evenly_spaced(&left.lines) {
+            // The strips differ only in where they start.
+            let (first, rows) = (left.lines.start, (strips - 1) * TILE_ROWS);
+            let strip = self
+                .left
+                .lines(&Region { lines: first..first + TILE_ROWS, depth: left.depth.clone(), ..left }, false)?;
+            let step = factors.left.lines.stride * TILE_ROWS as isize;
+            // SAFETY: these are rows of the region.
+            unsafe { tile::multiply_each(self.level, strip, panels, sums, strips - 1, [step, 0]) };
+            (left.lines.start, sums.start) = (first + rows, sums.start.wrapping_add(rows * sums.stride));
+        }
+        let left = &left;
         let lines = self.left.lines(left, is_strided && panel_count >= MIN_PANELS_TO_COPY)?;
         let multiply = if factors.wraps { tile::multiply_integers } else { tile::multiply };
         // SAFETY: the readers give the regions' elements, and the caller has room for the sums.

@@ -17,7 +17,7 @@ impl Tensor {
         let mut bytes = Vec::new();
         for value in values {
             let Scalar(bits) = Scalar::from_float(value, dtype);
-            let is_encoded = dtype.is_float() && dtype.is_narrow();
+            let is_encoded = dtype.is_narrow_float();
             let bits = if is_encoded { dtype.encode(f32::from_bits(bits as u32)).into() } else { bits };
             bytes.extend(&bits.to_le_bytes()[..dtype.size()]);
         }
