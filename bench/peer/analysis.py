@@ -22,6 +22,16 @@ mirror = jit(lambda image: image[:, ::-1])
 class_sums = jit(lambda x, labels: jax.ops.segment_sum(x, labels, 50))
 shuffle_rows = jit(lambda x, order: x[order])
 interleave = jit(lambda left, right: jnp.stack([left, right], 1))
+gaussian_log_likelihood = jit(lambda x, means: jax.nn.logsumexp(-0.5 * distances(x, means), 1))
+polynomial = jit(lambda x: (((0.25 * x - 1.5) * x + 2) * x - 0.5) * x + 3)
+time_of_day = jit(lambda seconds: (seconds % 86400 // 3600, seconds // 60 % 60))
+power_spectrum = jit(lambda re, im: 10 * jnp.log10(abs(lax.complex(re, im)) ** 2 + 1e-10))
+frames = jit(lambda signal: signal[160 * jnp.arange(998)[:, None] + jnp.arange(400)])
+swap_channels = jit(lambda image: image[..., ::-1])
+lookup_table = jit(lambda table, image: table[image])
+dilate = jit(lambda image: lax.reduce_window(image, jnp.uint8(0), lax.max, (3, 3), (1, 1), "VALID"))
+subsample = jit(lambda x: x[::2, ::2])
+colour_matrix = jit(jnp.matmul)
 
 
 @jit
@@ -47,3 +57,8 @@ def logistic_descent(x, y):
         return weights - (jax.nn.sigmoid(x @ weights) - y) @ x / 512
 
     return lax.fori_loop(0, 300, step, jnp.zeros_like(x[0]))
+
+
+@jit
+def confusion_counts(truth, guess):
+    return ((truth != 0) & (guess != 0)).sum(), (truth > guess).sum(), (truth < guess).sum()

@@ -15,6 +15,12 @@ rms_norm = jit(lambda x, gain: x * lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e
 pick_per_row = jit(lambda x, indices: jnp.take_along_axis(x, indices, 1, mode="clip"))
 quantized_dense = jit(lambda x, kernel: jnp.dot(x, kernel, preferred_element_type=jnp.int32))
 channels_first_conv = jit(lambda x, kernel: lax.conv(x, kernel, (1, 1), "SAME"))
+causal_softmax = jit(lambda x: jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), x, -1e9)))
+squeeze_excite = jit(lambda x: x * jax.nn.sigmoid(x.mean((1, 2), keepdims=True)))
+reflect_pad = jit(lambda x: jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect"))
+one_hot = jit(lambda labels: jax.nn.one_hot(labels, 300))
+low_rank = jit(lambda x, down, up: x + x @ down @ up)
+vocabulary_head = jit(lambda x, table: x @ table.T)
 
 
 @jit
@@ -90,3 +96,27 @@ def gru(xs, input_kernel, hidden_kernel):
 @jit
 def dense_gradient(x, kernel, g):
     return jax.grad(lambda x, kernel: (jnp.tanh(x @ kernel) * g).sum(), (0, 1))(x, kernel)
+
+
+@jit
+def clip_by_norm(*gradients):
+    scale = jnp.minimum(1, lax.rsqrt(sum((x**2).sum() for x in gradients)))
+    return [x * scale for x in gradients]
+
+
+@jit
+def gelu_gradient(x, g):
+    def loss(x):
+        return (0.5 * x * (1 + jnp.tanh(0.796875 * (x + 0.046875 * x**3))) * g).sum()
+
+    return jax.grad(loss)(x)
+
+
+@jit
+def quantize(x):
+    return jnp.clip(jnp.floor(x * 32), -127, 127).astype(jnp.int8), abs(x).max(1, keepdims=True)
+
+
+@jit
+def upsampling_conv(x, kernel):
+    return lax.conv_transpose(x, kernel, (2, 2), "SAME")

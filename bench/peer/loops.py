@@ -5,11 +5,16 @@ import jax.numpy as jnp
 from jax import jit, lax, random
 
 
-def draws(function):
-    """Jits a function of a key. Nx splits the key that it is given, and draws from the second."""
-    jitted = jit(lambda key, *args: function(random.split(key)[1], *args))
+def draws_repeatedly(function):
+    """Jits a function that splits its own key."""
+    jitted = jit(function)
     jitted.draws_random_bits = True
     return jitted
+
+
+def draws(function):
+    """Jits a function of a key. Nx splits the key that it is given, and draws from the second."""
+    return draws_repeatedly(lambda key, *args: function(random.split(key)[1], *args))
 
 
 random_uniform = draws(lambda key: random.uniform(key, (1000, 1000)))

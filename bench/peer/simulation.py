@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 from jax import jit, lax, random
 
-from .loops import draws
+from .loops import draws, draws_repeatedly
 
 compose_poses = jit(jnp.matmul)
 monte_carlo = draws(lambda key: ((random.uniform(key, (500_000, 2)) ** 2).sum(1) < 1).sum() / 125e3)
 rotate_points = jit(lambda rotations, points: jnp.einsum("nij,nj->ni", rotations, points))
+dice = draws(lambda key: jnp.floor(random.uniform(key, (300_000,), maxval=6)))
 
 
 @jit
@@ -85,3 +86,39 @@ def newton(y):
         lambda x: x - (x - y * jnp.exp(-x)) / (x + 1),
         jnp.log1p(y),
     )
+
+
+@draws_repeatedly
+def random_walk(key):
+    def step(_, state):
+        positions, key = state
+        key, own = random.split(key)
+        return positions + random.normal(own, (512,)), key
+
+    return lax.fori_loop(0, 200, step, (jnp.zeros(512), key))[0]
+
+
+@jit
+def conjugate_gradient(a, b):
+    def step(_, state):
+        x, residual, direction = state
+        image, size = a @ direction, residual @ residual
+        length = size / (direction @ image)
+        residual = residual - length * image
+        return x + length * direction, residual, residual + residual @ residual / size * direction
+
+    return lax.fori_loop(0, 20, step, (0 * b, b, b))[0]
+
+
+@jit
+def series(x):
+    return lax.fori_loop(1, 50_001, lambda k, total: total + x / (k * x + 1) ** 2, 0 * x)
+
+
+@jit
+def pendulums(angle, speed):
+    def step(_, state):
+        speed = state[1] - jnp.sin(state[0]) / 128
+        return state[0] + speed / 128, speed
+
+    return lax.fori_loop(0, 100, step, (angle, speed))

@@ -10,6 +10,11 @@ defmodule Bench.Programs.Analysis do
   def programs do
     Bench.Program.by_class(__MODULE__,
       fused: [
+        gaussian_log_likelihood: [normal({20_000, 16}, :f64), normal({5, 16}, :f64)],
+        polynomial: [normal({700_001}, :f64)],
+        time_of_day: [integers({500_000}, 0..2_000_000_000, :s64)],
+        confusion_counts: [integers({1_000_000}, 0..1, :u8), integers({1_000_000}, 0..1, :u8)],
+        power_spectrum: [normal({600, 513}), normal({600, 513})],
         haversine: [uniform({250_000, 2}, -1, 1), uniform({250_000, 2}, -1, 1)],
         min_max_scale: [normal({100_000, 5})],
         accuracy: [normal({30_000, 10}), integers({30_000}, 0..9)],
@@ -20,6 +25,11 @@ defmodule Bench.Programs.Analysis do
         cosine_rows: [normal({9000, 300}), normal({9000, 300})]
       ],
       movement: [
+        frames: [normal({160_000})],
+        swap_channels: [integers({1080, 1920, 3}, 0..255, :u8)],
+        lookup_table: [normal({256}), integers({1000, 1000}, 0..255, :u8)],
+        dilate: [integers({900, 1200}, 0..255, :u8)],
+        subsample: [normal({1024, 1024})],
         mirror: [integers({720, 1280, 3}, 0..255, :u8)],
         class_sums: [normal({60_000, 8}), integers({60_000}, 0..49)],
         shuffle_rows: [normal({100_000, 6}, :f64), integers({100_000}, 0..99_999)],
@@ -33,6 +43,7 @@ defmodule Bench.Programs.Analysis do
         k_means: [normal({5000, 12}, :f64), normal({6, 12}, :f64)]
       ],
       dense: [
+        colour_matrix: [normal({480, 640, 3}), normal({3, 3})],
         covariance: [normal({30_000, 40})],
         fir_filter: [normal({4, 1, 48_000}), normal({1, 1, 63})]
       ]
@@ -107,4 +118,27 @@ defmodule Bench.Programs.Analysis do
 
     weights
   end
+
+  defn gaussian_log_likelihood(x, means) do
+    Nx.logsumexp(-0.5 * Fused.distances(x, means), axes: [1])
+  end
+
+  defn polynomial(x), do: (((0.25 * x - 1.5) * x + 2) * x - 0.5) * x + 3
+  defn time_of_day(seconds), do: {div(rem(seconds, 86_400), 3600), rem(div(seconds, 60), 60)}
+
+  defn confusion_counts(truth, guess) do
+    {Nx.sum(truth and guess), Nx.sum(truth > guess), Nx.sum(truth < guess)}
+  end
+
+  defn power_spectrum(re, im), do: 10 * Nx.log10(Nx.abs(Nx.complex(re, im)) ** 2 + 1.0e-10)
+
+  defn frames(signal) do
+    Nx.take(signal, 160 * Nx.iota({998, 400}, axis: 0) + Nx.iota({998, 400}, axis: 1))
+  end
+
+  defn swap_channels(image), do: Nx.reverse(image, axes: [2])
+  defn lookup_table(table, image), do: Nx.take(table, image)
+  defn dilate(image), do: Nx.window_max(image, {3, 3})
+  defn subsample(x), do: x[[0..-1//2, 0..-1//2]]
+  defn colour_matrix(image, matrix), do: Nx.dot(image, matrix)
 end

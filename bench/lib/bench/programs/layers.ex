@@ -13,6 +13,11 @@ defmodule Bench.Programs.Layers do
         gru: [normal({50, 4, 24}), weights({24, 192}), weights({64, 192})]
       ],
       fused: [
+        clip_by_norm: [normal({784, 256}), normal({256}), normal({256, 10})],
+        gelu_gradient: [normal({197, 3072}), normal({197, 3072})],
+        causal_softmax: [normal({12, 200, 200})],
+        squeeze_excite: [normal({8, 28, 28, 96})],
+        quantize: [normal({1024, 1000})],
         group_norm: [normal({4, 32, 32, 128})],
         batch_norm_gradient: [
           normal({256, 500}),
@@ -30,12 +35,17 @@ defmodule Bench.Programs.Layers do
         class_loss_gradient: [normal({20_000, 10}), integers({20_000}, 0..9)]
       ],
       movement: [
+        reflect_pad: [normal({4, 128, 128, 16})],
+        one_hot: [integers({4000}, 0..299)],
         max_pool_gradient: [normal({16, 32, 32, 32}), normal({16, 16, 16, 32})],
         merge_heads: [normal({8, 12, 197, 64}, :f16)],
         patches: [normal({8, 224, 224, 3})],
         pick_per_row: [normal({5000, 200}), integers({5000, 20}, 0..199)]
       ],
       dense: [
+        low_rank: [normal({300, 1024}), weights({1024, 8}), weights({8, 1024})],
+        vocabulary_head: [normal({2, 512}, :f16), normal({20_000, 512}, :f16, 0.04)],
+        upsampling_conv: [normal({2, 24, 24, 64}), weights({4, 4, 64, 32})],
         grouped_attention: [normal({8, 4, 64}), normal({8, 900, 64}), normal({8, 900, 64})],
         dense_gradient: [normal({64, 300}), weights({300, 100}), normal({64, 100})],
         quantized_dense: [
@@ -137,5 +147,46 @@ defmodule Bench.Programs.Layers do
 
   defn dense_gradient(x, kernel, g) do
     grad({x, kernel}, fn {x, kernel} -> Nx.sum(Nx.tanh(Nx.dot(x, kernel)) * g) end)
+  end
+
+  defn clip_by_norm(a, b, c) do
+    scale = Nx.min(1, Nx.rsqrt(Nx.sum(a ** 2) + Nx.sum(b ** 2) + Nx.sum(c ** 2)))
+    {a * scale, b * scale, c * scale}
+  end
+
+  defn gelu_gradient(x, g) do
+    grad(x, &Nx.sum(0.5 * &1 * (1 + Nx.tanh(0.796875 * (&1 + 0.046875 * &1 ** 3))) * g))
+  end
+
+  defn causal_softmax(x) do
+    Fused.softmax(
+      Nx.select(Nx.iota(Nx.shape(x), axis: 1) >= Nx.iota(Nx.shape(x), axis: 2), x, -1.0e9)
+    )
+  end
+
+  defn squeeze_excite(x), do: x * Nx.sigmoid(Nx.mean(x, axes: [1, 2], keep_axes: true))
+
+  defn quantize(x) do
+    largest = Nx.reduce_max(Nx.abs(x), axes: [1], keep_axes: true)
+    {Nx.as_type(Nx.clip(Nx.floor(x * 32), -127, 127), :s8), largest}
+  end
+
+  defn reflect_pad(x) do
+    x = Nx.concatenate([x[[.., 1..1]], x, x[[.., -2..-2//1]]], axis: 1)
+    Nx.concatenate([x[[.., .., 1..1]], x, x[[.., .., -2..-2//1]]], axis: 2)
+  end
+
+  defn one_hot(labels), do: Nx.as_type(Nx.new_axis(labels, 1) == Nx.iota({1, 300}), :f32)
+  defn low_rank(x, down, up), do: x + Nx.dot(Nx.dot(x, down), up)
+  defn vocabulary_head(x, table), do: Nx.dot(x, [1], table, [1])
+
+  defn upsampling_conv(x, kernel) do
+    Nx.conv(x, kernel,
+      input_dilation: 2,
+      padding: [{2, 2}, {2, 2}],
+      input_permutation: [0, 3, 1, 2],
+      kernel_permutation: [3, 2, 0, 1],
+      output_permutation: [0, 3, 1, 2]
+    )
   end
 end

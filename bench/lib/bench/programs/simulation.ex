@@ -9,6 +9,11 @@ defmodule Bench.Programs.Simulation do
     Bench.Program.by_class(__MODULE__,
       fused: [gravity: [normal({700, 3}, :f64)]],
       loops: [
+        random_walk: [key()],
+        dice: [key()],
+        conjugate_gradient: [positive_definite({300, 300}, :f64), normal({300}, :f64)],
+        series: [uniform({1}, 0.5, 1)],
+        pendulums: [normal({5000}), normal({5000})],
         viterbi: [normal({400, 32}), normal({32, 32})],
         wave: [normal({2000})],
         monte_carlo: [key()],
@@ -113,4 +118,46 @@ defmodule Bench.Programs.Simulation do
   end
 
   defn compose_poses(a, b), do: Nx.dot(a, [2], [0], b, [1], [0])
+
+  defn random_walk(key) do
+    {positions, _key} =
+      while {positions = Nx.broadcast(0.0, {512}), key}, _step <- 1..200 do
+        {steps, key} = Nx.Random.normal(key, shape: {512})
+        {positions + steps, key}
+      end
+
+    positions
+  end
+
+  defn dice(key), do: key |> Nx.Random.uniform(0, 6, shape: {300_000}) |> elem(0) |> Nx.floor()
+
+  defn conjugate_gradient(a, b) do
+    {x, _residual, _direction, _a} =
+      while {x = 0 * b, residual = b, direction = b, a}, _step <- 1..20 do
+        {image, size} = {Nx.dot(a, direction), Nx.dot(residual, residual)}
+        length = size / Nx.dot(direction, image)
+        residual = residual - length * image
+
+        {x + length * direction, residual,
+         residual + Nx.dot(residual, residual) / size * direction, a}
+      end
+
+    x
+  end
+
+  defn series(x) do
+    {total, _x} =
+      while {total = 0 * x, x}, k <- 1..50_000 do
+        {total + x / (k * x + 1) ** 2, x}
+      end
+
+    total
+  end
+
+  defn pendulums(angle, speed) do
+    while {angle, speed}, _step <- 1..100 do
+      speed = speed - Nx.sin(angle) / 128
+      {angle + speed / 128, speed}
+    end
+  end
 end
