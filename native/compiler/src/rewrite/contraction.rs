@@ -82,7 +82,8 @@ fn sum_of_products(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let plain = Contraction { lhs: whole.clone(), rhs: whole, out: out.clone() };
     let (dtype, single) = (term.ty.dtype, Type::new(DType::F32, term.ty.len));
     let (contraction, factors) = absorbed(rw, &plain, operands, term.ty);
-    if [Role::Row, Role::Column, Role::Depth].iter().any(|&role| contraction.size(role) < MIN_SIDE) {
+    let is_thin = [Role::Row, Role::Column, Role::Depth].iter().any(|&role| contraction.size(role) < MIN_SIDE);
+    if is_thin && !(dtype.is_float() && weighs_stored_rows(rw, &contraction, factors)) {
         return None;
     }
     if dtype.is_float() {
@@ -101,6 +102,17 @@ fn sum_of_products(rw: &mut Rewriter, term: &Term) -> Option<Id> {
         return None;
     };
     Some(cast(rw, sums, dtype))
+}
+
+/// Whether it is a weighted sum of long rows that are in memory anyway, which a product streams through.
+fn weighs_stored_rows(rw: &Rewriter, contraction: &Contraction, factors: [Id; 2]) -> bool {
+    const MIN_ROW: usize = 64;
+    let sides = [(&contraction.lhs, Role::Row), (&contraction.rhs, Role::Column)];
+    let has_rows = |((layout, role), factor): ((&Layout, Role), Id)| {
+        matches!(rw.term(factor).op, Op::Parameter(_) | Op::Result(_))
+            && contraction.axes(role).any(|axis| layout.strides[axis] == 1 && layout.shape[axis] >= MIN_ROW)
+    };
+    !is_degenerate(contraction) && sides.into_iter().zip(factors).any(has_rows)
 }
 
 fn is_exact_in_f32(factors: [DType; 2], depth: usize) -> bool {

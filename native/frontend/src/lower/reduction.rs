@@ -57,10 +57,24 @@ pub fn arg_extreme(extreme: Reduction, a: Tensor, axis: Option<usize>, last: boo
     let (a, shape) = (settled(a), a.shape());
     let len = shape.get(axis).copied().filter(|&len| len > 0)?;
     let positions = a.builder().iota(index_type(2 * len), &shape, Some(axis));
-    let is_extreme = a.equal(a.reduce_keeping(extreme, &[axis]));
+    let best = a.reduce_keeping(extreme, &[axis]);
+    if !last && a.dtype().is_float() {
+        // Only a NaN fails to fall short of infinity once it is capped, so one comparison serves rows with and without.
+        let sign = if extreme == Reduction::Max { 1.0 } else { -1.0 };
+        let largest = if a.dtype() == DType::F64 { f64::MAX } else { f32::MAX.into() };
+        let constant = |value: f64| a.builder().full(sign * value, a.dtype(), &best.shape());
+        let cap = is_nan(best).select(constant(largest), constant(f64::INFINITY));
+        let goal = is_nan(best).select(constant(f64::INFINITY), best);
+        let falls_short = if extreme == Reduction::Max { a.min(cap).less(goal) } else { goal.less(a.max(cap)) };
+        return Some(
+            falls_short
+                .select(a.builder().full((len - 1) as f64, positions.dtype(), &shape), positions)
+                .reduce(Reduction::Min, &[axis]),
+        );
+    }
+    let is_extreme = a.equal(best);
     if !last {
-        let is_chosen = if a.dtype().is_float() { is_extreme | is_nan(a) } else { is_extreme };
-        return Some(is_chosen.select(positions, (len - 1) as f64).reduce(Reduction::Min, &[axis]));
+        return Some(is_extreme.select(positions, (len - 1) as f64).reduce(Reduction::Min, &[axis]));
     }
     // Numbers rank after every NaN, and backwards.
     let worst = (2 * len - 1) as f64;

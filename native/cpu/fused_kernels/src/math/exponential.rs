@@ -22,12 +22,21 @@ fn reduce<R: Real>(x: R, offset: R) -> (R, R) {
 
 #[inline(always)]
 pub fn exp<R: Real>(x: R) -> R {
+    // A normal result is scaled by adding to its exponent.
+    if R::all(x.abs().less(x.either(87.0, 708.0))) {
+        let (exponent, r) = reduce(x, x.of(0.0));
+        return exp_near_zero(r).add_bits(exponent.bits_left(R::MANTISSA_BITS));
+    }
     let x = x.at_least(x.either(-120.0, -800.0)).at_most(x.either(89.0, 710.0));
     let (exponent, r) = reduce(x, x.either(254.0, 2046.0));
-    let power = r.polynomial(R::Float::EXP).fma(r, x.of(1.0)).fma(r, x.of(1.0));
     // Scaling in two halves reaches subnormal results and overflows where it should.
     let half = exponent.bits_right(1).bits_left(R::MANTISSA_BITS);
-    power * half * exponent.bits_left(R::MANTISSA_BITS).sub_bits(half)
+    exp_near_zero(r) * half * exponent.bits_left(R::MANTISSA_BITS).sub_bits(half)
+}
+
+#[inline(always)]
+fn exp_near_zero<R: Real>(r: R) -> R {
+    r.polynomial(R::Float::EXP).fma(r, r.of(1.0)).fma(r, r.of(1.0))
 }
 
 #[inline(always)]

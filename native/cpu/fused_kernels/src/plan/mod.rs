@@ -24,8 +24,8 @@ pub const MAX_EPILOGUE_ROWS: usize = 256;
 /// More prefetches than this to a tile would hold up its own loads.
 pub const MAX_STREAMS: usize = 4;
 
-/// Fewer elements than this may well be in L2 already.
-const MIN_STREAM_LEN: usize = 1 << 17;
+/// Less than this is mostly in the last cache, and prefetching it measured 15% slower. From memory it gains 20%.
+const MIN_STREAMED_BYTES: usize = 16 << 20;
 
 /// A bit for each axis of the space, which has fewer than 57.
 pub type Axes = u64;
@@ -202,7 +202,7 @@ impl Plan {
     /// prefetching stops and starts.
     fn find_streams(&mut self) {
         let Space { shape, split, orientation, .. } = &self.space;
-        if *orientation == Orientation::Map || shape.iter().product::<usize>() < MIN_STREAM_LEN {
+        if *orientation == Orientation::Map {
             return;
         }
         let columns = self.space.chunk_len(*split..shape.len()) as isize;
@@ -213,6 +213,10 @@ impl Plan {
             _ => false,
         };
         self.streams = (self.uniform_count..self.nodes.len()).filter(is_stream).take(MAX_STREAMS).collect();
+        let size: usize = self.streams.iter().map(|&id| self.nodes[id].size).sum();
+        if shape.iter().product::<usize>().saturating_mul(size) < MIN_STREAMED_BYTES {
+            self.streams.clear();
+        }
     }
 
     /// Gives the node that follows each step.
