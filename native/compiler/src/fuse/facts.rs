@@ -13,6 +13,9 @@ const MAX_REPEATED_OPS: usize = 6;
 /// The same, for centring and scaling.
 const MAX_REPEATED_ADJUSTMENTS: usize = 2;
 
+/// A smaller value stays in L2 between two kernels.
+const MIN_QUICK_BYTES: usize = 128 << 10;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reduced {
     /// Along trailing axes, over rows of this length, which a kernel can hold and visit again.
@@ -24,13 +27,20 @@ pub struct Facts {
     pub is_result: Vec<bool>,
     /// Whether every reader may compute it for itself.
     pub is_free: Vec<bool>,
+    /// Whether it is one quick op on a large tensor in memory, so that doing it a few times beats storing it.
+    pub is_quick: Vec<bool>,
     /// Set for a reduction, and for elementwise work on its result.
     pub reduced: Vec<Option<Reduced>>,
 }
 
 impl Facts {
     pub fn of(graph: &Graph, options: Options) -> Facts {
-        let mut facts = Facts { is_result: vec![false; graph.nodes.len()], is_free: Vec::new(), reduced: Vec::new() };
+        let mut facts = Facts {
+            is_result: vec![false; graph.nodes.len()],
+            is_free: Vec::new(),
+            is_quick: Vec::new(),
+            reduced: Vec::new(),
+        };
         graph.results.iter().for_each(|&result| facts.is_result[result] = true);
         // How many ops it takes to make each node again without loading anything as large as it.
         let mut remake: Vec<Option<usize>> = Vec::with_capacity(graph.nodes.len());
@@ -70,6 +80,14 @@ impl Facts {
 
             let is_free = cost.is_some() || widens_stored || adjusts || matches!(op, Op::View(_) | Op::Gather(_));
             facts.is_free.push(if options.optimize { is_free } else { matches!(op, Op::Constant(_)) });
+
+            let is_at_hand = |&operand: &usize| {
+                let node = &graph.nodes[operand];
+                let source = if let Op::View(_) = node.op { &graph.nodes[node.operands[0]] } else { node };
+                matches!(source.op, Op::Parameter(_) | Op::Result(_) | Op::Constant(_))
+            };
+            let is_arithmetic = matches!(op, Op::Binary(Binary::Add | Binary::Subtract | Binary::Multiply));
+            facts.is_quick.push(is_arithmetic && ty.size() >= MIN_QUICK_BYTES && operands.iter().all(is_at_hand));
 
             facts.reduced.push(match op {
                 Op::Reduce(_, layout) => {

@@ -11,6 +11,9 @@ use crate::compose::{axes_where, compose, compose_each, sum};
 /// Copying this many elements before an update takes less time than one more kernel does.
 const CHEAP_COPY_LEN: usize = 256;
 
+/// A trip through the last cache takes as long as about this many quick ops.
+const MAX_QUICK_REPEATS: usize = 3;
+
 /// Why a value goes to memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Boundary {
@@ -78,7 +81,8 @@ impl Fuser<'_> {
             self.find_rows(own[0], row_len);
         }
         let evaluations = own.iter().map(|&member| self.evaluations(member)).sum::<Result<usize, _>>()?;
-        if evaluations > node.ty.len || (own.len() > 1 && !node.op.is_elementwise()) {
+        let repeats = if self.facts.is_quick[value] && !is_stored { MAX_QUICK_REPEATS } else { 1 };
+        if evaluations > repeats * node.ty.len || (own.len() > 1 && !node.op.is_elementwise()) {
             return Err(Boundary::Repeated);
         }
         if is_stored && !self.reaches_each_element_once(own[0]) {

@@ -25,6 +25,36 @@ fn normalize(x: Tensor, axis: usize) -> Tensor {
 }
 
 #[test]
+fn quick_work_is_done_again_rather_than_stored() {
+    for (len, count) in [(100_000, 1), (1000, 2)] {
+        let program = compiled(|b| {
+            let x = input(b, &[len]);
+            let first = x.slice_axis(0, 1, len - 1) - x.slice_axis(0, 0, len - 1);
+            vec![first.slice_axis(0, 1, len - 2) - first.slice_axis(0, 0, len - 2)]
+        });
+        assert_eq!(kinds(&program.program).len(), count);
+    }
+}
+
+#[test]
+fn batch_statistics_store_no_centred_copy() {
+    let report = compiled(|b| {
+        let x = input(b, &[1000, 64]);
+        let centred = x - x.reduce_keeping(Reduction::Sum, &[0]);
+        vec![centred * (centred * centred).reduce_keeping(Reduction::Sum, &[0])]
+    });
+    assert!(report.report.peak_bytes < 1000 * 64 * 5);
+}
+
+#[test]
+fn interleaved_parts_share_a_kernel() {
+    for (axis, count) in [(1, 1), (0, 2)] {
+        let program = compiled(|b| vec![b.concatenate(&[input(b, &[100, 1]) + 1.0, input(b, &[100, 1]) * 2.0], axis)]);
+        assert_eq!(kinds(&program.program).len(), count);
+    }
+}
+
+#[test]
 fn elementwise_work_is_one_kernel_with_many_outputs() {
     check(&["elementwise"], |b| vec![gelu(input(b, &[5, 7]).transpose(&[1, 0])).slice_axis(0, 1, 3)]);
     check(&["elementwise"], |b| {

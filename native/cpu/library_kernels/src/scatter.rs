@@ -1,15 +1,15 @@
-//! Scatter. Updates that reach the same element are applied by one thread, in order. Crowded sums are
-//! first made in a few tables, whose number depends on the sizes alone.
+//! Scatter. Updates that reach the same element are applied by one thread, in order, unless they
+//! are sums of integers, which come out the same in any order.
 
 use std::ops::Range;
 
 use bytemuck::Pod;
-use excubecl_host::{CACHE_LINE, Context, Input, Output, dispatch};
+use excubecl_host::{Context, Input, Output, dispatch};
 use excubecl_ir::{DType, DynamicAxis, Layout, Scatter, Type};
-use smallvec::SmallVec;
+use parking_lot::Mutex;
 
 use crate::arithmetic::Arithmetic;
-use crate::work::{Done, GROUP, Room, Shared, TASK_COST, elements, keep_loop_as_written};
+use crate::work::{Done, GROUP, Room, Shared, TASK_COST, elements, for_ranges, keep_loop_as_written};
 
 /// How many slices are located at a time. Their offsets stay in L1.
 const BLOCK: usize = 256;
@@ -22,8 +22,6 @@ const MIN_UPDATES_PER_ELEMENT: usize = 32;
 /// Clearing and merging this many tables still takes less time than the updates do.
 const MAX_TABLES: usize = 8;
 
-type Merge = fn(&Output, &[u8]);
-
 pub struct ScatterPlan {
     count: usize,
     axes: Vec<DynamicAxis>,
@@ -32,9 +30,9 @@ pub struct ScatterPlan {
     run_len: usize,
     /// Whether two slices either coincide or share no element.
     slices_are_disjoint: bool,
-    /// If sums are crowded enough for tables: how to add one to the target, and the bits that one starts with.
-    merge: Option<(Merge, u64)>,
-    locate: fn(&ScatterPlan, &Input, usize, &mut [usize]),
+    /// Adds one task's table to the target, if sums of integers are crowded enough for such tables.
+    merge: Option<fn(&Output, &[u8])>,
+    locate: fn(&ScatterPlan, &Context, &Input, usize, &mut [usize]),
     write: fn(&ScatterPlan, &Context, &Input, usize, &[usize], &Output),
 }
 
@@ -68,14 +66,8 @@ impl ScatterPlan {
         };
         let slices_are_disjoint = scatter.slice.with_dynamic(scatter.axes.iter().copied()).is_injective();
         let is_crowded = scatter.count * scatter.slice.len() / len >= MIN_UPDATES_PER_ELEMENT;
-        let merge: (Merge, u64) = match (target.is_float(), target.size()) {
-            // Adding to -0 changes nothing, not even a zero's sign.
-            (true, 4) => (merge::<f32>, 1 << 63 | 1 << 31),
-            (true, _) => (merge::<f64>, 1 << 63),
-            (false, 4) => (merge::<u32>, 0),
-            (false, _) => (merge::<u64>, 0),
-        };
-        let merge = (scatter.add && is_crowded).then_some(merge);
+        let merge = if target.size() == 4 { merge::<u32> } else { merge::<u64> };
+        let merge = (scatter.add && !target.is_float() && is_crowded).then_some(merge);
         let (count, axes) = (scatter.count, scatter.axes.clone());
         ScatterPlan { count, axes, runs, run_len, slices_are_disjoint, merge, locate, write }
     }
@@ -90,7 +82,7 @@ impl ScatterPlan {
             let mut offsets = [0; BLOCK];
             for first in slices.clone().step_by(BLOCK) {
                 let offsets = &mut offsets[..BLOCK.min(slices.end - first)];
-                (self.locate)(self, indices, first, offsets);
+                (self.locate)(self, context, indices, first, offsets);
                 if tasks > 1 {
                     offsets.iter_mut().filter(|offset| owner(**offset, tasks) != task).for_each(|at| *at = SKIPPED);
                 }
@@ -98,21 +90,14 @@ impl ScatterPlan {
             }
         };
         let tasks = (self.cost() / TASK_COST).clamp(1, context.threads);
-        let count = (self.cost() / TASK_COST).min(MAX_TABLES);
-        if let Some((merge, zero)) = self.merge.filter(|_| count > 1) {
-            let pitch = target.size().next_multiple_of(2 * CACHE_LINE);
-            let mut room = Room::<u64>::zeros(count * pitch / 8)?;
-            room.fill(zero);
-            let tables: SmallVec<[_; MAX_TABLES]> = bytemuck::cast_slice_mut(&mut room)
-                .chunks_mut(pitch)
-                .map(|table| Output::new(&mut table[..target.size()]))
-                .collect();
-            context.for_each(count, &|at| {
-                apply(self.count * at / count..self.count * (at + 1) / count, 0, 1, &tables[at])
+        if let Some(merge) = self.merge.filter(|_| tasks > 1) {
+            let (size, target) = (target.size(), Mutex::new(target));
+            return for_ranges(context, self.count, self.cost().min(TASK_COST * MAX_TABLES), &|slices| {
+                let mut table = Room::<u8>::zeros(size)?;
+                apply(slices, 0, 1, &Output::new(&mut table));
+                merge(&target.lock(), &table);
+                Ok(())
             });
-            drop(tables);
-            bytemuck::cast_slice(&room).chunks(pitch).for_each(|table| merge(target, table));
-            return Ok(());
         }
         let tasks = if self.slices_are_disjoint && self.run_len >= MIN_SHARED_RUN { tasks } else { 1 };
         context.for_each(tasks, &|task| apply(0..self.count, task, tasks, target));
@@ -121,7 +106,7 @@ impl ScatterPlan {
 }
 
 fn merge<T: Arithmetic>(target: &Output, table: &[u8]) {
-    // SAFETY: tables are merged by one thread.
+    // SAFETY: the caller has locked the target.
     let target = unsafe { Shared::<T>::new(target).whole() };
     target.iter_mut().zip(bytemuck::cast_slice(table)).for_each(|(total, &sum)| *total = total.plus(sum));
 }
@@ -132,15 +117,28 @@ fn owner(offset: usize, tasks: usize) -> usize {
 }
 
 /// Finds the offsets of the slices from `first` on.
-fn locate<I: Pod + Into<i64>>(plan: &ScatterPlan, indices: &Input, first: usize, offsets: &mut [usize]) {
+fn locate<I: Pod + Into<i64>>(
+    plan: &ScatterPlan,
+    context: &Context,
+    indices: &Input,
+    first: usize,
+    offsets: &mut [usize],
+) {
     let indices = &elements::<I>(indices)[first * plan.axes.len()..];
     let step = |index: I, axis: &DynamicAxis| match index.into() as u64 {
         index if index <= axis.limit as u64 => index as usize * axis.stride,
         _ => SKIPPED,
     };
     if let [axis] = plan.axes[..] {
-        offsets.iter_mut().zip(indices).for_each(|(offset, &index)| *offset = step(index, &axis));
-        return;
+        let slots = offsets.iter_mut().zip(indices);
+        return match axis.stride {
+            // With no product of 64 bits, it vectorises.
+            1 => dispatch!(context.level, _simd => {
+                let axis = DynamicAxis { stride: 1, ..axis };
+                slots.for_each(|(offset, &index)| *offset = step(index, &axis))
+            }),
+            _ => slots.for_each(|(offset, &index)| *offset = step(index, &axis)),
+        };
     }
     for (offset, indices) in offsets.iter_mut().zip(indices.chunks_exact(plan.axes.len())) {
         *offset = indices.iter().zip(&plan.axes).fold(0, |sum, (&index, axis)| step(index, axis).saturating_add(sum));

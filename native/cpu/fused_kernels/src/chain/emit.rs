@@ -9,6 +9,7 @@ use super::{Call, Chain, Code, Op};
 use crate::function::Function;
 use crate::plan::Plan;
 use crate::plan::node::{self, Domain, Id};
+use crate::plan::space::Orientation;
 
 /// For each node, those that read it, in order and once for each time.
 pub type Readers = Vec<SmallVec<[Id; 2]>>;
@@ -63,7 +64,8 @@ impl Emitter<'_> {
                 Some(last)
                     if is_only_reader
                         && let Some(code) = paired(last.code, draft.code)
-                        && (code != Code::FoldProducts || !self.is_scalar(last.operands[0])) =>
+                        && (!matches!(code, Code::FoldProducts | Code::TotalProducts)
+                            || !self.is_scalar(last.operands[0])) =>
                 {
                     if draft.folds.is_some() {
                         held = last_input;
@@ -128,7 +130,10 @@ impl Emitter<'_> {
             node::Op::Rotate => Code::Rotate,
             node::Op::Fold(op, lane) => {
                 folds = operands.pop();
-                fold(op, lane)
+                match self.plan.space.orientation {
+                    Orientation::Vertical => by_class(lane, [Code::Total, Code::TotalInteger, Code::TotalInteger]),
+                    _ => fold(op, lane),
+                }
             }
             _ => unreachable!("{node:?} is a step of its own"),
         };
@@ -252,6 +257,8 @@ fn paired(first: Code, second: Code) -> Option<Code> {
         (Code::MultiplyInteger, Code::AddInteger) => Some(Code::MultiplyThenAddInteger),
         (Code::AtLeast, Code::AtMost) => Some(Code::AtLeastThenAtMost),
         (Code::Relu, Code::AtMost) => Some(Code::ReluThenAtMost),
+        (Code::Square, Code::Total) => Some(Code::TotalSquares),
+        (Code::Multiply, Code::Total) => Some(Code::TotalProducts),
         (Code::Square, Code::FoldSum) => Some(Code::FoldSquares),
         (Code::Multiply, Code::FoldSum) => Some(Code::FoldProducts),
         _ => None,

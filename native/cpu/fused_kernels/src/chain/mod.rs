@@ -188,6 +188,12 @@ enum Code {
     FoldMaxSigned,
     FoldMinUnsigned,
     FoldMaxUnsigned,
+    /// Each adds the tile to the one row that place `c` has, and leaves `x` alone.
+    Total,
+    TotalSquares,
+    /// Of `x a`.
+    TotalProducts,
+    TotalInteger,
 
     /// Two common ops for the price of one jump, each rounded: `(x + a) + b`, and so on.
     AddThenAdd,

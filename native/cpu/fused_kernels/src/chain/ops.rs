@@ -207,6 +207,36 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
             })
         };
     }
+    macro_rules! total {
+        ($type:ident, |$x:ident $(, $factor:ident)?| $term:expr) => {
+            operation!(Next, End, [0], |simd, at, tile| {
+                $(let $factor = at.operand::<S, W>(simd, 0, 0);)?
+                let (totals, counts) = (at.tile::<W::$type>(2), at.edge.mask::<W::Unsigned, N>());
+                macro_rules! each {
+                    ($k:ident, $value:ident => $total:expr) => {
+                        unrolled!($k => {
+                            let $x: W::$type = tile[$k].bitcast();
+                            $(let $factor: W::$type = $factor.get($k).bitcast();)?
+                            let $value = $term;
+                            totals.add($k).write_unaligned($total)
+                        })
+                    };
+                }
+                if at.edge.repeated > 0 {
+                    // The first row replaces the totals, except those that the tile before has started.
+                    let stale = W::Unsigned::splat(simd, Number::from_word(if at.row == 0 { !0 } else { 0 }));
+                    each!(k, term => {
+                        let (counts, total) = (counts.add(k).read_unaligned(), totals.add(k).read_unaligned().bitcast::<W::Unsigned>());
+                        (term.bitcast::<W::Unsigned>() & counts).bitcast::<W::$type>() + (total & !(counts & stale)).bitcast::<W::$type>()
+                    })
+                } else if at.row == 0 {
+                    each!(k, term => term)
+                } else {
+                    each!(k, term => term + totals.add(k).read_unaligned())
+                }
+            })
+        };
+    }
     use Code::*;
     match op.code {
         End => operation!(End, None, [0], |simd, at, tile| ()),
@@ -250,8 +280,12 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         FoldMaxSigned => fold!(Signed, |x| x, |a, b| a.max(b)),
         FoldMinUnsigned => fold!(Unsigned, |x| x, |a, b| a.min(b)),
         FoldMaxUnsigned => fold!(Unsigned, |x| x, |a, b| a.max(b)),
+        Total => total!(Float, |x| x),
+        TotalSquares => total!(Float, |x| x * x),
+        TotalProducts => total!(Float, |x, a| x * a),
+        TotalInteger => total!(Unsigned, |x| x),
 
-        Abs => lanes!(Float, None, |x| x.abs()),
+        Abs => lanes!(Float, Load, |x| x.abs()),
         Negate => lanes!(Float, None, |x| -x),
         Sign => {
             lanes!(Float, None, |x| x.abs().simd_gt(of::<S, _>(x, false)).select(of::<S, _>(x, true).copysign(x), x))
@@ -276,7 +310,7 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         Multiply => lanes!(Float, Load, |x, a| x * a),
         Divide => lanes!(Float, Load, |x, a| x / a),
         DivideInto => lanes!(Float, None, |x, a| a / x),
-        Min => lanes!(Float, None, |x, a| math::min(x, a)),
+        Min => lanes!(Float, Load, |x, a| math::min(x, a)),
         MinSwapped => lanes!(Float, None, |x, a| math::min(a, x)),
         Max => lanes!(Float, Load, |x, a| math::max(x, a)),
         MaxSwapped => lanes!(Float, None, |x, a| math::max(a, x)),
@@ -286,9 +320,9 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         Equal => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_eq(a), true)),
         NotEqual => lanes!(Float, None, |x, a| truth::<S, W>(x, x.simd_eq(a), false)),
         Less => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_lt(a), true)),
-        LessEqual => lanes!(Float, None, |x, a| truth::<S, W>(x, x.simd_le(a), true)),
+        LessEqual => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_le(a), true)),
         Greater => lanes!(Float, Load, |x, a| truth::<S, W>(x, a.simd_lt(x), true)),
-        GreaterEqual => lanes!(Float, None, |x, a| truth::<S, W>(x, a.simd_le(x), true)),
+        GreaterEqual => lanes!(Float, Load, |x, a| truth::<S, W>(x, a.simd_le(x), true)),
         AddInteger => lanes!(Unsigned, Load, |x, a| x + a),
         SubtractInteger => lanes!(Unsigned, None, |x, a| x - a),
         SubtractIntegerFrom => lanes!(Unsigned, None, |x, a| a - x),

@@ -190,10 +190,10 @@ impl Machine<'_> {
         }
     }
 
-    pub(super) unsafe fn expand(&self, id: Id) {
+    #[inline(never)]
+    pub fn expansion(&self, id: Id) -> Transfer {
         let operand = self.plan.nodes[id].operands[0];
-        // SAFETY: the operand's step has run.
-        unsafe { self.copy_to_slot(id, self.place(operand).start, Side::Place(self.plan.nodes[operand].domain, 0)) }
+        self.transfer_to_slot(id, self.place(operand).start, Side::Place(self.plan.nodes[operand].domain, 0))
     }
 
     /// Sets the place that a step is about to write. A store's is in its output, if the layout allows.
@@ -202,6 +202,9 @@ impl Machine<'_> {
         match &self.plan.nodes[id].op {
             Op::Store(view) if let Some(stride) = self.row_stride(id, view) => {
                 self.set_place(id, self.output_start(id, view), stride)
+            }
+            Op::Fold(..) if self.plan.space.orientation == Orientation::Vertical => {
+                self.set_place(id, self.slot(id), 0)
             }
             Op::Fold(..) => self.set_place(id, self.slot(id), VECTOR_BYTES as isize),
             _ => self.in_slot(id),

@@ -187,14 +187,17 @@ impl<'a> Machine<'a> {
                 Op::Gather(ref view) => self.gather(id, view),
                 Op::Position(ref view) => self.position(id, view),
                 Op::Product => self.load_product(id),
-                Op::Expand => self.expand(id),
+                Op::Expand => self.expansion(id).run(),
                 Op::Cast(cast) => self.cast(id, cast),
                 Op::Reduce(op, lane) => {
                     let Place { start, row_stride, .. } = self.place(node.operands[0]);
                     let is_vertical = self.plan.space.orientation == Orientation::Vertical;
-                    let is_folded = matches!(self.plan.nodes[node.operands[0]].op, Op::Fold(..));
-                    let columns = if is_folded { vector_bytes(self.level) / node.size } else { self.columns };
-                    let terms = Terms { start, row_stride, rows: self.rows, columns, is_vertical };
+                    let (rows, columns) = match self.plan.nodes[node.operands[0]].op {
+                        Op::Fold(..) if is_vertical => (1, self.columns),
+                        Op::Fold(..) => (self.rows, vector_bytes(self.level) / node.size),
+                        _ => (self.rows, self.columns),
+                    };
+                    let terms = Terms { start, row_stride, rows, columns, is_vertical };
                     reduce(self.level, op, lane, terms, self.in_slot(id).start, self.continues);
                 }
                 _ => unreachable!("{node:?} is not a step"),

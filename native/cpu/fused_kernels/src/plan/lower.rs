@@ -3,7 +3,7 @@
 //! Widening, narrowing and the arithmetic of lookups become nodes like any other, so that they are
 //! vectorised, and done only as often as they vary. Nodes that end up unused are left for the scheduler to drop.
 
-use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Reduction, Register, Scalar, Store, Type};
+use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Register, Scalar, Store, Type};
 
 use super::node::{Cast, Domain, Id, Node, Op, View, unsigned};
 use super::space::{Orientation, Space};
@@ -110,7 +110,7 @@ impl Lowering<'_> {
             }
             Instruction::Reduce(op, a) => {
                 let mut terms = self.expand(self.ids[a]);
-                if self.nodes[terms].op.is_chained() && op != Reduction::Product && self.space.can_fold() {
+                if self.nodes[terms].op.is_chained() && self.space.can_fold(op) {
                     let identity = self.constant(op.identity(lane.dtype()).0, lane);
                     terms = self.push(Op::Fold(op, lane), &[terms, identity], size, Domain::Element);
                 }

@@ -267,7 +267,11 @@ impl Plan {
                 let is_shared = is_element && !is_fold && self.homes[id].lasts_until.is_none();
                 let reused = if is_shared { free[size.ilog2() as usize].pop() } else { None };
                 let capacity = if is_element { self.capacity } else { self.kept_capacity };
-                let bytes = if is_fold { self.kept_capacity * VECTOR_BYTES } else { capacity * size };
+                let bytes = match self.space.orientation {
+                    _ if !is_fold => capacity * size,
+                    Orientation::Vertical => self.kept_capacity * size,
+                    _ => self.kept_capacity * VECTOR_BYTES,
+                };
                 self.homes[id].slot = reused.unwrap_or(map.size);
                 if reused.is_none() {
                     map.size += bytes.next_multiple_of(64) + TILE_BYTES;

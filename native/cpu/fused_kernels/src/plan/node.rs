@@ -65,7 +65,8 @@ pub enum Op {
     },
     /// `a << b | a >> c`, for uniform counts.
     Rotate,
-    /// Combines each row of its first operand into one vector, for a `Reduce` to finish. The second is the identity.
+    /// Combines its first operand into one vector for each row, or in a vertical reduction into one row, for a
+    /// `Reduce` to finish. The second is the identity.
     Fold(Reduction, Lane),
 }
 

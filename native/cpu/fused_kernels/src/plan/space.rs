@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use excubecl_ir::{Dims, Fused, Instruction, Layout, Level, Strides};
+use excubecl_ir::{Dims, Fused, Instruction, Layout, Level, Reduction, Strides};
 use smallvec::{SmallVec, smallvec};
 
 use super::node::Domain;
@@ -14,8 +14,9 @@ use crate::chain::wastes_tiles;
 
 /// Shorter runs are transposed rather than summed across a vector.
 const MIN_HORIZONTAL_RUN: usize = 32;
-/// A fold adds up tiles one after another, and the rounding error of more than this would show.
+/// A fold adds up tiles one after another, and the rounding error of more than these would show.
 const MAX_FOLDED: usize = 8192;
+const MAX_FOLDED_ROWS: usize = 32;
 const MIN_VERTICAL_RUN: usize = 8;
 /// Sixteen columns of this many rows fit L2.
 const MAX_VERTICAL_RESIDENT: usize = 4096;
@@ -173,10 +174,13 @@ impl Space {
     }
 
     /// Whether a chain can reduce what it computes, and so need not store it.
-    pub fn can_fold(&self) -> bool {
-        let columns = self.chunk_len(self.split..self.shape.len());
-        let has_rows = !self.is_flat || self.chunk_len(0..self.split) == 1;
-        self.orientation == Orientation::Horizontal && has_rows && (MIN_HORIZONTAL_RUN..=MAX_FOLDED).contains(&columns)
+    pub fn can_fold(&self, op: Reduction) -> bool {
+        let (rows, columns) = (self.chunk_len(0..self.split), self.chunk_len(self.split..self.shape.len()));
+        match self.orientation {
+            Orientation::Vertical => op == Reduction::Sum && !self.is_flat && (2..=MAX_FOLDED_ROWS).contains(&rows),
+            _ if op == Reduction::Product || (self.is_flat && rows > 1) => false,
+            _ => (MIN_HORIZONTAL_RUN..=MAX_FOLDED).contains(&columns),
+        }
     }
 
     /// How many chunks it takes to cover these axes.

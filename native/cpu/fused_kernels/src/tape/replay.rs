@@ -98,7 +98,12 @@ impl<'a> Tape<'a> {
                     _ => {}
                 },
                 Op::Product if machine.product_in_place(id) => {}
-                _ => self.call(move || machine.node(id)),
+                Op::Expand => self.transfer(machine.expansion(id), node.size, [None; 2]),
+                _ => {
+                    // An expansion that follows needs to know the place.
+                    machine.claim(home.owner);
+                    self.call(move || machine.node(id))
+                }
             }
         }
         Ok(())
