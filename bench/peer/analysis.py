@@ -32,6 +32,13 @@ lookup_table = jit(lambda table, image: table[image])
 dilate = jit(lambda image: lax.reduce_window(image, jnp.uint8(0), lax.max, (3, 3), (1, 1), "VALID"))
 subsample = jit(lambda x: x[::2, ::2])
 colour_matrix = jit(jnp.matmul)
+bucketize = jit(lambda x, edges: (x[:, None] >= edges).sum(1))
+channel_means = jit(lambda images: images.mean((1, 2)))
+integral_image = jit(lambda x: x.cumsum(0).cumsum(1))
+median_rows = jit(lambda x: jnp.median(x, 1))
+rotate_image = jit(lambda image: jnp.rot90(image, -1))
+differences = jit(lambda x: jnp.diff(x, 2, 1))
+nearest_five = jit(lambda distances: lax.top_k(-distances, 5)[1])
 
 
 @jit
@@ -62,3 +69,20 @@ def logistic_descent(x, y):
 @jit
 def confusion_counts(truth, guess):
     return ((truth != 0) & (guess != 0)).sum(), (truth > guess).sum(), (truth < guess).sum()
+
+
+@jit
+def box_overlaps(a, b):
+    low = jnp.maximum(a[:, None, :2], b[None, :, :2])
+    return jax.nn.relu(jnp.minimum(a[:, None, 2:], b[None, :, 2:]) - low).prod(2)
+
+
+@jit
+def complex_product(re, im):
+    z = lax.complex(re, im)
+    return z * (z + 1).conj() * z
+
+
+@jit
+def rbf_kernel(a, b):
+    return jnp.exp((2 * a @ b.T - ((a * a).sum(1, keepdims=True) + (b * b).sum(1))) / 32)

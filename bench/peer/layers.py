@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import jit, lax
 
 from . import blocks
-from .dense import attention
+from .dense import attention, depthwise_conv
 from .fused import cross_entropy
+from .movement import average_pool
 
 grouped_attention = attention
 channel_softmax = jit(lambda x: jax.nn.softmax(x, 1))
@@ -21,6 +22,10 @@ reflect_pad = jit(lambda x: jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflec
 one_hot = jit(lambda labels: jax.nn.one_hot(labels, 300))
 low_rank = jit(lambda x, down, up: x + x @ down @ up)
 vocabulary_head = jit(lambda x, table: x @ table.T)
+bias_gradient = jit(lambda y, g: jnp.where(y > 0, g, 0).sum((0, 1)))
+average_pool_gradient = jit(lambda x, g: jax.grad(lambda x: (average_pool(x) * g).sum())(x))
+cache_append = jit(lambda cache, step: jnp.concatenate([cache, step], 1))
+window_attention = attention
 
 
 @jit
@@ -120,3 +125,33 @@ def quantize(x):
 @jit
 def upsampling_conv(x, kernel):
     return lax.conv_transpose(x, kernel, (2, 2), "SAME")
+
+
+@jit
+def instance_norm(x):
+    return (x - x.mean((2, 3), keepdims=True)) / jnp.sqrt(x.var((2, 3), keepdims=True) + 1e-5)
+
+
+@jit
+def focal_loss(logits, targets):
+    p = jax.nn.sigmoid(logits.astype(jnp.float32))
+    right = jnp.where(targets > 0.9, p, 1 - p)
+    return -((1 - right) ** 1.5 * jnp.log(right)).sum(1)
+
+
+@jit
+def pixel_shuffle(x):
+    batch, height, width, _ = x.shape
+    x = x.reshape(batch, height, width, 2, 2, 3).transpose(0, 1, 3, 2, 4, 5)
+    return x.reshape(batch, 2 * height, 2 * width, 3)
+
+
+@jit
+def depthwise_gradient(x, kernel, g):
+    return jax.grad(lambda *args: (depthwise_conv(*args) * g).sum(), (0, 1))(x, kernel)
+
+
+@jit
+def temporal_conv(x, kernel):
+    layout = ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(x, kernel, (1,), "VALID", None, (2,), layout)

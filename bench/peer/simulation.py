@@ -122,3 +122,31 @@ def pendulums(angle, speed):
         return state[0] + speed / 128, speed
 
     return lax.fori_loop(0, 100, step, (angle, speed))
+
+
+@jit
+def page_rank(sources, targets):
+    def step(_, ranks):
+        return jnp.full_like(ranks, 0.25).at[targets].add(ranks[sources] / 16)
+
+    return lax.fori_loop(0, 30, step, jnp.ones(2000))
+
+
+@jit
+def kalman(observations, model):
+    def step(state, seen):
+        mean, spread = model @ state[0], model @ state[1] @ model.T + jnp.eye(4)
+        gain = spread[0] / (spread[0, 0] + 1)
+        return (mean + gain * (seen[0] - mean[0]), spread - jnp.outer(gain, spread[0])), None
+
+    return lax.scan(step, (observations[0], jnp.eye(4)), observations)[0]
+
+
+@jit
+def reaction(u):
+    def step(_, u):
+        padded = jnp.pad(u, 1)
+        around = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
+        return u + (around - 4 * u + u * (1 - u)) / 8
+
+    return lax.fori_loop(0, 100, step, u)

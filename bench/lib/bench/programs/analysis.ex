@@ -10,6 +10,10 @@ defmodule Bench.Programs.Analysis do
   def programs do
     Bench.Program.by_class(__MODULE__,
       fused: [
+        box_overlaps: [uniform({700, 4}, 0, 1), uniform({900, 4}, 0, 1)],
+        bucketize: [normal({200_000}), normal({15})],
+        channel_means: [integers({16, 256, 256, 3}, 0..255, :u8)],
+        complex_product: List.duplicate(normal({200_000}, :f64), 2),
         gaussian_log_likelihood: [normal({20_000, 16}, :f64), normal({5, 16}, :f64)],
         polynomial: [normal({700_001}, :f64)],
         time_of_day: [integers({500_000}, 0..2_000_000_000, :s64)],
@@ -25,6 +29,11 @@ defmodule Bench.Programs.Analysis do
         cosine_rows: [normal({9000, 300}), normal({9000, 300})]
       ],
       movement: [
+        integral_image: [integers({720, 1280}, 0..255)],
+        median_rows: [normal({20_000, 9})],
+        rotate_image: [integers({720, 1280, 3}, 0..255, :u8)],
+        differences: [normal({1000, 1001}, :f64)],
+        nearest_five: [normal({2000, 500})],
         frames: [normal({160_000})],
         swap_channels: [integers({1080, 1920, 3}, 0..255, :u8)],
         lookup_table: [normal({256}), integers({1000, 1000}, 0..255, :u8)],
@@ -43,6 +52,7 @@ defmodule Bench.Programs.Analysis do
         k_means: [normal({5000, 12}, :f64), normal({6, 12}, :f64)]
       ],
       dense: [
+        rbf_kernel: [normal({700, 30}, :f64), normal({900, 30}, :f64)],
         colour_matrix: [normal({480, 640, 3}), normal({3, 3})],
         covariance: [normal({30_000, 40})],
         fir_filter: [normal({4, 1, 48_000}), normal({1, 1, 63})]
@@ -141,4 +151,30 @@ defmodule Bench.Programs.Analysis do
   defn dilate(image), do: Nx.window_max(image, {3, 3})
   defn subsample(x), do: x[[0..-1//2, 0..-1//2]]
   defn colour_matrix(image, matrix), do: Nx.dot(image, matrix)
+
+  defn box_overlaps(a, b) do
+    {a, b} = {Nx.new_axis(a, 1), Nx.new_axis(b, 0)}
+    low = Nx.max(a[[.., .., 0..1]], b[[.., .., 0..1]])
+    high = Nx.min(a[[.., .., 2..3]], b[[.., .., 2..3]])
+    Nx.product(Nx.max(high - low, 0), axes: [2])
+  end
+
+  defn bucketize(x, edges), do: Nx.sum(Nx.new_axis(x, 1) >= edges, axes: [1])
+  defn channel_means(images), do: Nx.mean(images, axes: [1, 2])
+
+  defn complex_product(re, im) do
+    z = Nx.complex(re, im)
+    z * Nx.conjugate(z + 1) * z
+  end
+
+  defn integral_image(x), do: x |> Nx.cumulative_sum(axis: 0) |> Nx.cumulative_sum(axis: 1)
+  defn median_rows(x), do: Nx.median(x, axis: 1)
+  defn rotate_image(image), do: image |> Nx.transpose(axes: [1, 0, 2]) |> Nx.reverse(axes: [1])
+  defn differences(x), do: Nx.diff(x, order: 2, axis: 1)
+  defn nearest_five(distances), do: elem(Nx.top_k(-distances, k: 5), 1)
+
+  defn rbf_kernel(a, b) do
+    sizes = Nx.sum(a * a, axes: [1], keep_axes: true) + Nx.sum(b * b, axes: [1])
+    Nx.exp((2 * Nx.dot(a, [1], b, [1]) - sizes) / 32)
+  end
 end

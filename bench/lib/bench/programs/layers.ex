@@ -13,6 +13,9 @@ defmodule Bench.Programs.Layers do
         gru: [normal({50, 4, 24}), weights({24, 192}), weights({64, 192})]
       ],
       fused: [
+        bias_gradient: [normal({64, 197, 10}), normal({64, 197, 10})],
+        instance_norm: [normal({4, 24, 57, 57})],
+        focal_loss: [normal({8000, 80}, :bf16), uniform({8000, 80}, 0, 1)],
         clip_by_norm: [normal({784, 256}), normal({256}), normal({256, 10})],
         gelu_gradient: [normal({197, 3072}), normal({197, 3072})],
         causal_softmax: [normal({12, 200, 200})],
@@ -35,6 +38,9 @@ defmodule Bench.Programs.Layers do
         class_loss_gradient: [normal({20_000, 10}), integers({20_000}, 0..9)]
       ],
       movement: [
+        pixel_shuffle: [normal({2, 90, 160, 12})],
+        average_pool_gradient: [normal({8, 28, 28, 64}), normal({8, 14, 14, 64})],
+        cache_append: [normal({8, 511, 12, 64}, :bf16), normal({8, 1, 12, 64}, :bf16)],
         reflect_pad: [normal({4, 128, 128, 16})],
         one_hot: [integers({4000}, 0..299)],
         max_pool_gradient: [normal({16, 32, 32, 32}), normal({16, 16, 16, 32})],
@@ -43,6 +49,13 @@ defmodule Bench.Programs.Layers do
         pick_per_row: [normal({5000, 200}), integers({5000, 20}, 0..199)]
       ],
       dense: [
+        depthwise_gradient: [
+          normal({8, 28, 28, 48}),
+          weights({3, 3, 1, 48}),
+          normal({8, 28, 28, 48})
+        ],
+        temporal_conv: [normal({8, 500, 40}), weights({5, 40, 64})],
+        window_attention: List.duplicate(normal({192, 49, 32}), 3),
         low_rank: [normal({300, 1024}), weights({1024, 8}), weights({8, 1024})],
         vocabulary_head: [normal({2, 512}, :f16), normal({20_000, 512}, :f16, 0.04)],
         upsampling_conv: [normal({2, 24, 24, 64}), weights({4, 4, 64, 32})],
@@ -189,4 +202,49 @@ defmodule Bench.Programs.Layers do
       output_permutation: [0, 3, 1, 2]
     )
   end
+
+  defn bias_gradient(y, g), do: Nx.sum(Nx.select(y > 0, g, 0), axes: [0, 1])
+
+  defn instance_norm(x) do
+    centred = x - Nx.mean(x, axes: [2, 3], keep_axes: true)
+    centred / Nx.sqrt(Nx.variance(x, axes: [2, 3], keep_axes: true) + 1.0e-5)
+  end
+
+  defn focal_loss(logits, targets) do
+    p = Nx.sigmoid(Nx.as_type(logits, :f32))
+    right = Nx.select(targets > 0.9, p, 1 - p)
+    -Nx.sum((1 - right) ** 1.5 * Nx.log(right), axes: [1])
+  end
+
+  defn pixel_shuffle(x) do
+    {batch, height, width, _channels} = Nx.shape(x)
+
+    x
+    |> Nx.reshape({batch, height, width, 2, 2, 3})
+    |> Nx.transpose(axes: [0, 1, 3, 2, 4, 5])
+    |> Nx.reshape({batch, 2 * height, 2 * width, 3})
+  end
+
+  defn average_pool_gradient(x, g) do
+    grad(x, &Nx.sum(Bench.Programs.Movement.average_pool(&1) * g))
+  end
+
+  defn cache_append(cache, step), do: Nx.concatenate([cache, step], axis: 1)
+
+  defn depthwise_gradient(x, kernel, g) do
+    grad({x, kernel}, fn {x, kernel} ->
+      Nx.sum(Bench.Programs.Dense.depthwise_conv(x, kernel) * g)
+    end)
+  end
+
+  defn temporal_conv(x, kernel) do
+    Nx.conv(x, kernel,
+      kernel_dilation: 2,
+      input_permutation: [0, 2, 1],
+      kernel_permutation: [2, 1, 0],
+      output_permutation: [0, 2, 1]
+    )
+  end
+
+  defn window_attention(q, k, v), do: Bench.Programs.Dense.attention(q, k, v)
 end

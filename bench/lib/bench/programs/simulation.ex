@@ -9,6 +9,9 @@ defmodule Bench.Programs.Simulation do
     Bench.Program.by_class(__MODULE__,
       fused: [gravity: [normal({700, 3}, :f64)]],
       loops: [
+        page_rank: [integers({20_000}, 0..1999), integers({20_000}, 0..1999)],
+        kalman: [normal({300, 4}, :f64), normal({4, 4}, :f64, 0.25)],
+        reaction: [uniform({128, 128}, 0, 1)],
         random_walk: [key()],
         dice: [key()],
         conjugate_gradient: [positive_definite({300, 300}, :f64), normal({300}, :f64)],
@@ -158,6 +161,41 @@ defmodule Bench.Programs.Simulation do
     while {angle, speed}, _step <- 1..100 do
       speed = speed - Nx.sin(angle) / 128
       {angle + speed / 128, speed}
+    end
+  end
+
+  defn page_rank(sources, targets) do
+    {ranks, _sources, _targets} =
+      while {ranks = Nx.broadcast(1.0, {2000}), sources, targets}, _step <- 1..30 do
+        shares = Nx.take(ranks, sources) / 16
+
+        {Nx.indexed_add(Nx.broadcast(0.25, ranks), Nx.new_axis(targets, 1), shares), sources,
+         targets}
+      end
+
+    ranks
+  end
+
+  # Each step observes the first coordinate.
+  defn kalman(observations, model) do
+    {mean, spread, _model} =
+      while {mean = observations[0], spread = Nx.eye(4, type: :f64), model},
+            seen <- observations do
+        mean = Nx.dot(model, mean)
+        spread = Nx.dot(Nx.dot(model, spread), [1], model, [1]) + Nx.eye(4)
+        gain = spread[0] / (spread[0][0] + 1)
+        {mean + gain * (seen[0] - mean[0]), spread - Nx.outer(gain, spread[0]), model}
+      end
+
+    {mean, spread}
+  end
+
+  defn reaction(u) do
+    while u, _step <- 1..100 do
+      padded = Nx.pad(u, 0, [{1, 1, 0}, {1, 1, 0}])
+      vertical = padded[[0..-3//1, 1..-2//1]] + padded[[2..-1//1, 1..-2//1]]
+      around = vertical + padded[[1..-2//1, 0..-3//1]] + padded[[1..-2//1, 2..-1//1]]
+      u + (around - 4 * u + u * (1 - u)) / 8
     end
   end
 end
