@@ -1,5 +1,5 @@
-// Prints the machine's copy bandwidth (bytes read plus written a second) and its f32
-// multiply-add peak (operations a second), each the best of several runs on every core.
+// Prints the machine's copy bandwidth (bytes read plus written a second), its f32 multiply-add peak
+// (operations a second) and how fast it reads main memory, each the best of several runs on every core.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
@@ -25,11 +25,13 @@
 
 // Runs are long, because a thread can start milliseconds late.
 enum { COPY_BYTES = 16 << 20, COPIES = 400, STEPS = 80000000, RUNS = 3, MAX_THREADS = 1024 };
+enum { READ_BYTES = 512 << 20, READS = 8, STREAMS = 4 };
 
 typedef float vector __attribute__((vector_size(LANES * sizeof(float))));
 
 static size_t threads;
 static char *source, *target;
+static vector *large;
 static volatile float opaque = 0.5f;
 
 // Linux can leave two new threads on one core for a whole run, which would halve the limit.
@@ -53,6 +55,24 @@ static void *copy(void *thread) {
         memcpy(target + start, source + start, share);
         __asm__ volatile("" ::: "memory");
     }
+    return NULL;
+}
+
+// Several streams keep more requests in flight than one.
+static void *read_memory(void *thread) {
+    take_own_core((size_t)thread);
+    size_t length = READ_BYTES / sizeof(vector) / threads / STREAMS;
+    const vector *start = large + (size_t)thread * STREAMS * length;
+    vector sum = {0};
+    for (int i = 0; i < READS; i++)
+        for (size_t at = 0; at < length; at++) {
+            vector row = {0};
+#pragma GCC unroll 4
+            for (int s = 0; s < STREAMS; s++) row += start[s * length + at];
+            sum += row;
+        }
+    volatile vector kept = sum;
+    (void)kept;
     return NULL;
 }
 
@@ -94,12 +114,15 @@ int main(int argc, char **argv) {
     threads = argc == 2 ? strtoul(argv[1], NULL, 10) : 0;
     source = malloc(COPY_BYTES);
     target = malloc(COPY_BYTES);
-    if (threads == 0 || threads > MAX_THREADS || !source || !target) {
+    large = aligned_alloc(sizeof(vector), READ_BYTES);
+    if (threads == 0 || threads > MAX_THREADS || !source || !target || !large) {
         fprintf(stderr, "usage: limits THREADS\n");
         return 1;
     }
     memset(source, 1, COPY_BYTES);
     double bandwidth = 2.0 * COPY_BYTES * COPIES / best_seconds(copy);
     double peak = 2.0 * LANES * CHAINS * STEPS * threads / best_seconds(multiply_add);
-    printf("%.0f %.0f\n", bandwidth, peak);
+    memset(large, 0x3f, READ_BYTES);
+    double reading = (double)READ_BYTES * READS / best_seconds(read_memory);
+    printf("%.0f %.0f %.0f\n", bandwidth, peak, reading);
 }

@@ -1,22 +1,23 @@
 defmodule Bench do
   @moduledoc """
   Times ExCubecl beside its peers: `make bench`, or `make bench ONLY="fused matmul"`.
+  `EAGER=1` runs both sides op by op.
 
   To add a program, give it an entry in a module under `Bench.Programs` and a function of
   the same name in that module's counterpart under `peer/`.
   """
 
-  alias Bench.{Limits, Measurement, Peer, Program, Report}
+  alias Bench.{Chart, Limits, Measurement, Peer, Program, Report}
 
   @modules Enum.map(
              ~w(Fused Movement Loops Dense Layers Analysis Simulation) ++
-               ~w(Linalg Buffers Calls Compiling Models Training),
+               ~w(Linalg Buffers Calls Compiling Models Training Scaling),
              &Module.concat(Bench.Programs, &1)
            )
 
   @doc """
   Runs the programs whose class is one of `filters` or whose name contains one, and writes
-  the tables to `path`. Exits with an error if a program failed or disagreed with its peer.
+  the tables to `path` and a chart beside it. Exits with an error if a program failed or disagreed with its peer.
   """
   @spec main([String.t()]) :: :ok
   def main([path | filters]) do
@@ -32,7 +33,8 @@ defmodule Bench do
     summary = Report.summary(results)
     IO.write(summary)
     File.write!(path, [header, Enum.map(results, &Report.rows(&1, limits)), summary])
-    IO.puts("\nThese tables are also in #{path}")
+    File.write!(Path.rootname(path) <> ".svg", Chart.svg(results))
+    IO.puts("\nThese tables are also in #{path}, with a chart beside them")
 
     if Enum.any?(results, & &1.failure), do: exit({:shutdown, 1}), else: :ok
   end

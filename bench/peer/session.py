@@ -6,6 +6,7 @@ TAKES_NUMPY. Its outputs are compared through its `canonical` attribute, where i
 
 import importlib
 import importlib.metadata
+import os
 import sys
 import time
 
@@ -42,7 +43,7 @@ class Call:
 
     def sample(self, budget_ns):
         function, inputs, clock, samples = self.function, self.inputs, time.perf_counter_ns, []
-        with jax.enable_x64(self.x64):
+        with jax.enable_x64(self.x64), jax.disable_jit(os.environ.get("EAGER") == "1"):
             deadline = clock() + budget_ns
             while not samples or clock() < deadline:
                 start = clock()

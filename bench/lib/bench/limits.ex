@@ -1,14 +1,18 @@
 defmodule Bench.Limits do
-  @moduledoc "The machine's copy bandwidth and multiply-add peak, measured by `limits.c`."
+  @moduledoc "The machine's copy and read bandwidths and multiply-add peak, measured by `limits.c`."
 
   alias Bench.Measurement
 
   @source Path.expand("../../limits.c", __DIR__)
 
-  @enforce_keys [:bytes_per_second, :flops_per_second]
+  @enforce_keys [:bytes_per_second, :flops_per_second, :read_per_second]
   defstruct @enforce_keys
 
-  @type t :: %__MODULE__{bytes_per_second: pos_integer(), flops_per_second: pos_integer()}
+  @type t :: %__MODULE__{
+          bytes_per_second: pos_integer(),
+          flops_per_second: pos_integer(),
+          read_per_second: pos_integer()
+        }
 
   @spec measure() :: t()
   def measure do
@@ -17,8 +21,8 @@ defmodule Bench.Limits do
     flags = ~w(-O2 -ffp-contract=fast -pthread) ++ if(x86?, do: ["-march=native"], else: [])
     {_output, 0} = System.cmd("cc", flags ++ [@source, "-o", executable])
     {output, 0} = System.cmd(executable, ["#{System.schedulers_online()}"])
-    [bytes, flops] = output |> String.split() |> Enum.map(&String.to_integer/1)
-    %__MODULE__{bytes_per_second: bytes, flops_per_second: flops}
+    [bytes, flops, read] = output |> String.split() |> Enum.map(&String.to_integer/1)
+    %__MODULE__{bytes_per_second: bytes, flops_per_second: flops, read_per_second: read}
   end
 
   @doc """

@@ -45,7 +45,7 @@ defmodule Bench.Program do
         name: name,
         inputs: inputs,
         fun: fun,
-        prepare: &call(Nx.Defn.jit(fun, compiler: ExCubecl), &1),
+        prepare: &call(if(eager?(), do: fun, else: Nx.Defn.jit(fun, compiler: ExCubecl)), &1),
         peers: [{peer, "#{peer_module}.#{name}"}]
       }
     end
@@ -72,4 +72,7 @@ defmodule Bench.Program do
   def matches?(%__MODULE__{class: class, name: name}, filters) do
     "#{class}" in filters or String.contains?("#{name}", filters)
   end
+
+  # A `defn` that is simply called goes through Nx's evaluator, and so through the backend op by op.
+  defp eager?, do: System.get_env("EAGER") == "1"
 end

@@ -14,8 +14,9 @@ defmodule Bench.Report do
     [
       """
       #{processor()}, #{System.schedulers_online()} cores: \
-      #{round(limits.flops_per_second / 1.0e9)} GFLOP/s in f32, and \
-      #{round(limits.bytes_per_second / 1.0e9)} GB/s read plus written in a 16 MB copy.
+      #{round(limits.flops_per_second / 1.0e9)} GFLOP/s in f32, \
+      #{round(limits.bytes_per_second / 1.0e9)} GB/s read plus written in a 16 MB copy, and \
+      #{round(limits.read_per_second / 1.0e9)} GB/s read from 512 MB.
       Elixir #{System.version()}, Nx #{Application.spec(:nx, :vsn)}, \
       #{Enum.map_join(versions, ", ", fn {name, version} -> "#{name} #{version}" end)}.
       Times are medians. A ratio above 1 means that ExCubecl is faster.
@@ -54,6 +55,10 @@ defmodule Bench.Report do
     ]
   end
 
+  @doc "A class's figure."
+  @spec capped_mean([number()]) :: float()
+  def capped_mean(ratios), do: ratios |> Enum.map(&min(&1, @ratio_cap)) |> geomean()
+
   defp outcomes(%Measurement{failure: nil, peer_times: [], time: time}, _limits) do
     [[duration(time), "", "", "", ""]]
   end
@@ -75,8 +80,8 @@ defmodule Bench.Report do
   defp class_cells(named_ratios) do
     {ratios, _names} = Enum.unzip(named_ratios)
     {worst, name} = Enum.min(named_ratios)
-    capped = Enum.map(ratios, &min(&1, @ratio_cap))
-    [length(ratios), ratio(geomean(capped)), ratio(geomean(ratios)), "#{ratio(worst)} #{name}"]
+    means = [ratio(capped_mean(ratios)), ratio(geomean(ratios))]
+    [length(ratios)] ++ means ++ ["#{ratio(worst)} #{name}"]
   end
 
   defp geomean(values), do: Enum.product(values) ** (1 / length(values))
