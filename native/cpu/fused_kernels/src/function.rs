@@ -60,6 +60,8 @@ impl Function {
         // SAFETY: the caller vouches for the arguments.
         unsafe {
             match (self, lane) {
+                (Function::Binary(Binary::Pow, _), Lane::F32) if square::<S, f32>(simd, 2.0, arguments) => {}
+                (Function::Binary(Binary::Pow, _), Lane::F64) if square::<S, f64>(simd, 2.0, arguments) => {}
                 (Function::Binary(Binary::Pow, _), Lane::F32) => single_pow(simd, arguments),
                 (_, Lane::F32) if is_sse2 => self.call_float::<S, S::f32s, 1>(simd, arguments),
                 (_, Lane::F64) if is_sse2 => self.call_float::<S, S::f64s, 1>(simd, arguments),
@@ -173,6 +175,23 @@ impl Arguments {
             unsafe { *self.result.cast::<T>().add(at) = op(*self.x.cast::<T>().add(at), *self.y.cast::<T>().add(at)) }
         }
     }
+}
+
+/// Gives false unless every power is `two`. An eager op has its power as an operand, where no rule can see it.
+unsafe fn square<S: Simd, T: Number>(simd: S, two: T, arguments: Arguments) -> bool {
+    separately(
+        simd,
+        #[inline(always)]
+        // SAFETY: the caller vouches for the arguments.
+        move || unsafe {
+            let powers = std::slice::from_raw_parts(arguments.y.cast::<T>(), arguments.len);
+            let squares = powers.iter().fold(true, |all, &power| all & (power == two));
+            if squares {
+                arguments.map(|x: T, _| x.binary(Binary::Multiply, x));
+            }
+            squares
+        },
+    )
 }
 
 unsafe fn single_pow<S: Simd>(simd: S, Arguments { x, y, result, len }: Arguments) {

@@ -112,6 +112,7 @@ fn library_unary(op: Unary, x: f64) -> f64 {
 fn library_binary(op: Binary, x: f64, y: f64) -> f64 {
     match op {
         Binary::Remainder => x % y,
+        Binary::Pow if y == 2.0 => x * x,
         Binary::Pow => x.powf(y),
         Binary::Atan2 => x.atan2(y),
         _ => unreachable!("{op:?} of floats"),

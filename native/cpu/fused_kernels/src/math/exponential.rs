@@ -154,5 +154,5 @@ pub fn pow<R: Real>(base: R, power: R) -> R {
     let whole = size.when(half.trunc().equals(half), size | base.sign_bit());
     let has_no_root = (base + base.abs() * zero).less(zero);
     let result = whole.when(power.trunc().equals(power), base.of(f64::NAN).when(has_no_root, size));
-    one.when(power.equals(zero), result)
+    one.when(power.equals(zero), (base * base).when(power.equals(base.of(2.0)), result))
 }
