@@ -44,10 +44,14 @@ case $1 in
     need_peers
     want_gpu_adapter
     cargo build --release --manifest-path "$root/Cargo.toml" --package excubecl-ffi
+    "$root/scripts/library.sh" c ""
     mkdir -p "$cache/exported"
-    (cd "$root" && cc -O2 -I native/ffi/include bench/run_exported.c "$CARGO_TARGET_DIR/release/libex_cubecl.a" \
-      -lpthread -ldl -lm -Wl,--gc-sections -Wl,--wrap={malloc,calloc,realloc,posix_memalign,mmap64} -o "$cache/exported/run")
-    VK_ICD_FILENAMES=none mix run -e 'Bench.Exported.main(System.argv())' -- "$cache/exported/run" "$cache/exported"
+    # The CPU is timed with the library as apps ship it.
+    for runner in "cpu:$root/_build/c/lib" "gpu:$CARGO_TARGET_DIR/release"; do
+      cc -O2 -I "$root/native/ffi/include" run_exported.c "${runner#*:}/libex_cubecl.a" -lpthread -ldl -lm \
+        -Wl,--gc-sections -Wl,--wrap={malloc,calloc,realloc,posix_memalign,mmap64} -o "$cache/exported/run_on_${runner%%:*}"
+    done
+    VK_ICD_FILENAMES=none mix run -e 'Bench.Exported.main(System.argv())' -- "$cache/exported"
     ;;
   example)
     has_models || fail "This example needs Bumblebee and Axon. $why_no_models"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# cross.sh [steps]. Checks, from x86-64 Linux, the systems that the usual tests do not run on.
+# cross.sh [steps]. Checks, from x86-64 Linux, the systems that the usual tests do not run on, and the library's size.
 source "$(dirname "$0")/targets.sh"
 
 # The CPU tests under emulation, which is the only run of the NEON code. They include the kept exported
@@ -14,6 +14,18 @@ arm() {
     --exclude excubecl-gpu --exclude excubecl-nif --exclude excubecl-ffi --exclude excubecl-cli
 }
 
+# What the CPU-only library adds to a stripped program that uses every function.
+size() {
+  local out=$CARGO_TARGET_DIR/$host/library main='int main(void) {}' used added
+  mapfile -t used < <(grep -o 'ex_cubecl_[a-z_]*(' native/ffi/include/ex_cubecl.h | sed 's/^/-Wl,-u,/; s/($//')
+  build_library "$host" staticlib,cdylib "" && cc -s -x c - -o "$out/empty" <<<"$main" &&
+    cc -s -x c - -x none "${used[@]}" "$out/libex_cubecl.a" -lpthread -ldl -lm -Wl,--gc-sections -o "$out/whole" <<<"$main" ||
+    return
+  added=$(($(wc -c <"$out/whole") - $(wc -c <"$out/empty")))
+  echo "The library adds $added bytes, and the limit is 3000000."
+  ((added < 3000000))
+}
+
 android() { build_library aarch64-linux-android staticlib ""; }
 ios() { build_library aarch64-apple-ios staticlib ""; }
 
@@ -22,7 +34,7 @@ windows() { cargo_for x86_64-pc-windows-msvc check --workspace; }
 android_gpu() { cargo_for aarch64-linux-android check --package excubecl-ffi; }
 ios_gpu() { cargo_for aarch64-apple-ios check --package excubecl-ffi; }
 
-all="arm android ios macos windows android_gpu ios_gpu"
+all="size arm android ios macos windows android_gpu ios_gpu"
 failed=""
 for step in ${*:-$all}; do
   [[ " $all " == *" $step "* ]] || fail "The steps are: $all"

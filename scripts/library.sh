@@ -25,7 +25,8 @@ android() {
     # Android 15 needs libraries that load with pages of 16 KiB.
     "${tools[0]}/clang" --target="${target}24" -O2 -fPIC -shared -s -I "$include" mobile/android/ex_cubecl_jni.c \
       "$CARGO_TARGET_DIR/$target/library/libex_cubecl.a" -ldl -llog -lm \
-      -Wl,--gc-sections,--exclude-libs,ALL,-z,max-page-size=16384 -o "$out/jniLibs/${abi%:*}/libex_cubecl_jni.so"
+      -Wl,--no-undefined,--gc-sections,--exclude-libs,ALL,-z,max-page-size=16384 \
+      -o "$out/jniLibs/${abi%:*}/libex_cubecl_jni.so"
   done
   cp -R mobile/android/java "$out"
   echo "Copy $out/java and $out/jniLibs into the app's src/main"

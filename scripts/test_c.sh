@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# test_c.sh [LIBRARY]. Runs the C tests and the JNI glue against the static library, by default a
+# test_c.sh [LIBRARY]. Runs the C, JNI and Swift tests against the static library, by default a
 # fresh build with every feature.
 source "$(dirname "$0")/setup.sh"
 
@@ -84,4 +84,19 @@ if has javac && java_home=$(java -XshowSettings:properties -version 2>&1 | sed -
   fi
 else
   leave_out "The test of the JNI glue: there is no JDK."
+fi
+
+if has swiftc; then
+  echo "Swift"
+  swift package --package-path mobile/swift --scratch-path "$out/swift" dump-package >/dev/null
+  cp native/ffi/include/ex_cubecl.h mobile/swift/module.modulemap "$out"
+  swiftc -warnings-as-errors -I "$out" -module-name ExCubecl -emit-module -emit-library -static \
+    mobile/swift/Sources/ExCubecl/*.swift -o "$out/libExCubecl.a"
+  # As an input, Swift would try to read the newer LLVM bitcode in the library.
+  linked=()
+  for flag in "$library" "${libraries[@]}"; do linked+=(-Xclang-linker "$flag"); done
+  swiftc -warnings-as-errors -I "$out" mobile/swift/test/main.swift "$out/libExCubecl.a" "${linked[@]}" -o "$out/swift-test"
+  "$out/swift-test" "${kept[@]}"
+else
+  leave_out "The test of the Swift wrapper: swiftc is not installed."
 fi

@@ -13,9 +13,12 @@ defmodule Bench.Exported do
   @round_seconds 0.5
   @gpu_tolerance 1.0e-4
 
-  @doc "`runner` is `run_exported.c`, built. Exits with an error if C's values are not jit's."
+  @doc """
+  `folder` has `run_exported.c`, built as `run_on_cpu` and `run_on_gpu`. Exits with an error if C's
+  values are not jit's.
+  """
   @spec main([String.t()]) :: :ok
-  def main([runner, folder]) do
+  def main([folder]) do
     Nx.global_default_backend(ExCubecl.Backend)
     {:ok, _pid} = Peer.start_link()
 
@@ -23,8 +26,8 @@ defmodule Bench.Exported do
       Peer.generate([integers({1, 128}, 1000..30_000, :u32), integers({1, 128}, 1..1, :u32)])
 
     image = Peer.generate([normal({1, 224, 224, 3})])
-    minilm = export(:minilm, &Pretrained.hidden_states/1, sentence, [runner, folder])
-    resnet = export(:resnet50, &Pretrained.logits/1, image, [runner, folder])
+    minilm = export(:minilm, &Pretrained.hidden_states/1, sentence, folder)
+    resnet = export(:resnet50, &Pretrained.logits/1, image, folder)
 
     IO.puts("| Model | File | jit | From C | Load and first run | Largest later allocation |")
     IO.puts("|---|---|---|---|---|---|")
@@ -33,7 +36,7 @@ defmodule Bench.Exported do
     check_gpu(minilm)
   end
 
-  defp export(name, function_of, inputs, [runner, folder]) do
+  defp export(name, function_of, inputs, folder) do
     model = Pretrained.load(name)
     {fun, path} = {function_of.(model), Path.join(folder, "#{name}.excubecl")}
     templates = Enum.map(inputs, &Nx.to_template/1)
@@ -44,7 +47,7 @@ defmodule Bench.Exported do
           do: tap("#{path}.#{index}", &File.write!(&1, Nx.to_binary(input)))
 
     call = Program.compiled_call(fun, [model.params | inputs])
-    %{name: name, runner: runner, path: path, files: files, call: call}
+    %{name: name, path: path, files: files, call: call}
   end
 
   defp compare_with_jit(model) do
@@ -97,7 +100,8 @@ defmodule Bench.Exported do
 
   defp from_c(model, device, seconds) do
     arguments = [model.path, device, "#{seconds}" | model.files]
-    {line, 0} = System.cmd(model.runner, arguments, env: [{"VK_ICD_FILENAMES", nil}])
+    runner = Path.join(Path.dirname(model.path), "run_on_#{device}")
+    {line, 0} = System.cmd(runner, arguments, env: [{"VK_ICD_FILENAMES", nil}])
     numbers = line |> String.split() |> Enum.map(&String.to_integer/1)
     Map.new(Enum.zip([:first, :later, :allocation], numbers))
   end
