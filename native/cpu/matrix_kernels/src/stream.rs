@@ -8,13 +8,16 @@ use fearless_simd::prelude::*;
 use crate::gather::Source;
 use crate::stored::{Loop, Stored};
 use crate::tile::{Lines, Sums};
-use crate::vector::{CACHE_LINE, Real, Vector, load, prefetch, store};
+use crate::vector::{Real, Vector, load, store};
 
 /// With more rows than this, the micro-kernel is faster.
 pub const MAX_ROWS: usize = 4;
 
 /// Rows of the matrix that are read side by side.
 const GROUP: usize = 8;
+
+/// Columns of those rows that fit half of L1, as f32.
+const BAND: usize = 512;
 
 /// The most terms that one call should add, which it does a group at a time.
 pub const MAX_DEPTH: usize = 128 * GROUP;
@@ -54,37 +57,28 @@ impl<T: Real> Stream<'_, T> {
         let (lanes, zero) = (Vector::<S, T>::LEN, Vector::<S, T>::splat(simd, T::default()));
         let start = right.start.cast::<E>().wrapping_offset(right.columns[0]);
         let rows: [_; COUNT] = std::array::from_fn(|row| start.wrapping_offset(right.rows[first + row]));
-        let ahead = right.rows.get(first + COUNT).map_or(0, |next| next - right.rows[first]);
-        let mut factors = [[T::default(); COUNT]; MAX_ROWS];
-        for (factors, line) in factors.iter_mut().zip(left.lines) {
-            // SAFETY: a line's offset plus a depth offset is an element of the left operand.
-            *factors =
-                std::array::from_fn(|row| unsafe { *left.start.wrapping_offset(line + left.depth[first + row]) });
-        }
-        let factors = &factors[..left.lines.len()];
-        // SAFETY: every column read or written is one of the `sums.columns`.
-        unsafe {
-            for at in (0..sums.columns / lanes).map(|vector| vector * lanes) {
-                if (at * size_of::<E>()).is_multiple_of(CACHE_LINE) {
-                    rows.iter().for_each(|row| prefetch(row.wrapping_offset(ahead).wrapping_add(at)));
-                }
-                let mut vectors = [zero; COUNT];
-                for (vector, row) in vectors.iter_mut().zip(rows) {
-                    *vector = E::load(simd, row.add(at));
-                }
-                for (line, factors) in factors.iter().enumerate() {
-                    let mut sum = zero;
-                    for (vector, &factor) in vectors.iter().zip(factors) {
-                        sum = vector.mul_add(Vector::<S, T>::splat(simd, factor), sum);
+        // Later lines find a band of the matrix in L1. A software prefetch measured slower, from any level.
+        for band in (0..sums.columns).step_by(BAND) {
+            let end = sums.columns.min(band + BAND);
+            let whole = end - (end - band) % lanes;
+            for (line, &offset) in left.lines.iter().enumerate() {
+                // SAFETY: a line's offset plus a depth offset is an element of the left operand, and every column
+                // read or written is one of the `sums.columns`.
+                unsafe {
+                    let factors: [T; COUNT] =
+                        std::array::from_fn(|row| *left.start.wrapping_offset(offset + left.depth[first + row]));
+                    let totals = sums.start.add(line * sums.stride);
+                    for at in (band..whole).step_by(lanes) {
+                        let mut sum = zero;
+                        for (row, factor) in rows.into_iter().zip(factors) {
+                            sum = E::load(simd, row.add(at)).mul_add(Vector::<S, T>::splat(simd, factor), sum);
+                        }
+                        store(load::<S, Vector<S, T>>(simd, totals.add(at)) + sum, totals.add(at));
                     }
-                    let place = sums.start.add(line * sums.stride + at);
-                    store(load::<S, Vector<S, T>>(simd, place) + sum, place);
-                }
-            }
-            for at in sums.columns / lanes * lanes..sums.columns {
-                for (line, factors) in factors.iter().enumerate() {
-                    let terms = rows.iter().zip(factors).map(|(row, &factor)| (*row.add(at)).widen() * factor);
-                    *sums.start.add(line * sums.stride + at) += terms.fold(T::default(), |sum, term| sum + term);
+                    for at in whole..end {
+                        let terms = rows.iter().zip(factors).map(|(row, factor)| (*row.add(at)).widen() * factor);
+                        *totals.add(at) += terms.fold(T::default(), |sum, term| sum + term);
+                    }
                 }
             }
         }
