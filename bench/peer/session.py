@@ -41,6 +41,13 @@ class Call:
         with jax.enable_x64(self.x64):
             return self.function.lower(*self.inputs).cost_analysis().get("flops", 0)
 
+    def peak_bytes(self):
+        if not hasattr(self.function, "lower"):
+            return 0
+        with jax.enable_x64(self.x64):
+            memory = self.function.lower(*self.inputs).compile().memory_analysis()
+        return memory.temp_size_in_bytes + memory.output_size_in_bytes
+
     def sample(self, budget_ns):
         function, inputs, clock, samples = self.function, self.inputs, time.perf_counter_ns, []
         with jax.enable_x64(self.x64), jax.disable_jit(os.environ.get("EAGER") == "1"):
@@ -135,6 +142,9 @@ class Session:
 
     def flops(self, _tensors, call):
         return self.calls[call].flops(), []
+
+    def peak_bytes(self, _tensors, call):
+        return self.calls[call].peak_bytes(), []
 
     def sample(self, _tensors, call, budget_ns):
         samples = self.calls[call].sample(budget_ns)

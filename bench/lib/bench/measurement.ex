@@ -13,13 +13,14 @@ defmodule Bench.Measurement do
   @patience_ns 2_000_000_000
 
   @enforce_keys [:program, :description]
-  defstruct [:failure, :time, peer_times: [], bytes: 0, flops: 0] ++ @enforce_keys
+  defstruct [:failure, :time, :memory, peer_times: [], bytes: 0, flops: 0] ++ @enforce_keys
 
   @type t :: %__MODULE__{
           program: Program.t(),
           description: String.t(),
           failure: String.t() | nil,
           time: number() | nil,
+          memory: float() | nil,
           peer_times: [{String.t(), number()}],
           bytes: non_neg_integer(),
           flops: number()
@@ -55,6 +56,7 @@ defmodule Bench.Measurement do
     Enum.each(calls, &Agreement.check!(&1, outputs))
     bytes = (tensors ++ Peer.leaves(outputs)) |> Enum.map(&Nx.byte_size/1) |> Enum.sum()
     measurement = %{measurement | bytes: bytes, flops: flops(program, hd(calls))}
+    measurement = %{measurement | memory: memory(program, tensors, hd(calls))}
 
     # Work that depends only on the weights is cached from its second use.
     sample_all(ours, calls, 0)
@@ -69,6 +71,14 @@ defmodule Bench.Measurement do
 
   defp flops(%Program{class: :dense}, call), do: Peer.flops(call)
   defp flops(%Program{flops: flops}, _call), do: flops || 0
+
+  # Our planned peak as a share of XLA's.
+  defp memory(%Program{fun: nil}, _tensors, _call), do: nil
+
+  defp memory(%Program{fun: fun}, tensors, call) do
+    theirs = Peer.peak_bytes(call)
+    if theirs > 0, do: ExCubecl.explain(fun, tensors).peak_bytes / theirs
+  end
 
   defp rounds(round) do
     deadline = now() + @patience_ns

@@ -52,6 +52,10 @@ defmodule Bench.Peer do
   @spec flops(call()) :: number()
   def flops(call), do: value(%{command: :flops, call: call})
 
+  @doc "The bytes that XLA plans for the call's results and temporaries, or 0."
+  @spec peak_bytes(call()) :: non_neg_integer()
+  def peak_bytes(call), do: value(%{command: :peak_bytes, call: call})
+
   @doc "Repeats the call, at least once, until the budget is spent. Gives each time, in ns."
   @spec sample(call(), non_neg_integer()) :: [non_neg_integer()]
   def sample(call, budget_ns), do: value(%{command: :sample, call: call, budget_ns: budget_ns})

@@ -3,7 +3,7 @@ defmodule Bench.Report do
 
   alias Bench.{Limits, Measurement}
 
-  @program_widths [9, 20, 30, -9, 17, -9, -7, -12]
+  @program_widths [9, 20, 30, -9, 17, -9, -7, -12, -7]
   @class_widths [9, 17, -8, -7, -8, 60]
   # One weak spot of a peer's must not carry a whole class.
   @ratio_cap 4
@@ -19,10 +19,11 @@ defmodule Bench.Report do
       #{round(limits.read_per_second / 1.0e9)} GB/s read from 512 MB.
       Elixir #{System.version()}, Nx #{Application.spec(:nx, :vsn)}, \
       #{Enum.map_join(versions, ", ", fn {name, version} -> "#{name} #{version}" end)}.
-      Times are medians. A ratio above 1 means that ExCubecl is faster.
+      Times are medians. A ratio above 1 means that ExCubecl is faster. \
+      Memory is its planned peak as a share of XLA's.
       #{busy_warning()}
       """,
-      head(~w(Class Program Inputs ExCubecl Peer Time Ratio Limit), @program_widths)
+      head(~w(Class Program Inputs ExCubecl Peer Time Ratio Limit Memory), @program_widths)
     ]
   end
 
@@ -60,7 +61,7 @@ defmodule Bench.Report do
   def capped_mean(ratios), do: ratios |> Enum.map(&min(&1, @ratio_cap)) |> geomean()
 
   defp outcomes(%Measurement{failure: nil, peer_times: [], time: time}, _limits) do
-    [[duration(time), "", "", "", ""]]
+    [[duration(time), "", "", "", "", ""]]
   end
 
   defp outcomes(%Measurement{failure: nil} = measurement, limits) do
@@ -70,12 +71,21 @@ defmodule Bench.Report do
         nil -> ""
       end
 
+    memory = if measurement.memory, do: "#{round(measurement.memory * 100)}%", else: ""
+
     for {peer, time} <- measurement.peer_times do
-      [duration(measurement.time), peer, duration(time), ratio(time / measurement.time), share]
+      [
+        duration(measurement.time),
+        peer,
+        duration(time),
+        ratio(time / measurement.time),
+        share,
+        memory
+      ]
     end
   end
 
-  defp outcomes(_failed, _limits), do: [["failed", "", "", "", ""]]
+  defp outcomes(_failed, _limits), do: [["failed", "", "", "", "", ""]]
 
   defp class_cells(named_ratios) do
     {ratios, _names} = Enum.unzip(named_ratios)
