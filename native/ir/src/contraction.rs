@@ -49,7 +49,9 @@ impl Contraction {
     /// The same contraction with its axes in the order of [`Role`], and as few as possible.
     pub fn normalized(&self) -> Contraction {
         let mut order: Dims = (0..self.out.rank()).collect();
-        order.sort_by_key(|&axis| (self.role(axis), -self.out.strides[axis], -self.lhs.strides[axis].abs()));
+        crate::sort_indices(&mut order, |axis| {
+            (self.role(axis), -self.out.strides[axis], -self.lhs.strides[axis].abs())
+        });
         let [mut lhs, mut rhs, mut out] =
             [&self.lhs, &self.rhs, &self.out].map(|layout| layout.select(order.iter().copied()));
         let same_role = |at: usize| at > 0 && self.role(order[at]) == self.role(order[at - 1]);

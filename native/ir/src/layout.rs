@@ -147,7 +147,7 @@ impl Layout {
     /// The map from each position back to its row-major index, if this only reorders `0..len`.
     pub fn inverse(&self) -> Option<Layout> {
         let mut order: Dims = (0..self.rank()).collect();
-        order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
+        crate::sort_indices(&mut order, |axis| std::cmp::Reverse(self.strides[axis]));
         let reorders = self.select(order.iter().copied()).is_identity(self.len());
         reorders.then(|| Layout::contiguous(&self.shape).select(order).coalesced())
     }

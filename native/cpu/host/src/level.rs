@@ -56,11 +56,24 @@ macro_rules! dispatch {
                 #[inline(always)]
                 || $body,
             ),
-            Level::Avx2($simd) => $simd.vectorize(
+            level => $crate::dispatch_narrow!(level, $simd => $body),
+        }
+    }};
+}
+
+/// As [`dispatch!`], for code that is written for vectors of at most 32 bytes. AVX-512 shares AVX2's copy of it.
+#[cfg(target_arch = "x86_64")]
+#[macro_export]
+macro_rules! dispatch_narrow {
+    ($level:expr, $simd:ident => $body:expr) => {{
+        use $crate::fearless_simd::{Level, Simd};
+        let level: Level = $level;
+        match level.as_avx2() {
+            Some($simd) => $simd.vectorize(
                 #[inline(always)]
                 || $body,
             ),
-            level => {
+            None => {
                 let $simd = level.as_sse2().expect("x86-64 includes SSE2");
                 $simd.vectorize(
                     #[inline(always)]
@@ -77,5 +90,14 @@ macro_rules! dispatch {
 macro_rules! dispatch {
     ($level:expr, $simd:ident => $body:expr) => {
         $crate::fearless_simd::dispatch!($level, $simd => $body)
+    };
+}
+
+/// Vectors are narrow on every other processor.
+#[cfg(not(target_arch = "x86_64"))]
+#[macro_export]
+macro_rules! dispatch_narrow {
+    ($($arguments:tt)*) => {
+        $crate::dispatch!($($arguments)*)
     };
 }

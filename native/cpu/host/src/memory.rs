@@ -215,7 +215,7 @@ impl Block {
         let mut pool = POOL.lock();
         let room = POOL_CAP.saturating_sub(pool.bytes) / self.capacity;
         let provided = &mut pool.class(self.class).provided;
-        let missing = count.saturating_sub(*provided + 1).min(room);
+        let missing = count.saturating_sub(1.max(*provided)).min(room);
         *provided = count.max(*provided);
         drop(pool);
         (0..missing).map_while(|_| Block::allocate(self.class, self.capacity)).for_each(Block::recycle);

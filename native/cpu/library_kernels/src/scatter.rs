@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use excubecl_host::{Context, Input, Output, dispatch};
+use excubecl_host::{Context, Input, Output, dispatch_narrow};
 use excubecl_ir::{DType, DynamicAxis, Layout, Scatter, Type};
 use parking_lot::Mutex;
 
@@ -133,7 +133,7 @@ fn locate<I: Pod + Into<i64>>(
         let slots = offsets.iter_mut().zip(indices);
         return match axis.stride {
             // With no product of 64 bits, it vectorises.
-            1 => dispatch!(context.level, _simd => {
+            1 => dispatch_narrow!(context.level, _simd => {
                 let axis = DynamicAxis { stride: 1, ..axis };
                 slots.for_each(|(offset, &index)| *offset = step(index, &axis))
             }),
@@ -157,7 +157,7 @@ fn add<T: Arithmetic>(
     offsets: &[usize],
     target: &Output,
 ) {
-    dispatch!(context.level, _simd => write(plan, updates, first, offsets, target, T::plus));
+    dispatch_narrow!(context.level, _simd => write(plan, updates, first, offsets, target, T::plus));
 }
 
 #[inline(always)]

@@ -8,7 +8,7 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
 use crate::math;
-use crate::registers::separately;
+use crate::registers::{is_sse2, separately};
 use crate::scalar::Number;
 
 /// A row's running sums start afresh after this many vectors, which bounds their rounding error.
@@ -169,6 +169,8 @@ impl Job {
             while row < self.terms.rows {
                 let first = (row == 0 && !self.continues).then_some(identity);
                 row += match self.terms.rows - row {
+                    // Only a sum's accuracy needs several rows at once.
+                    _ if is_sse2::<S>() && C::OP != Reduction::Sum => self.down_columns::<S, V, C, 1>(row, first),
                     8.. => self.down_columns::<S, V, C, 8>(row, first),
                     3.. => self.down_columns::<S, V, C, 3>(row, first),
                     _ => self.down_columns::<S, V, C, 1>(row, first),

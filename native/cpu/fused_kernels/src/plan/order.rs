@@ -27,7 +27,7 @@ pub fn order(nodes: Vec<Node>, streams: bool) -> (Vec<Node>, Vec<Turn>) {
     let mut turns = earliest_turns(&nodes, streams);
     let mut order = depth_first(&nodes);
     postpone(&nodes, &order, &mut turns);
-    order.sort_by_key(|&id| turns[id]);
+    excubecl_ir::sort_indices(&mut order, |id| turns[id]);
 
     let mut new_ids = vec![0; nodes.len()];
     order.iter().enumerate().for_each(|(new, &old)| new_ids[old] = new);

@@ -59,11 +59,11 @@ impl Space {
     pub fn new(fused: &Fused, revisits_rows: bool, budget: usize, lanes: usize) -> Space {
         let leader = leading_layout(fused);
         let mut order: Dims = (0..fused.shape.len()).collect();
-        order.sort_by_key(|&axis| {
+        excubecl_ir::sort_indices(&mut order, |axis| {
             Reverse((reach(leader.map_or(0, |layout| layout.strides[axis])), fused.reduced[axis]))
         });
         let orientation = orient(fused, &order, revisits_rows);
-        order.sort_by_key(|&axis| fused.reduced[axis] != (orientation == Orientation::Vertical));
+        excubecl_ir::sort_indices(&mut order, |axis| fused.reduced[axis] != (orientation == Orientation::Vertical));
 
         let (mut shape, mut sources) = (Dims::new(), SmallVec::<[(usize, isize); 4]>::new());
         for axis in order {
@@ -255,7 +255,7 @@ impl Space {
     fn inside_out(&self, layout: Option<&Layout>) -> Dims {
         let mut order: Dims = (0..self.shape.len()).rev().collect();
         if let Some(strides) = layout.map(|layout| self.strides(layout)) {
-            order.sort_by_key(|&axis| reach(strides[axis]));
+            excubecl_ir::sort_indices(&mut order, |axis| reach(strides[axis]));
         }
         order
     }

@@ -3,9 +3,8 @@
 use std::f64::consts::FRAC_PI_2;
 
 use bytemuck::Zeroable;
-use excubecl_host::fearless_simd::Level;
-use excubecl_host::{CACHE_LINE, OutOfMemory};
-use excubecl_matrix_kernels::Widths;
+use excubecl_host::fearless_simd::{Level, Simd};
+use excubecl_host::{CACHE_LINE, OutOfMemory, dispatch_narrow};
 use num_complex::{Complex, Complex64};
 
 use super::lanes::{Float, factor};
@@ -179,7 +178,10 @@ impl<T: Float> Convolution<T> {
 
 /// How many complex numbers a vector holds.
 pub fn width<T: Float>(level: Level) -> usize {
-    Widths::of::<T>(level).vector / 2
+    fn of<S: Simd, T: Float>(_: S) -> usize {
+        super::lanes::width::<S, T>()
+    }
+    dispatch_narrow!(level, simd => of::<_, T>(simd))
 }
 
 /// Goes back and forth between the buffers. Gives the one with the result, and the other.

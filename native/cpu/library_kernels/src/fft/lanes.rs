@@ -8,8 +8,8 @@ use num_complex::Complex;
 pub trait Float: Real + Pod {}
 impl<T: Real + Pod> Float for T {}
 
-/// The most complex numbers in a vector: f32 on AVX-512.
-pub const MAX_WIDTH: usize = 8;
+/// The most complex numbers in a vector: f32 on AVX2.
+pub const MAX_WIDTH: usize = 4;
 
 /// A factor for a whole vector, as 16 bytes of `[re, re]` and 16 of `[-im, im]`.
 pub type Factor = [[u8; 16]; 2];
@@ -44,7 +44,7 @@ pub fn pairs<S: Simd, T: Float>(simd: S, re: f64, im: f64) -> Vector<S, T> {
 }
 
 /// The indices are constants, so the compiler makes this one shuffle. It does that well from single lanes only up to
-/// 16 bytes, and from a byte shuffle only where the instruction set has one, which the wider ones all do.
+/// 16 bytes, and from a byte shuffle only where the instruction set has one, as AVX2 does.
 #[inline(always)]
 fn permuted<S: Simd, V: SimdBase<S>>(a: V, index: impl Fn(usize) -> usize) -> V {
     let size = size_of::<V::Element>();
@@ -91,7 +91,6 @@ pub fn product<S: Simd, T: Float>(a: Vector<S, T>, b: Vector<S, T>) -> Vector<S,
 pub fn transpose_square<S: Simd, V: SimdBase<S>>(square: &mut [V]) {
     exchange::<S, V, 1>(square);
     exchange::<S, V, 2>(square);
-    exchange::<S, V, 4>(square);
 }
 
 /// Exchanges the off-diagonal squares of `SIDE` complex numbers a side.

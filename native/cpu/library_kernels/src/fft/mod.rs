@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use excubecl_host::fearless_simd::Level;
-use excubecl_host::{Context, Input, OutOfMemory, Output, dispatch};
+use excubecl_host::{Context, Input, OutOfMemory, Output, dispatch_narrow};
 use num_complex::{Complex, Complex64};
 use parking_lot::Mutex;
 
@@ -80,7 +80,7 @@ impl FftPlan {
                 }
                 if inverse {
                     let divisor = T::from_f64(len as f64);
-                    dispatch!(context.level, _simd => to.iter_mut().for_each(|value| *value /= divisor));
+                    dispatch_narrow!(context.level, _simd => to.iter_mut().for_each(|value| *value /= divisor));
                 }
             }
             Ok(())

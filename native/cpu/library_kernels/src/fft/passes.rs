@@ -1,6 +1,6 @@
 //! The loops that transforms are made of. Each reads one buffer and writes another.
 
-use excubecl_host::dispatch;
+use excubecl_host::dispatch_narrow;
 use excubecl_host::fearless_simd::Level;
 use excubecl_host::fearless_simd::prelude::*;
 use excubecl_matrix_kernels::{Vector, load, opaque, store};
@@ -24,7 +24,7 @@ pub struct Pass {
 impl Pass {
     /// Takes any number of whole matrices, which are at least a vector wide.
     pub fn run<T: Float>(&self, level: Level, columns: usize, from: &[Complex<T>], to: &mut [Complex<T>]) {
-        dispatch!(level, simd => match self.radix {
+        dispatch_narrow!(level, simd => match self.radix {
             2 => self.run_up_to::<_, T, 2>(simd, columns, from, to),
             3 => self.run_up_to::<_, T, 3>(simd, columns, from, to),
             4 => self.run_up_to::<_, T, 4>(simd, columns, from, to),
@@ -88,7 +88,7 @@ impl Pass {
         from: &[Complex<T>],
         to: &mut [Complex<T>],
     ) {
-        dispatch!(level, simd => match self.radix {
+        dispatch_narrow!(level, simd => match self.radix {
             2 => self.transposing::<_, T, 2>(simd, columns, twiddles, from, to),
             4 => self.transposing::<_, T, 4>(simd, columns, twiddles, from, to),
             _ => self.transposing::<_, T, 8>(simd, columns, twiddles, from, to),
@@ -162,7 +162,7 @@ pub fn transpose<T: Float>(
             }
         }
     }
-    dispatch!(level, simd => run(simd, shape, twiddles, from, to))
+    dispatch_narrow!(level, simd => run(simd, shape, twiddles, from, to))
 }
 
 /// The row and column of each twiddle factor of [`transpose`], in the order that it reads them.
@@ -187,7 +187,7 @@ pub fn multiply<T: Float>(
             keep_loop_as_written();
         }
     }
-    dispatch!(level, simd => run(simd, from, if conjugate { -1.0 } else { 1.0 }, factors, to))
+    dispatch_narrow!(level, simd => run(simd, from, if conjugate { -1.0 } else { 1.0 }, factors, to))
 }
 
 /// Goes between the spectrum of a real signal of length `2 * half`, and that of its pairs taken as complex numbers.
@@ -219,7 +219,7 @@ pub fn untangle<T: Float>(
             keep_loop_as_written();
         }
     }
-    dispatch!(level, simd => run(simd, half, scale, factors, from, to))
+    dispatch_narrow!(level, simd => run(simd, half, scale, factors, from, to))
 }
 
 /// # Safety

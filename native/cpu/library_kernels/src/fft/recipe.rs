@@ -39,7 +39,7 @@ impl Vectors {
     pub fn recipe(self, len: usize) -> Recipe {
         let (mut cost, mut best) = self.direct(len);
         // A convolution takes at least two transforms, so it pays only beside a large radix.
-        if len < 2 * self.width.max(8) || prime_factors(len).all(|prime| prime <= 7) && cost.is_finite() {
+        if len < 16 || prime_factors(len).all(|prime| prime <= 7) && cost.is_finite() {
             return best;
         }
         let convolution = |inner: usize| 2.0 * self.direct(inner).0 + SIMPLE_COST * self.vectors(inner);

@@ -3,7 +3,7 @@
 //! Each step passes once over the remaining columns: while a column is in cache, it gets the previous
 //! step's update and adds to this step's product.
 
-use excubecl_host::{Context, OutOfMemory, dispatch};
+use excubecl_host::{Context, OutOfMemory, dispatch_narrow};
 use parking_lot::Mutex;
 
 use super::matrix::{Block, Matrix};
@@ -77,7 +77,7 @@ pub fn tridiagonalize<T: Number>(context: &Context, a: &mut Matrix<T>) -> Result
         make_reflection(context, &mut column[1..], u);
         let (u, v, w) = (&*u, &mut v[next..], &mut w[next..]);
         sweep(context, a.block().part(next.., next..), true, &mut sums, &|first, mut part, sums| {
-            dispatch!(context.level, _simd => for at in first..first + part.columns() {
+            dispatch_narrow!(context.level, _simd => for at in first..first + part.columns() {
                 let column = &mut part.column(at - first)[at..];
                 update_and_multiply(column, [&v[at..], &w[at..], &u[at..]], &mut sums[at..]);
             })
@@ -154,7 +154,7 @@ pub fn bidiagonalize<T: Number>(context: &Context, a: &mut Matrix<T>) -> Result<
         let u = &*u;
         // The next `v` is the reflected row, scaled, in all but its first element.
         sweep(context, a.block().part(step..size, next..), false, &mut sums, &|first, mut part, sums| {
-            dispatch!(context.level, _simd => for at in first..first + part.columns() {
+            dispatch_narrow!(context.level, _simd => for at in first..first + part.columns() {
                 let column = part.column(at - first);
                 subtract_multiple(column, v[next + at].conjugated(), &z[step..]);
                 subtract_multiple(column, dot(u, column), u);

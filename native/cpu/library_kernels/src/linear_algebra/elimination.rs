@@ -1,6 +1,6 @@
 //! LU and Cholesky factorisations, in place. Each level of recursion halves the columns.
 
-use excubecl_host::{Context, dispatch};
+use excubecl_host::{Context, dispatch_narrow};
 
 use super::matrix::{Block, View};
 use super::number::{Number, subtract_multiple};
@@ -20,7 +20,7 @@ fn half(columns: usize) -> usize {
 /// As in Nx, a zero pivot divides nothing.
 pub fn lu<T: Number>(context: &Context, a: Block<T>, pivots: &mut [usize]) -> Done {
     if a.columns() <= LEAF {
-        dispatch!(context.level, _simd => lu_leaf(a, pivots));
+        dispatch_narrow!(context.level, _simd => lu_leaf(a, pivots));
         return Ok(());
     }
     let half = half(a.columns());

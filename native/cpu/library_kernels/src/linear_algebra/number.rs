@@ -1,6 +1,6 @@
 //! Real and complex f64 as one kind of number, and the loops over runs of them.
 //!
-//! The loops are plain code for the compiler to vectorise, so callers inline them under a `dispatch!`.
+//! The loops are plain code for the compiler to vectorise, so callers inline them under a `dispatch_narrow!`.
 
 use std::ops::{Add, AddAssign, Mul, MulAssign, Neg, Sub, SubAssign};
 

@@ -1,7 +1,7 @@
 //! The products and triangular solves that blocked algorithms spend their time in, on the CPU's one
 //! micro-kernel. No element's rounding depends on how the work is divided, and so none on the threads.
 
-use excubecl_host::{Context, dispatch};
+use excubecl_host::{Context, dispatch_narrow};
 use excubecl_matrix_kernels::{Lines, MAX_TERMS, Panels, Sums, Widths, multiply};
 
 use super::matrix::{Block, View};
@@ -64,7 +64,7 @@ fn add_packed_product<T: Number>(context: &Context, mut to: Block<T>, sign: f64,
     for (terms, rows) in
         spans(a.columns, most_terms).flat_map(|terms| spans(a.rows, most_rows).map(move |rows| (terms.clone(), rows)))
     {
-        dispatch!(context.level, _simd => pack(a.part(rows.clone(), terms.clone()), factors, widths.panel, &mut packed));
+        dispatch_narrow!(context.level, _simd => pack(a.part(rows.clone(), terms.clone()), factors, widths.panel, &mut packed));
         let (depth, height) = (&depth[..terms.len() * T::PARTS], rows.len() * T::PARTS);
         let (right, whole) =
             (Panels::packed(packed.as_mut_ptr(), depth.len(), widths), height - height % widths.vector);
@@ -163,7 +163,7 @@ pub fn solve_triangle<T: Number>(context: &Context, triangle: Triangle, a: View<
         let is_unit = matches!(triangle, Triangle::UnitLower | Triangle::UnitUpper);
         match width {
             ..4 => substitute::<T, 1>(is_lower, is_unit, a, b),
-            _ => dispatch!(context.level, _simd => substitute::<T, LEAF>(is_lower, is_unit, a, b)),
+            _ => dispatch_narrow!(context.level, _simd => substitute::<T, LEAF>(is_lower, is_unit, a, b)),
         }
         return Ok(());
     }
@@ -183,12 +183,8 @@ pub fn solve_triangle<T: Number>(context: &Context, triangle: Triangle, a: View<
 #[inline(always)]
 fn substitute<T: Number, const WIDTH: usize>(is_lower: bool, is_unit: bool, a: View<T>, mut b: Block<T>) {
     let size = b.rows().min(LEAF);
-    // Both triangles are solved in the order of the steps, so that only a row's last term waits for the row before.
-    let row_of = |step: usize| if is_lower { step } else { size - 1 - step };
     let (mut factors, mut solved) = ([[T::of(0.0); LEAF]; LEAF], [[T::of(0.0); WIDTH]; LEAF]);
-    for (step, factors) in factors.iter_mut().enumerate().take(size) {
-        factors[..=step].iter_mut().enumerate().for_each(|(known, to)| *to = a.at(row_of(step), row_of(known)));
-    }
+    copy_triangle(a, is_lower, &mut factors[..size]);
     for columns in spans(b.columns(), WIDTH) {
         let mut b = b.reborrow().part(.., columns);
         exchange(&mut b, &mut solved[..size], is_lower);
@@ -211,8 +207,20 @@ fn substitute<T: Number, const WIDTH: usize>(is_lower: bool, is_unit: bool, a: V
     }
 }
 
+/// An upper triangle is turned half round, so that either way only a row's last term waits for the row before.
+#[inline(never)]
+fn copy_triangle<T: Number>(a: View<T>, is_lower: bool, factors: &mut [[T; LEAF]]) {
+    let index = |step: usize| if is_lower { step } else { a.rows - 1 - step };
+    for (step, factors) in factors.iter_mut().enumerate() {
+        for (known, factor) in factors[..step + 1].iter_mut().enumerate() {
+            *factor = a.at(index(step), index(known));
+            keep_loop_as_written();
+        }
+    }
+}
+
 /// Swaps the rows of `b` with `rows`, which are in the same order or the reverse.
-#[inline(always)]
+#[inline(never)]
 fn exchange<T: Number, const WIDTH: usize>(b: &mut Block<T>, rows: &mut [[T; WIDTH]], in_order: bool) {
     let (last, width, [down, across]) = (rows.len() - 1, b.columns().min(WIDTH), b.view().steps);
     assert!(rows.len() == b.rows());

@@ -3,7 +3,7 @@
 //! Each reflection is `I - v vᴴ`, where `v` is zero or has the squared norm 2. The product of a panel of
 //! them is `I - V S⁻¹ Vᴴ`, where `S` is `Vᴴ V` above a diagonal of ones.
 
-use excubecl_host::{Context, OutOfMemory, dispatch};
+use excubecl_host::{Context, OutOfMemory, dispatch_narrow};
 
 use super::matrix::{Block, Matrix, View};
 use super::number::{Number, dot, hypot, norm, subtract_multiple};
@@ -100,7 +100,7 @@ fn reflect<T: Number>(context: &Context, v: View<T>, inverse: bool, mut a: Block
 }
 
 fn reflect_each<T: Number>(context: &Context, v: &[T], mut a: Block<T>) {
-    dispatch!(context.level, _simd => for column in 0..a.columns() {
+    dispatch_narrow!(context.level, _simd => for column in 0..a.columns() {
         let column = a.column(column);
         subtract_multiple(column, dot(v, column), v);
     })
@@ -111,7 +111,7 @@ fn reflect_each<T: Number>(context: &Context, v: &[T], mut a: Block<T>) {
 ///
 /// A real head becomes positive, unless there is nothing to clear. A complex one turns to the opposite phase.
 pub fn make_reflection<T: Number>(context: &Context, x: &mut [T], v: &mut [T]) -> f64 {
-    let (head, tail_norm) = (x[0], dispatch!(context.level, _simd => norm(&x[1..])));
+    let (head, tail_norm) = (x[0], dispatch_narrow!(context.level, _simd => norm(&x[1..])));
     let norm = hypot(head.magnitude(), tail_norm);
     let is_clear = norm < f64::MIN_POSITIVE || T::PARTS == 1 && tail_norm <= f64::EPSILON * head.magnitude();
     if is_clear && norm.is_finite() {

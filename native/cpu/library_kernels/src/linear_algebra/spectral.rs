@@ -27,7 +27,9 @@ pub struct Spectrum<T> {
 
 impl<T: Number> Spectrum<T> {
     fn new(mut values: Room<f64>, scale: f64, vectors: Matrix<T>) -> Result<Self, OutOfMemory> {
-        let order = by_falling_magnitude(&values)?;
+        let mut order = Room::new(values.len())?;
+        order.iter_mut().enumerate().for_each(|(at, index)| *index = at);
+        excubecl_ir::sort_indices(&mut order, |at| std::cmp::Reverse(values[at].abs().to_bits()));
         values.iter_mut().for_each(|value| *value *= scale);
         Ok(Spectrum { values, vectors, order })
     }
@@ -45,13 +47,6 @@ impl<T: Number> Spectrum<T> {
     pub fn column(&self, rank: usize) -> usize {
         self.order.get(rank).copied().unwrap_or(rank)
     }
-}
-
-fn by_falling_magnitude(values: &[f64]) -> Result<Room<usize>, OutOfMemory> {
-    let mut order = Room::new(values.len())?;
-    order.iter_mut().enumerate().for_each(|(at, index)| *index = at);
-    order.sort_unstable_by(|&a: &usize, &b| values[b].abs().total_cmp(&values[a].abs()).then(a.cmp(&b)));
-    Ok(order)
 }
 
 fn unknown<T: Number>(rows: usize, columns: usize) -> Result<Matrix<T>, OutOfMemory> {

@@ -5,7 +5,7 @@ mod keys;
 
 use std::ops::Range;
 
-use excubecl_host::{Context, Input, Output, dispatch};
+use excubecl_host::{Context, Input, Output, dispatch_narrow};
 use excubecl_ir::{Axis, DType, SortOutput};
 
 use crate::work::{Done, Room, Shared, elements, for_ranges, keep_loop_as_written};
@@ -169,11 +169,11 @@ fn select<B: Bits, I: Item>(context: &Context, keys: Keys<B>, elements: &[B], ke
     let mut bound = key_of(best[keep - 1]);
     if keep <= MAX_INSERTION_KEEP && elements.len() >= 2 * CHUNK {
         let sample = &elements[..elements.len().min(MAX_SAMPLE)];
-        bound = bound.min(dispatch!(context.level, _simd => first_bound(keys, sample, keep)));
+        bound = bound.min(dispatch_narrow!(context.level, _simd => first_bound(keys, sample, keep)));
     }
     let (mut start, mut held) = (keep, keep);
     while start < elements.len() {
-        let (skipped, mut mask) = dispatch!(context.level, _simd => find_chunk(keys, &elements[start..], bound));
+        let (skipped, mut mask) = dispatch_narrow!(context.level, _simd => find_chunk(keys, &elements[start..], bound));
         start += skipped;
         while mask != 0 {
             let index = start + mask.trailing_zeros() as usize;
