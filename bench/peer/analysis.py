@@ -39,6 +39,12 @@ median_rows = jit(lambda x: jnp.median(x, 1))
 rotate_image = jit(lambda image: jnp.rot90(image, -1))
 differences = jit(lambda x: jnp.diff(x, 2, 1))
 nearest_five = jit(lambda distances: lax.top_k(-distances, 5)[1])
+alpha_blend = jit(lambda top, bottom: top[..., 3:] * top[..., :3] + (1 - top[..., 3:]) * bottom)
+chirp = jit(lambda t: jnp.exp(-t) * jnp.cos(t * (8 + 4 * t)))
+crop_flip = jit(lambda images: images[:, 4:36, 2:34][:, :, ::-1])
+running_peak = jit(lambda x: lax.cummax(abs(x), 1))
+ranks = jit(lambda x: x.argsort(1).argsort(1))
+mel_bands = jit(lambda power, filters: jnp.log(power @ filters.T))
 
 
 @jit
@@ -86,3 +92,14 @@ def complex_product(re, im):
 @jit
 def rbf_kernel(a, b):
     return jnp.exp((2 * a @ b.T - ((a * a).sum(1, keepdims=True) + (b * b).sum(1))) / 32)
+
+
+@jit
+def r_squared(truth, guess):
+    return 1 - ((truth - guess) ** 2).sum() / ((truth - truth.mean()) ** 2).sum()
+
+
+@jit
+def entropy(weights):
+    p = weights / weights.sum(1, keepdims=True)
+    return -(p * jnp.log(p)).sum(1)

@@ -6,7 +6,7 @@ from jax import jit, lax
 
 from . import blocks
 from .dense import attention, depthwise_conv
-from .fused import cross_entropy
+from .fused import cross_entropy, layer_norm
 from .movement import average_pool
 
 grouped_attention = attention
@@ -26,6 +26,11 @@ bias_gradient = jit(lambda y, g: jnp.where(y > 0, g, 0).sum((0, 1)))
 average_pool_gradient = jit(lambda x, g: jax.grad(lambda x: (average_pool(x) * g).sum())(x))
 cache_append = jit(lambda cache, step: jnp.concatenate([cache, step], 1))
 window_attention = attention
+mish = jit(lambda x: x * jnp.tanh(jnp.log1p(jnp.exp(x))))
+log_softmax = jit(jax.nn.log_softmax)
+repeat_heads = jit(lambda x: jnp.tile(x[:, :, None], (1, 1, 4, 1, 1)))
+first_conv = jit(lambda x, kernel: jax.nn.relu(blocks.conv(x, kernel)))
+feed_forward = jit(lambda x, up, down: x + jax.nn.relu(x @ up) @ down)
 
 
 @jit
@@ -155,3 +160,18 @@ def depthwise_gradient(x, kernel, g):
 def temporal_conv(x, kernel):
     layout = ("NWC", "WIO", "NWC")
     return lax.conv_general_dilated(x, kernel, (1,), "VALID", None, (2,), layout)
+
+
+@jit
+def embed_and_norm(table, ids, positions):
+    return layer_norm(table[ids] + positions, 2, 1)
+
+
+@jit
+def rms_norm_gradient(x, gain, g):
+    return jax.grad(lambda *args: (rms_norm(*args) * g).sum(), (0, 1))(x, gain)
+
+
+@jit
+def shift_windows(x):
+    return jnp.roll(x, (-3, -3), (1, 2)).reshape(-1, 8, 7, 8, 7, 96).transpose(0, 1, 3, 2, 4, 5)

@@ -150,3 +150,28 @@ def reaction(u):
         return u + (around - 4 * u + u * (1 - u)) / 8
 
     return lax.fori_loop(0, 100, step, u)
+
+
+@jit
+def sinkhorn(plan):
+    def step(_, plan):
+        plan = plan / plan.sum(1, keepdims=True)
+        return plan / plan.sum(0)
+
+    return lax.fori_loop(0, 30, step, plan)
+
+
+@jit
+def orbits(position, velocity):
+    def step(_, state):
+        position, velocity = state
+        pull = lax.rsqrt((position**2).sum(1, keepdims=True) + 1) ** 3
+        velocity = velocity - position * pull / 64
+        return position + velocity / 64, velocity
+
+    return lax.fori_loop(0, 100, step, (position, velocity))
+
+
+@jit
+def shortest_paths(lengths):
+    return lax.fori_loop(0, 100, lambda via, d: jnp.minimum(d, d[:, via, None] + d[via]), lengths)

@@ -10,6 +10,10 @@ defmodule Bench.Programs.Analysis do
   def programs do
     Bench.Program.by_class(__MODULE__,
       fused: [
+        r_squared: [normal({400_000}, :f64), normal({400_000}, :f64)],
+        entropy: [uniform({3000, 100}, 0.001, 1)],
+        alpha_blend: [uniform({540, 960, 4}, 0, 1), uniform({540, 960, 3}, 0, 1)],
+        chirp: [uniform({480_000}, 0, 2)],
         box_overlaps: [uniform({700, 4}, 0, 1), uniform({900, 4}, 0, 1)],
         bucketize: [normal({200_000}), normal({15})],
         channel_means: [integers({16, 256, 256, 3}, 0..255, :u8)],
@@ -29,6 +33,9 @@ defmodule Bench.Programs.Analysis do
         cosine_rows: [normal({9000, 300}), normal({9000, 300})]
       ],
       movement: [
+        crop_flip: [normal({64, 40, 40, 3})],
+        running_peak: [normal({64, 16_000})],
+        ranks: [normal({300, 2000}, :f64)],
         integral_image: [integers({720, 1280}, 0..255)],
         median_rows: [normal({20_000, 9})],
         rotate_image: [integers({720, 1280, 3}, 0..255, :u8)],
@@ -52,6 +59,7 @@ defmodule Bench.Programs.Analysis do
         k_means: [normal({5000, 12}, :f64), normal({6, 12}, :f64)]
       ],
       dense: [
+        mel_bands: [uniform({3000, 201}, 0, 1), uniform({80, 201}, 0, 1)],
         rbf_kernel: [normal({700, 30}, :f64), normal({900, 30}, :f64)],
         colour_matrix: [normal({480, 640, 3}), normal({3, 3})],
         covariance: [normal({30_000, 40})],
@@ -177,4 +185,24 @@ defmodule Bench.Programs.Analysis do
     sizes = Nx.sum(a * a, axes: [1], keep_axes: true) + Nx.sum(b * b, axes: [1])
     Nx.exp((2 * Nx.dot(a, [1], b, [1]) - sizes) / 32)
   end
+
+  defn r_squared(truth, guess) do
+    1 - Nx.sum((truth - guess) ** 2) / Nx.sum((truth - Nx.mean(truth)) ** 2)
+  end
+
+  defn entropy(weights) do
+    p = weights / Nx.sum(weights, axes: [1], keep_axes: true)
+    -Nx.sum(p * Nx.log(p), axes: [1])
+  end
+
+  defn alpha_blend(top, bottom) do
+    alpha = top[[.., .., 3..3]]
+    alpha * top[[.., .., 0..2]] + (1 - alpha) * bottom
+  end
+
+  defn chirp(t), do: Nx.exp(-t) * Nx.cos(t * (8 + 4 * t))
+  defn crop_flip(images), do: Nx.reverse(images[[.., 4..35, 2..33]], axes: [2])
+  defn running_peak(x), do: Nx.cumulative_max(Nx.abs(x), axis: 1)
+  defn ranks(x), do: x |> Nx.argsort(axis: 1) |> Nx.argsort(axis: 1)
+  defn mel_bands(power, filters), do: Nx.log(Nx.dot(power, [1], filters, [1]))
 end

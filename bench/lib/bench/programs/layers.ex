@@ -13,6 +13,14 @@ defmodule Bench.Programs.Layers do
         gru: [normal({50, 4, 24}), weights({24, 192}), weights({64, 192})]
       ],
       fused: [
+        mish: [normal({8, 40, 40, 64})],
+        log_softmax: [normal({16, 32_000})],
+        embed_and_norm: [normal({5000, 256}), integers({8, 160}, 0..4999), normal({160, 256})],
+        rms_norm_gradient: [
+          normal({512, 640}, :f64),
+          normal({640}, :f64),
+          normal({512, 640}, :f64)
+        ],
         bias_gradient: [normal({64, 197, 10}), normal({64, 197, 10})],
         instance_norm: [normal({4, 24, 57, 57})],
         focal_loss: [normal({8000, 80}, :bf16), uniform({8000, 80}, 0, 1)],
@@ -38,6 +46,8 @@ defmodule Bench.Programs.Layers do
         class_loss_gradient: [normal({20_000, 10}), integers({20_000}, 0..9)]
       ],
       movement: [
+        shift_windows: [normal({4, 56, 56, 96})],
+        repeat_heads: [normal({2, 4, 600, 64}, :bf16)],
         pixel_shuffle: [normal({2, 90, 160, 12})],
         average_pool_gradient: [normal({8, 28, 28, 64}), normal({8, 14, 14, 64})],
         cache_append: [normal({8, 511, 12, 64}, :bf16), normal({8, 1, 12, 64}, :bf16)],
@@ -49,6 +59,8 @@ defmodule Bench.Programs.Layers do
         pick_per_row: [normal({5000, 200}), integers({5000, 20}, 0..199)]
       ],
       dense: [
+        first_conv: [normal({16, 32, 32, 3}), weights({3, 3, 3, 16})],
+        feed_forward: [normal({20, 512}), weights({512, 2048}), weights({2048, 512})],
         depthwise_gradient: [
           normal({8, 28, 28, 48}),
           weights({3, 3, 1, 48}),
@@ -247,4 +259,27 @@ defmodule Bench.Programs.Layers do
   end
 
   defn window_attention(q, k, v), do: Bench.Programs.Dense.attention(q, k, v)
+
+  defn mish(x), do: x * Nx.tanh(Nx.log1p(Nx.exp(x)))
+  defn log_softmax(x), do: x - Nx.logsumexp(x, axes: [1], keep_axes: true)
+
+  defn embed_and_norm(table, ids, positions),
+    do: Fused.layer_norm(Nx.take(table, ids) + positions, 2, 1)
+
+  defn rms_norm_gradient(x, gain, g) do
+    grad({x, gain}, fn {x, gain} -> Nx.sum(rms_norm(x, gain) * g) end)
+  end
+
+  defn shift_windows(x) do
+    x = Nx.concatenate([x[[.., 3..-1//1]], x[[.., 0..2]]], axis: 1)
+
+    [x[[.., .., 3..-1//1]], x[[.., .., 0..2]]]
+    |> Nx.concatenate(axis: 2)
+    |> Nx.reshape({:auto, 8, 7, 8, 7, 96})
+    |> Nx.transpose(axes: [0, 1, 3, 2, 4, 5])
+  end
+
+  defn repeat_heads(x), do: x |> Nx.new_axis(2) |> Nx.tile([1, 1, 4, 1, 1])
+  defn first_conv(x, kernel), do: Nx.max(Bench.Programs.Dense.conv(x, kernel), 0)
+  defn feed_forward(x, up, down), do: x + Nx.dot(Nx.max(Nx.dot(x, up), 0), down)
 end

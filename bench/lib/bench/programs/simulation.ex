@@ -9,6 +9,9 @@ defmodule Bench.Programs.Simulation do
     Bench.Program.by_class(__MODULE__,
       fused: [gravity: [normal({700, 3}, :f64)]],
       loops: [
+        sinkhorn: [uniform({200, 200}, 0.1, 1)],
+        orbits: [normal({2000, 2}, :f64), normal({2000, 2}, :f64)],
+        shortest_paths: [uniform({100, 100}, 1, 10)],
         page_rank: [integers({20_000}, 0..1999), integers({20_000}, 0..1999)],
         kalman: [normal({300, 4}, :f64), normal({4, 4}, :f64, 0.25)],
         reaction: [uniform({128, 128}, 0, 1)],
@@ -196,6 +199,27 @@ defmodule Bench.Programs.Simulation do
       vertical = padded[[0..-3//1, 1..-2//1]] + padded[[2..-1//1, 1..-2//1]]
       around = vertical + padded[[1..-2//1, 0..-3//1]] + padded[[1..-2//1, 2..-1//1]]
       u + (around - 4 * u + u * (1 - u)) / 8
+    end
+  end
+
+  defn sinkhorn(plan) do
+    while plan, _step <- 1..30 do
+      plan = plan / Nx.sum(plan, axes: [1], keep_axes: true)
+      plan / Nx.sum(plan, axes: [0])
+    end
+  end
+
+  defn orbits(position, velocity) do
+    while {position, velocity}, _step <- 1..100 do
+      pull = Nx.rsqrt(Nx.sum(position ** 2, axes: [1], keep_axes: true) + 1) ** 3
+      velocity = velocity - position * pull / 64
+      {position + velocity / 64, velocity}
+    end
+  end
+
+  defn shortest_paths(lengths) do
+    while lengths, via <- 0..99 do
+      Nx.min(lengths, Nx.new_axis(lengths[[.., via]], 1) + lengths[via])
     end
   end
 end
