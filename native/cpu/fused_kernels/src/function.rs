@@ -62,7 +62,7 @@ impl Function {
             match (self, lane) {
                 (Function::Binary(Binary::Pow, _), Lane::F32) if square::<S, f32>(simd, 2.0, arguments) => {}
                 (Function::Binary(Binary::Pow, _), Lane::F64) if square::<S, f64>(simd, 2.0, arguments) => {}
-                (Function::Binary(Binary::Pow, _), Lane::F32) if !is_sse2 => single_pow(simd, arguments),
+                (Function::Binary(Binary::Pow, _), Lane::F32) => single_pow(simd, arguments),
                 (_, Lane::F32) if is_sse2 => self.call_float::<S, S::f32s, 1>(simd, arguments),
                 (_, Lane::F64) if is_sse2 => self.call_float::<S, S::f64s, 1>(simd, arguments),
                 (_, Lane::F32) => self.call_float::<S, S::f32s, PACK>(simd, arguments),
@@ -116,8 +116,6 @@ impl Function {
                 Function::Unary(Unary::Acos, _) => packs!(total acos(x)),
                 Function::Unary(Unary::Atan, _) => packs!(total atan(x)),
                 Function::Unary(Unary::Atanh, _) => packs!(total atanh(x)),
-                // Such processors are rare, so the functions that have a scalar form get no other.
-                _ if const { is_sse2::<S>() } => self.one_by_one::<V::Element>(arguments, false),
                 Function::Unary(Unary::Sin, _) => packs!(partial sin(x)),
                 Function::Unary(Unary::Cos, _) => packs!(partial cos(x)),
                 Function::Unary(Unary::Tan, _) => packs!(partial tan(x)),

@@ -191,6 +191,14 @@ impl<S: Simd, V: SimdFloat<S, Element: Float>, const K: usize> Real for Pack<S, 
 
     #[inline(always)]
     fn fma(self, factor: Self, term: Self) -> Self {
+        /// Emulating it takes dozens of instructions, and a copy at each use would add over 100 KB.
+        #[inline(never)]
+        fn emulated<S: Simd, V: SimdFloat<S>>(x: V, factor: V, term: V) -> V {
+            x.mul_add_precise(factor, term)
+        }
+        if const { crate::registers::is_sse2::<S>() } {
+            return Pack::new(each!(k => emulated(self.0[k], factor.0[k], term.0[k])));
+        }
         let mut sums = each!(k => self.0[k].mul_add_precise(factor.0[k], term.0[k]));
         if K > 1 {
             crate::registers::hold(&mut sums);
