@@ -50,6 +50,22 @@ defmodule ExCubecl.EdgeCasesTest do
         do: assert_close(result, expected)
   end
 
+  test "a multiply-add that several kernels read equals its own maximum" do
+    extremes = fn x ->
+      product = Nx.multiply(x, Nx.mean(Nx.abs(x), axes: [0]))
+      sum = Nx.add(product, Nx.mean(x, axes: [0]))
+      is_greatest = Nx.equal(sum, Nx.reduce_max(sum, axes: [0]))
+      {Nx.argmax(sum, axis: 0), Nx.any(is_greatest, axes: [0]), Nx.sum(product, axes: [0])}
+    end
+
+    x = noise({50, 64})
+
+    for {_mode, {positions, found, _}} <- each_way(extremes, [x]) do
+      assert elements(positions) == elements(Nx.argmax(x, axis: 0))
+      assert elements(found) == List.duplicate(1, 64)
+    end
+  end
+
   test "argmax and argmin with keep_axis and no axis take all of a vectorized tensor" do
     for shape <- [{2, 12}, {2, 3, 4}, {2, 3, 2, 2}], extreme <- [&Nx.argmax/2, &Nx.argmin/2] do
       tensor = Nx.vectorize(noise(shape), :batch)

@@ -70,9 +70,13 @@ fn free_nodes(graph: &Graph, reduced: &[Option<Reduced>]) -> Vec<bool> {
     // How many ops it takes to make each node again without loading anything as large as it.
     let mut remake: Vec<Option<usize>> = Vec::with_capacity(graph.nodes.len());
     let mut adjustments: Vec<usize> = Vec::with_capacity(graph.nodes.len());
-    let is_free = |node: &Node| {
+    let mut reads = vec![0; graph.nodes.len()];
+    graph.nodes.iter().flat_map(|node| &node.operands).chain(&graph.results).for_each(|&value| reads[value] += 1);
+    let mut free: Vec<bool> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
         let Node { op, operands, ty } = node;
-        let cost = remaking_cost(node, &remake);
+        let is_steady = !may_round_two_ways(graph, node, &free, &reads);
+        let cost = remaking_cost(node, &remake).filter(|_| is_steady);
         remake.push(cost);
 
         // Statistics over leading axes take a pass of their own, so what they adjust is in memory already.
@@ -91,9 +95,23 @@ fn free_nodes(graph: &Graph, reduced: &[Option<Reduced>]) -> Vec<bool> {
             let source = &graph.nodes[operands[0]];
             is_stored(source) && source.ty.dtype.size() <= ty.dtype.size()
         };
-        cost.is_some() || adjusts || is_outer || widens_stored || matches!(op, Op::View(_) | Op::Gather(_))
+        let is_cheap = cost.is_some() || adjusts || is_outer || widens_stored;
+        free.push((is_steady && is_cheap) || matches!(op, Op::View(_) | Op::Gather(_)));
+    }
+    free
+}
+
+/// Whether one kernel might do this sum as a multiply-add and another not, as when only one has a second use for
+/// the product. The two would differ in the last place, and the value might then not equal its own maximum.
+fn may_round_two_ways(graph: &Graph, Node { op, operands, ty }: &Node, free: &[bool], reads: &[usize]) -> bool {
+    let is_free_product = |value: Value| {
+        free[value] && graph.nodes[value].op == Op::Binary(Binary::Multiply) && graph.nodes[value].ty.len > 1
     };
-    graph.nodes.iter().map(is_free).collect()
+    let is_unsure = |&operand: &Value| match &graph.nodes[operand] {
+        Node { op: Op::View(_), operands, .. } => is_free_product(operands[0]),
+        _ => is_free_product(operand) && reads[operand] > 1,
+    };
+    matches!(op, Op::Binary(Binary::Add | Binary::Subtract)) && ty.dtype.is_float() && operands.iter().any(is_unsure)
 }
 
 fn remaking_cost(Node { op, operands, ty }: &Node, known: &[Option<usize>]) -> Option<usize> {
