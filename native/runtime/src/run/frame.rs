@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use excubecl_cpu::{Context, Input, Memory, Output, Prepared, TILE_BYTES, Tape};
-use excubecl_ir::{Move, Program, Slot, Step};
+use excubecl_ir::{Body, Move, Program, Slot, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::counts::Counts;
@@ -19,9 +19,11 @@ use crate::{Error, Executable, Result};
 /// Copying a larger value each time round would cost more than moving its buffer.
 const MAX_COPIED_BYTES: usize = 8 << 10;
 
-/// These two bound the cost of entering a frame. The second also keeps the search for small loops linear.
+/// These bound the cost of entering a frame, which is paid again after every pause. An instruction takes up to
+/// 250 ns to record. The limit on steps also keeps the search for small loops linear.
 const MAX_FRAME_BYTES: usize = 128 << 10;
 const MAX_STEPS: usize = 512;
+const MAX_INSTRUCTIONS: usize = 4096;
 
 /// A run cannot pause inside a tape, so one takes no more kernels once it costs this many nanoseconds.
 const MAX_TAPE_COST: u64 = 50_000;
@@ -91,9 +93,17 @@ impl SmallLoop {
 
     fn new(program: &Program, steps: Range<usize>) -> Option<SmallLoop> {
         let (mut copied, mut released, mut updated) = (Vec::new(), Vec::new(), Vec::new());
+        let mut instructions = 0;
         for step in &program.steps[steps.clone()] {
             match step {
-                Step::Launch { outputs, .. } => updated.extend(outputs),
+                Step::Launch { kernel, outputs, .. } => {
+                    updated.extend(outputs);
+                    instructions += match &program.kernels[*kernel].body {
+                        Body::Fused(fused) => fused.instructions.len(),
+                        Body::Product(product) => product.epilogue.instructions.len(),
+                        Body::Attention(_) | Body::Routine(_) => 0,
+                    };
+                }
                 Step::Literal { to, .. } => copied.push(*to),
                 Step::Release(slots) => released.extend(slots),
                 Step::Assign(moves) if moves.len() > MAX_STEPS => return None,
@@ -103,7 +113,7 @@ impl SmallLoop {
             }
         }
         let is_small = |slot: &Slot| program.slots[*slot].size() <= MAX_COPIED_BYTES;
-        copied.iter().all(is_small).then_some(())?;
+        (instructions <= MAX_INSTRUCTIONS && copied.iter().all(is_small)).then_some(())?;
         let (mut places, mut size) = (FxHashMap::default(), 0);
         for slot in copied.into_iter().chain(released).chain(updated.iter().copied().filter(is_small)) {
             let len = program.slots[slot].size();
