@@ -237,6 +237,7 @@ impl Plane {
                 (-1, 1) => Plane { columns: Axis { len, from: -step, to: step }, ..self }.one_by_one::<T>(),
                 (2, 1) => Plane { columns: Axis { len, from: 2 * step, to: step }, ..self }.one_by_one::<T>(),
                 (3, 1) => Plane { columns: Axis { len, from: 3 * step, to: step }, ..self }.one_by_one::<T>(),
+                (4, 1) => Plane { columns: Axis { len, from: 4 * step, to: step }, ..self }.one_by_one::<T>(),
                 _ => self.one_by_one::<T>(),
             }
         }

@@ -11,6 +11,8 @@ use crate::registers::is_sse2;
 const WINDOW: usize = 16;
 /// Fewer rows would not repay working out the pattern.
 const MIN_ROWS: usize = 32;
+/// The same, for rows that are quick to copy one by one because they are in order.
+const MIN_PLAIN_ROWS: usize = 96;
 
 /// Gives the rows that it has copied, which leave out those whose window would reach past either box. It may have
 /// written anything to the rows after them.
@@ -20,15 +22,18 @@ pub unsafe fn shuffle<S: Simd>(simd: S, plane: Plane, size: usize) -> Option<Ran
     let (bytes, gap) = (columns.len * size, rows.from.unsigned_abs());
     let row_span = (columns.len - 1) * columns.from.unsigned_abs() + size;
     let is_dense = columns.to == size as isize && rows.to == bytes as isize;
-    if const { is_sse2::<S>() } || !is_dense || bytes.max(row_span) > WINDOW || rows.len < MIN_ROWS || gap == 0 {
+    let least = if columns.from == size as isize { MIN_PLAIN_ROWS } else { MIN_ROWS };
+    if const { is_sse2::<S>() } || !is_dense || bytes.max(row_span) > WINDOW || rows.len < least || gap == 0 {
         return None;
     }
     let together = (WINDOW / bytes).min(1 + (WINDOW - row_span) / gap);
     let lowest = ((together - 1) as isize * rows.from).min(0) + ((columns.len - 1) as isize * columns.from).min(0);
     let mut pattern = [0; WINDOW];
-    for (at, index) in pattern.iter_mut().enumerate().take(together * bytes) {
-        let (row, column, byte) = (at / bytes, at % bytes / size, at % size);
-        *index = (row as isize * rows.from + column as isize * columns.from + byte as isize - lowest) as u8;
+    for row in 0..together {
+        for column in 0..columns.len {
+            let start = (row as isize * rows.from + column as isize * columns.from - lowest) as usize;
+            (0..size).for_each(|byte| pattern[row * bytes + column * size + byte] = (start + byte) as u8);
+        }
     }
     // How many rows at the source's high end, and at the target's, a window takes in without copying them.
     let spare = (WINDOW - row_span - (together - 1) * gap).div_ceil(gap);
