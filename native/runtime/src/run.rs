@@ -7,6 +7,7 @@ mod counts;
 mod frame;
 mod profile;
 mod slots;
+mod small_loop;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -18,9 +19,9 @@ use crate::executable::{Code, Placed, STEP_COST};
 use crate::{Buffer, Device, Error, Executable, Result};
 use budget::Budget;
 use counts::Counts;
-pub(crate) use frame::SmallLoop;
 pub use profile::{Event, Profile, Total};
 use slots::Slots;
+pub(crate) use small_loop::SmallLoop;
 
 /// After this many trips a small loop goes on in a frame, which costs about what the next as many save.
 const HOT_TRIPS: usize = 16;

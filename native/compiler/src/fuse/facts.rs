@@ -95,6 +95,10 @@ fn free_nodes(graph: &Graph, reduced: &[Option<Reduced>]) -> Vec<bool> {
             let source = &graph.nodes[operands[0]];
             is_stored(source) && source.ty.dtype.size() <= ty.dtype.size()
         };
+        // A shader's compiler chooses its own multiply-adds, so a sum with a product in it is left to one kernel.
+        let has_product =
+            operands.iter().any(|&operand| free[operand] && graph.nodes[operand].op == Op::Binary(Binary::Multiply));
+        let adjusts = adjusts && (!has_product || *op == Op::Binary(Binary::Multiply));
         let is_cheap = cost.is_some() || adjusts || is_outer || widens_stored;
         free.push((is_steady && is_cheap) || matches!(op, Op::View(_) | Op::Gather(_)));
     }

@@ -31,7 +31,7 @@ fn drop_identity(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let is = |class, value| rw.as_constant(class) == Some(Scalar::from_float(value, term.ty.dtype));
     match (&term.op, &term.operands[..]) {
         // A cast to a narrow float's own type still rounds.
-        (Op::Cast | Op::Bitcast, &[a]) if rw.ty(a) == term.ty && !rounds(term.ty) => Some(a),
+        (Op::Cast | Op::Bitcast, &[a]) if rw.ty(a) == term.ty && !term.ty.dtype.is_narrow_float() => Some(a),
         (Op::Reduce(..), &[a]) if rw.ty(a) == term.ty => Some(a),
         (Op::Select, &[predicate, a, b]) => Some(if rw.as_constant(predicate)?.0 != 0 { a } else { b }),
         (Op::Binary(Binary::Multiply | Binary::Divide | Binary::Pow), &[a, b]) if is(b, 1.0) => Some(a),
@@ -88,10 +88,6 @@ fn power_of_two(rw: &Rewriter, class: Id) -> Option<i128> {
     (value >= 2 && value.count_ones() == 1).then_some(value)
 }
 
-pub fn rounds(ty: Type) -> bool {
-    ty.dtype.is_narrow_float()
-}
-
 fn power_to_product(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Binary(Binary::Pow), &[base, exponent]) = (&term.op, &term.operands[..]) else { return None };
     let exponent = rw.as_constant(exponent)?.to_float(term.ty.dtype.lane());
@@ -109,7 +105,7 @@ fn divide_by_constant(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Binary(Binary::Divide), &[dividend, divisor]) = (&term.op, &term.operands[..]) else { return None };
     let exact = 1.0 / rw.as_float(divisor)?;
     let reciprocal = Scalar::from_float(exact, term.ty.dtype);
-    let loses_digits = rounds(term.ty) && reciprocal.to_float(term.ty.dtype.lane()) != exact;
+    let loses_digits = term.ty.dtype.is_narrow_float() && reciprocal.to_float(term.ty.dtype.lane()) != exact;
     // For a single element there is no time to gain, so it stays exact.
     if !(exact as f32).is_normal() || loses_digits || term.ty.len == 1 {
         return None;

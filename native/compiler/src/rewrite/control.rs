@@ -7,7 +7,6 @@ use excubecl_ir::{Cond, Graph, Node, Op, Scalar, Type, While};
 use rustc_hash::FxHashMap;
 
 use super::Rewriter;
-use super::algebra::rounds;
 use super::fold::fold;
 use crate::order::tidy;
 
@@ -105,7 +104,7 @@ impl Rewriter {
     /// An f16 or bf16 rounds between trips, as when it is stored, however many trips share a kernel.
     fn as_state(&mut self, class: Id) -> Id {
         let (op, ty) = (&self.term(class).op, self.ty(class));
-        let may_have_extra_digits = rounds(ty) && op.is_elementwise() && *op != Op::Cast;
+        let may_have_extra_digits = ty.dtype.is_narrow_float() && op.is_elementwise() && *op != Op::Cast;
         if may_have_extra_digits { self.add(Op::Cast, &[class], ty) } else { class }
     }
 

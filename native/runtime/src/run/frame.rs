@@ -7,39 +7,17 @@
 use std::ops::Range;
 
 use excubecl_cpu::{Context, Input, Memory, Output, Prepared, TILE_BYTES, Tape};
-use excubecl_ir::{Body, Move, Program, Slot, Step};
+use excubecl_ir::{Move, Slot, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::counts::Counts;
 use super::slots::Slots;
-use super::{Budget, State};
+use super::{Budget, SmallLoop, State};
 use crate::executable::{Code, STEP_COST};
 use crate::{Error, Executable, Result};
 
-/// Copying a larger value each time round would cost more than moving its buffer.
-const MAX_COPIED_BYTES: usize = 8 << 10;
-
-/// These bound the cost of entering a frame, which is paid again after every pause. An instruction takes up to
-/// 250 ns to record. The limit on steps also keeps the search for small loops linear.
-const MAX_FRAME_BYTES: usize = 128 << 10;
-const MAX_STEPS: usize = 512;
-const MAX_INSTRUCTIONS: usize = 4096;
-
-/// A run cannot pause inside a tape, so one takes no more kernels once it costs this many nanoseconds.
+/// A run pauses at a jump but not inside a tape, so a jump follows a tape that costs this many nanoseconds.
 const MAX_TAPE_COST: u64 = 50_000;
-
-/// A cache line, as for any buffer.
-const ALIGNMENT: usize = 64;
-
-/// A loop of a CPU program that has no callback, and fills and empties only small slots.
-pub struct SmallLoop {
-    pub steps: Range<usize>,
-    /// Where in the frame each such slot lies.
-    places: FxHashMap<Slot, Range<usize>>,
-    /// Slots that it only writes into, and which stay where they are.
-    updated: Vec<Slot>,
-    size: usize,
-}
 
 /// Jumps name steps.
 enum Action<'a> {
@@ -76,58 +54,6 @@ struct Frame<'a> {
 }
 
 impl SmallLoop {
-    /// The outermost ones, in order.
-    pub fn find_all(program: &Program) -> Vec<SmallLoop> {
-        let mut found: Vec<SmallLoop> = vec![];
-        for (at, step) in program.steps.iter().enumerate().rev() {
-            if let Step::Jump(to) = *step
-                && (to..to + MAX_STEPS).contains(&at)
-                && found.last().is_none_or(|later| at < later.steps.start)
-            {
-                found.extend(SmallLoop::new(program, to..at + 1));
-            }
-        }
-        found.reverse();
-        found
-    }
-
-    fn new(program: &Program, steps: Range<usize>) -> Option<SmallLoop> {
-        let (mut copied, mut released, mut updated) = (Vec::new(), Vec::new(), Vec::new());
-        let mut instructions = 0;
-        for step in &program.steps[steps.clone()] {
-            match step {
-                Step::Launch { kernel, outputs, .. } => {
-                    updated.extend(outputs);
-                    instructions += match &program.kernels[*kernel].body {
-                        Body::Fused(fused) => fused.instructions.len(),
-                        Body::Product(product) => product.epilogue.instructions.len(),
-                        Body::Attention(_) | Body::Routine(_) => 0,
-                    };
-                }
-                Step::Literal { to, .. } => copied.push(*to),
-                Step::Release(slots) => released.extend(slots),
-                Step::Assign(moves) if moves.len() > MAX_STEPS => return None,
-                Step::Assign(moves) => copied.extend(moves.iter().map(|moved| moved.to)),
-                Step::Callback { .. } => return None,
-                Step::Jump(_) | Step::JumpIfZero { .. } | Step::StartCount(_) | Step::CountDown(_) => {}
-            }
-        }
-        let is_small = |slot: &Slot| program.slots[*slot].size() <= MAX_COPIED_BYTES;
-        (instructions <= MAX_INSTRUCTIONS && copied.iter().all(is_small)).then_some(())?;
-        let (mut places, mut size) = (FxHashMap::default(), 0);
-        for slot in copied.into_iter().chain(released).chain(updated.iter().copied().filter(is_small)) {
-            let len = program.slots[slot].size();
-            places.entry(slot).or_insert_with(|| {
-                let start = size;
-                size += len.next_multiple_of(ALIGNMENT);
-                start..start + len
-            });
-            (size <= MAX_FRAME_BYTES).then_some(())?;
-        }
-        updated.retain(|slot| !places.contains_key(slot));
-        Some(SmallLoop { steps, places, updated, size })
-    }
-
     /// Goes on from the state's next step, which is in the loop. Gives true if the budget ends before the loop.
     #[inline(never)]
     pub(super) fn run(&self, executable: &Executable, state: &mut State, budget: &mut Budget) -> Result<bool> {
@@ -208,6 +134,9 @@ impl<'a> Frame<'a> {
     }
 
     fn add(&mut self, step: usize, is_target: bool) -> Result<()> {
+        if matches!(self.actions.last(), Some(Action::Tape { cost: MAX_TAPE_COST.., .. })) {
+            self.actions.push(Action::Jump(step));
+        }
         self.entries.push(self.actions.len());
         if is_target {
             self.open = self.actions.len();
@@ -255,7 +184,9 @@ impl<'a> Frame<'a> {
     /// A destination that a later move reads is written last, from a spare place.
     fn add_moves(&mut self, moves: &[Move]) -> Result<()> {
         let mut postponed = vec![];
-        for (at, moved) in moves.iter().enumerate() {
+        // Of two moves to one slot the first wins, as it does outside a frame.
+        let is_first = |&(at, moved): &(usize, &Move)| moves[..at].iter().all(|earlier| earlier.to != moved.to);
+        for (at, moved) in moves.iter().enumerate().filter(is_first) {
             let (from, mut to) = (self.input(moved.from)?.bytes.as_ptr(), self.addresses[&moved.to].cast::<u8>());
             let ty = self.executable.program().slots[moved.to];
             let tape = self.tape(ty.size() as u64 / 16);
@@ -271,7 +202,7 @@ impl<'a> Frame<'a> {
 
     /// The tape on which to record work of this cost.
     fn tape(&mut self, added: u64) -> &mut Tape<'a> {
-        if !matches!(self.actions[self.open..].last(), Some(Action::Tape { cost: ..MAX_TAPE_COST, .. })) {
+        if !matches!(self.actions[self.open..].last(), Some(Action::Tape { .. })) {
             self.actions.push(Action::Tape { tape: Tape::new(self.context.level), cost: 0 });
         }
         let Some(Action::Tape { tape, cost }) = self.actions.last_mut() else { unreachable!("the last is a tape") };

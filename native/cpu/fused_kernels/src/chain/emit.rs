@@ -106,7 +106,7 @@ impl Emitter<'_> {
             }
             node::Op::Binary(op, lane)
                 if let node::Op::Constant(bits) = self.plan.nodes[operands[0]].op
-                    && let Some(code) = bound(op, lane, Scalar(bits).to_float(lane)) =>
+                    && let Some(code) = with_bound(op, lane, Scalar(bits).to_float(lane)) =>
             {
                 code
             }
@@ -266,7 +266,7 @@ fn paired(first: Code, second: Code) -> Option<Code> {
 }
 
 /// A minimum or maximum with a constant need not look for a NaN on that side.
-fn bound(op: Binary, lane: Lane, constant: f64) -> Option<Code> {
+fn with_bound(op: Binary, lane: Lane, constant: f64) -> Option<Code> {
     match op {
         _ if !lane.is_float() || constant.is_nan() => None,
         Binary::Max if constant.to_bits() == 0 => Some(Code::Relu),

@@ -1,6 +1,6 @@
 //! Computes the values that are the same for every index, one scalar at a time.
 //!
-//! A kernel of one element, such as a loop's counter, has no others.
+//! A kernel of one element, such as a loop's counter, has no others. A tape computes its rarer ops here too.
 
 use excubecl_host::{Input, Output};
 use excubecl_ir::Binary;

@@ -73,7 +73,7 @@ pub struct Home {
     pub feeds_reduction: bool,
     /// It has a slot to itself, and is not made again until the chunk changes size or moves along one of these axes.
     pub lasts_until: Option<Axes>,
-    /// A load that stands still along the rows of a vertical reduction, and that only chains read.
+    /// A load of elements that stands still along each row of a chunk, and that only chains read.
     pub is_row_scalar: bool,
     /// A load that its store copies straight from the input.
     pub is_moved: bool,
