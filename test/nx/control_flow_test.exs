@@ -44,6 +44,33 @@ defmodule ExCubecl.ControlFlowTest do
       assert_close(rows, hd(args), 0.0)
     end
 
+    defn trace_states(inputs, mixer) do
+      {states, _state, _step, _mixer} =
+        while {states = Nx.broadcast(0, inputs), state = inputs[0], step = 0, mixer},
+              x <- inputs do
+          state = rem(Nx.dot(mixer, state) + x, 1009)
+          {Nx.put_slice(states, [step, 0], Nx.new_axis(state, 0)), state, step + 1, mixer}
+        end
+
+      states
+    end
+
+    test "keeps every value through hundreds of thousands of small trips" do
+      for width <- [3, 8] do
+        inputs = for step <- 1..200_000, do: for(at <- 1..width, do: rem(step * at, 97))
+        mixer = for row <- 1..width, do: for(column <- 1..width, do: rem(row * column, 5))
+        dot = fn a, b -> Enum.sum(Enum.zip_with(a, b, &*/2)) end
+
+        expected =
+          Enum.scan(inputs, hd(inputs), fn x, state ->
+            Enum.zip_with(mixer, x, &rem(dot.(&1, state) + &2, 1009))
+          end)
+
+        states = ExCubecl.jit_apply(&trace_states/2, [Nx.tensor(inputs), Nx.tensor(mixer)])
+        assert Nx.to_list(states) == expected
+      end
+    end
+
     defn creep(x, step, opts \\ []) do
       while({x, step}, _i <- 1..opts[:trips], do: {x + step, step}) |> elem(0)
     end

@@ -1,6 +1,7 @@
 defmodule ExCubecl.RewritesTest do
   use ExUnit.Case, async: true
 
+  import ExCubecl.Test.Values
   import Nx.Defn
 
   defn scramble(x, first, bound) do
@@ -53,5 +54,66 @@ defmodule ExCubecl.RewritesTest do
         assert Nx.to_flat_list(remainders) == Enum.map(values, &rem(&1, divisor))
       end
     end
+  end
+
+  test "an integer dot is exact on both sides of what f32 holds, and wraps" do
+    wide_dot = &Nx.dot(Nx.as_type(&1, :s32), Nx.as_type(&2, :s32))
+
+    for {value, type, depth} <- [
+          {-128, :s8, 1024},
+          {-127, :s8, 1041},
+          {255, :u8, 259},
+          {70_001, :s32, 9}
+        ] do
+      args =
+        for shape <- [{4, depth}, {depth, 5}],
+            do: Nx.broadcast(Nx.tensor(value, type: type), shape)
+
+      <<sum::signed-32>> = <<value * value * depth::32>>
+      assert Enum.uniq(Nx.to_flat_list(ExCubecl.jit_apply(wide_dot, args))) == [sum]
+    end
+  end
+
+  test "64-bit quotients and remainders are exact on both sides of what f64 holds" do
+    for largest <- [2 ** 52 - 1, 2 ** 53 + 1, -(2 ** 40)],
+        divisor <- [3, 86_400, 2 ** 26 + 1, -7] do
+      values = for step <- 0..99, do: largest - step
+      divide = &{Nx.quotient(&1, divisor), Nx.remainder(&1, divisor)}
+      {quotients, remainders} = ExCubecl.jit_apply(divide, [Nx.s64(values)])
+      assert Nx.to_list(quotients) == Enum.map(values, &div(&1, divisor))
+      assert Nx.to_list(remainders) == Enum.map(values, &rem(&1, divisor))
+    end
+  end
+
+  test "a power of 2 is the product, whatever the powers beside it" do
+    for type <- [:f32, :f64], other <- [2, 3] do
+      x = Nx.backend_copy(noise({300}, 1, type), ExCubecl.Backend)
+      powers = Nx.tensor(for(at <- 0..299, do: if(rem(at, 2) == 0, do: 2, else: other)))
+      even = &Nx.to_list(&1[0..-1//2])
+      assert even.(Nx.pow(x, powers)) == even.(Nx.multiply(x, x))
+    end
+  end
+
+  test "indices made of iotas read the same elements as any others" do
+    for {hop, first} <- [{4, 0}, {-4, 16}, {3, 2}] do
+      indices = fn ->
+        Nx.iota({5, 8}, axis: 0) |> Nx.multiply(hop) |> Nx.add(Nx.iota({8})) |> Nx.add(first)
+      end
+
+      assert_like_nx(&Nx.take(&1, indices.()), [noise({24}, 1)])
+    end
+  end
+
+  test "argmax and argmin take the first NaN, even after an infinity" do
+    rows =
+      Nx.tensor([
+        [:infinity, :neg_infinity, :nan, :nan],
+        [1, :infinity, :neg_infinity, :infinity]
+      ])
+
+    found =
+      ExCubecl.jit_apply(&Nx.stack([Nx.argmax(&1, axis: 1), Nx.argmin(&1, axis: 1)]), [rows])
+
+    assert Nx.to_list(found) == [[2, 1], [2, 2]]
   end
 end
