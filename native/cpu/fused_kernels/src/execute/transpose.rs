@@ -89,7 +89,7 @@ unsafe fn square<S: Simd, V: SimdBase<S>, const N: usize>(
                 (vectors[2 * at], vectors[2 * at + 1]) = before[at].interleave(before[at + N / 2]);
             }
         }
-        for (at, vector) in vectors.into_iter().enumerate() {
+        for (at, &vector) in vectors.iter().enumerate() {
             to.offset(at as isize * to_stride).cast::<V>().write_unaligned(vector);
         }
     }

@@ -101,7 +101,7 @@ impl Weights {
                         store(tap.abs() + load::<S, S::f32s>(simd, sum), sum);
                     }
                     store(greatest, self.greatest.as_mut_ptr().add(lane));
-                    for (point, to) in transform_filter(taps).into_iter().zip(to) {
+                    for (&point, to) in transform_filter(taps).iter().zip(to) {
                         store(point, to.add(at));
                     }
                 }

@@ -86,7 +86,7 @@ pub unsafe fn transform_pixels<S: Simd>(
         }
         let [a, b, c, d] = square;
         for x in 0..4 {
-            for (y, point) in line::<S>([a[x], b[x], c[x], d[x]]).into_iter().enumerate() {
+            for (y, &point) in line::<S>([a[x], b[x], c[x], d[x]]).iter().enumerate() {
                 // SAFETY: the caller's promise.
                 unsafe { store(point, to.add((4 * y + x) * step + at)) };
             }
@@ -117,7 +117,7 @@ pub unsafe fn transform_sums<S: Simd>(simd: S, sums: *const f32, step: usize, re
         }
         let [a, b, c, d] = halves;
         for x in 0..2 {
-            for (y, result) in line::<S>([a[x], b[x], c[x], d[x]]).into_iter().enumerate() {
+            for (y, &result) in line::<S>([a[x], b[x], c[x], d[x]]).iter().enumerate() {
                 // SAFETY: the caller's promise.
                 unsafe { store(result, results[2 * y + x].add(at)) };
             }
