@@ -222,7 +222,8 @@ unsafe fn multiply_tile<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize, 
     let mut tile = [[Vector::<S, T>::splat(simd, T::default()); VECTORS]; ROWS];
     let mut right = strip.right.skip(0, first / panel_vectors::<S>());
     let mut ahead = right.start.wrapping_byte_offset(strip.ahead);
-    let (turns, rest) = strip.left.depth.as_chunks::<UNROLL>();
+    // The compiler would regroup the integer sums of an unrolled turn, and run out of registers.
+    let (turns, rest) = if WRAPS { (&[][..], strip.left.depth) } else { strip.left.depth.as_chunks::<UNROLL>() };
     // SAFETY: the tile lies inside the operands and the sums.
     unsafe {
         for turn in turns {
