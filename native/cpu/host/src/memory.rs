@@ -207,18 +207,16 @@ impl Block {
         block.ok_or(OutOfMemory(len))
     }
 
-    /// While blocks are kept, sees to it that there are this many of its class, itself included, as far as they fit.
-    pub fn provide(&self, count: usize) {
-        if !is_kept() {
-            return;
-        }
+    /// While blocks are kept, sees to it that there are `count` for working memory of this length, as far as they fit.
+    pub fn provide_working(len: usize, count: usize) {
+        let Some((class, capacity)) = size_class(len).filter(|_| is_kept()) else { return };
         let mut pool = POOL.lock();
-        let room = POOL_CAP.saturating_sub(pool.bytes) / self.capacity;
-        let provided = &mut pool.class(self.class).provided;
-        let missing = count.saturating_sub(1.max(*provided)).min(room);
+        let room = POOL_CAP.saturating_sub(pool.bytes) / capacity;
+        let provided = &mut pool.class(WORKING_CLASSES + class).provided;
+        let missing = count.saturating_sub(*provided).min(room);
         *provided = count.max(*provided);
         drop(pool);
-        (0..missing).map_while(|_| Block::allocate(self.class, self.capacity)).for_each(Block::recycle);
+        (0..missing).map_while(|_| Block::allocate(WORKING_CLASSES + class, capacity)).for_each(Block::recycle);
     }
 
     pub fn recycle(self) {
@@ -286,7 +284,7 @@ fn is_pooled(len: usize) -> bool {
 }
 
 /// The index and capacity of the smallest class that holds `len` bytes.
-fn size_class(len: usize) -> Option<(usize, usize)> {
+pub(crate) fn size_class(len: usize) -> Option<(usize, usize)> {
     let shift = (len.max(MAX_UNPOOLED) - 1).ilog2() - CLASS_BITS;
     let steps = len.div_ceil(1 << shift);
     let capacity = steps.checked_mul(1 << shift).filter(|&capacity| capacity <= isize::MAX as usize / 2)?;
@@ -305,7 +303,7 @@ struct Pool {
 struct Class {
     /// With the time that each arrived, oldest first.
     blocks: VecDeque<(u64, Block)>,
-    /// The most that [`Block::provide`] has been asked for.
+    /// The most that [`Block::provide_working`] has been asked for.
     provided: usize,
 }
 

@@ -7,11 +7,14 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
-use crate::memory::Block;
+use crate::memory::{Block, size_class};
 use crate::{OutOfMemory, thread_count, threads};
 
 /// The sizes that a thread keeps. With few, most kernels reuse the same blocks, and untouched pages cost nothing.
 const KEPT_SIZES: [usize; 3] = [4 << 10, 64 << 10, 1 << 20];
+/// A matrix kernel holds up to this many blocks from task to task, and grows them. Which sizes they pass through
+/// depends on the order of a thread's tasks, so this many of each are set aside.
+const GROWING_BUFFERS: usize = 9;
 
 thread_local! {
     static STOCK: RefCell<Stock> = const { RefCell::new(Stock { idle: [const { Vec::new() }; 3], taken: Vec::new() }) };
@@ -28,12 +31,15 @@ struct Stock {
 impl Stock {
     #[cold]
     fn take_from_pool(&mut self, len: usize) -> Result<Box<Block>, OutOfMemory> {
-        let (block, threads) = match shelf(len) {
-            Some(shelf) => (Block::take_working(KEPT_SIZES[shelf])?, thread_count()),
-            None => (Block::take_working(len)?, threads::sharing_now()),
-        };
-        self.taken.push(block.capacity);
-        block.provide(threads * self.taken.iter().filter(|&&capacity| capacity == block.capacity).count());
+        let (_, capacity) = size_class(shelf(len).map_or(len, |shelf| KEPT_SIZES[shelf])).ok_or(OutOfMemory(len))?;
+        let held = 1 + self.taken.iter().filter(|&&taken| taken == capacity).count();
+        let threads = if shelf(len).is_some() { thread_count() } else { threads::sharing_now() };
+        Block::provide_working(capacity, threads * held);
+        for &size in KEPT_SIZES.iter().filter(|&&size| size <= capacity) {
+            Block::provide_working(size, thread_count() * GROWING_BUFFERS);
+        }
+        let block = Block::take_working(capacity)?;
+        self.taken.push(capacity);
         Ok(Box::new(block))
     }
 

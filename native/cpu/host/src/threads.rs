@@ -82,12 +82,16 @@ unsafe impl Send for OpenJob {}
 
 impl Job<'_> {
     /// Does the seat's own share, then what is left of the others.
+    ///
+    /// The first task is always the caller's. It may hold working memory besides a task's, and so a program's first
+    /// run shows the most that a thread needs.
     fn work(&self, seat: usize) {
         let seats = self.next.len();
-        let mut tasks = (seat..seats).chain(0..seat).flat_map(|share| {
+        let unclaimed = (seat..seats).chain(0..seat).flat_map(|share| {
             let end = self.count * (share + 1) / seats;
             std::iter::repeat_with(move || self.next[share].0.fetch_add(1, Relaxed)).take_while(move |&task| task < end)
         });
+        let mut tasks = (0..self.count.min(usize::from(seat == 0))).chain(unclaimed);
         let outer = SHARING.replace(self.sharing);
         let outcome = catch_unwind(AssertUnwindSafe(|| (self.worker)(&mut tasks)));
         SHARING.set(outer);
@@ -103,7 +107,7 @@ pub(crate) fn share(seats: usize, count: usize, worker: &Worker) -> Result<(), O
         worker,
         count,
         sharing: (seats * sharing_now()).min(thread_count()),
-        next: (0..seats).map(|seat| Padded((count * seat / seats).into())).collect(),
+        next: (0..seats).map(|seat| Padded((count * seat / seats).max(1).into())).collect(),
         owner_core: Core::current(),
         helpers_inside: 0.into(),
         outcome: Mutex::new(Ok(Ok(()))),
