@@ -6,6 +6,7 @@
 //!
 //! Groups run in order of rank, and every edge between them goes up in rank, so there is never a cycle.
 
+mod cut;
 mod emit;
 mod facts;
 mod group;
@@ -21,7 +22,7 @@ use smallvec::SmallVec;
 use crate::Options;
 use crate::order::overwritten;
 use facts::Facts;
-use group::{Group, GroupId, Member, MemberId, Output, Source};
+use group::{Group, GroupId, Member, MemberId, Output, Rank, Source};
 use inline::Boundary;
 
 /// Something to run.
@@ -92,9 +93,10 @@ impl Fuser<'_> {
                 self.pin_all(group, &node.operands[2..]);
                 self.connect(group, &requests);
             }
+            Op::Assemble(layouts) if self.cut_readers(value, layouts, &requests).is_some() => {}
             Op::Assemble(layouts) => {
                 // An empty group stands for the whole, or each part would need an edge to each reader.
-                let whole = self.groups.add_node(Group::new((value, layouts.len()), &[], Boundary::Joined));
+                let whole = self.groups.add_node(Group::new(Rank::of(value, layouts.len()), &[], Boundary::Joined));
                 self.connect(whole, &requests);
                 let mut last: Option<GroupId> = None;
                 for (part, (layout, &operand)) in layouts.iter().zip(&node.operands).enumerate() {
@@ -109,8 +111,9 @@ impl Fuser<'_> {
                 }
             }
             Op::Attention(_) | Op::Routine(_) | Op::While(_) | Op::Cond(_) | Op::Callback(_) => {
-                let group =
-                    self.groups.add_node(Group { whole: Some(value), ..Group::new((value, 0), &[], Boundary::Whole) });
+                let group = self
+                    .groups
+                    .add_node(Group { whole: Some(value), ..Group::new(Rank::of(value, 0), &[], Boundary::Whole) });
                 self.pin_all(group, &node.operands);
                 self.connect(group, &requests);
             }
@@ -121,7 +124,8 @@ impl Fuser<'_> {
     fn visit_fusible(&mut self, value: Value, requests: &[MemberId]) {
         let mut requests = self.distinct(requests);
         let is_stored = self.facts.is_result[value] || requests.iter().any(|&member| self.members[member].is_pinned);
-        if self.facts.is_free[value] && (!is_stored || self.graph.nodes[value].operands.is_empty()) {
+        let is_free = self.facts.is_free[value] || self.is_divided_up(value, &requests);
+        if is_free && (!is_stored || self.graph.nodes[value].operands.is_empty()) {
             requests.retain(|&member| {
                 let Member { group, is_pinned, .. } = self.members[member];
                 is_pinned || self.check_room(group, value, false).and_then(|()| self.inline(member)).is_err()
@@ -132,7 +136,7 @@ impl Fuser<'_> {
         }
         let group = self.join(value, &requests).unwrap_or_else(|boundary| {
             let layout = Layout::contiguous(&[self.graph.nodes[value].ty.len]).coalesced();
-            let group = self.groups.add_node(Group::new((value, 0), &layout.shape, boundary));
+            let group = self.groups.add_node(Group::new(Rank::of(value, 0), &layout.shape, boundary));
             let member = self.add_member(group, value, layout, false);
             self.groups[group].outputs.push(Output { value, member, place: member });
             self.inline(member).expect("a node fits a group of its own");
@@ -144,7 +148,7 @@ impl Fuser<'_> {
     /// Starts a group that writes `operand` into part of `value`.
     fn store_through(&mut self, value: Value, part: usize, operand: Value, layout: &Layout, why: Boundary) -> GroupId {
         let layout = layout.coalesced();
-        let group = self.groups.add_node(Group::new((value, part), &layout.shape, why));
+        let group = self.groups.add_node(Group::new(Rank::of(value, part), &layout.shape, why));
         self.add_store(group, value, operand, layout);
         group
     }

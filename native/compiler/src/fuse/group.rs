@@ -11,9 +11,23 @@ use crate::compose::{compose, compose_each};
 pub type GroupId = NodeIndex;
 pub type MemberId = usize;
 
+/// Lower ranks run first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    pub node: Value,
+    pub part: usize,
+    /// Tells apart the pieces of a group that was cut.
+    pub piece: usize,
+}
+
+impl Rank {
+    pub fn of(node: Value, part: usize) -> Rank {
+        Rank { node, part, piece: 0 }
+    }
+}
+
 pub struct Group {
-    /// A node, and a part of it. Lower ranks run first.
-    pub rank: (Value, usize),
+    pub rank: Rank,
     /// Every member's layout has this shape. No axis has size 1.
     pub shape: Dims,
     /// The size of the trailing axes, which reductions run along, or 1.
@@ -57,7 +71,7 @@ pub struct Output {
 }
 
 impl Group {
-    pub fn new(rank: (Value, usize), shape: &[usize], boundary: Boundary) -> Group {
+    pub fn new(rank: Rank, shape: &[usize], boundary: Boundary) -> Group {
         Group {
             rank,
             shape: shape.into(),

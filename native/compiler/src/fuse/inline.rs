@@ -3,9 +3,10 @@
 use excubecl_ir::{Contraction, Gather, Layout, Op, Value};
 use petgraph::Direction;
 
+use super::cut::MAX_PIECES;
 use super::facts::Reduced;
 use super::group::{first_row_axis, is_per_row};
-use super::{Fuser, GroupId, Member, MemberId, Output, Source};
+use super::{Fuser, GroupId, Member, MemberId, Output, Rank, Source};
 use crate::compose::{axes_where, compose, compose_each, sum};
 
 /// Copying this many elements before an update takes less time than one more kernel does.
@@ -13,6 +14,9 @@ const CHEAP_COPY_LEN: usize = 256;
 
 /// A trip through the last cache takes as long as about this many quick ops.
 const MAX_QUICK_REPEATS: usize = 3;
+
+/// An op on this much takes several times as long as starting it in one more kernel does.
+const MIN_SHARE_BYTES: usize = 1 << 10;
 
 /// Why a value goes to memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,9 +97,27 @@ impl Fuser<'_> {
             self.groups[group].outputs.push(Output { value, member: own[0], place: own[0] });
         }
         if is_late {
-            self.groups[group].rank = (value, 0);
+            self.groups[group].rank = Rank::of(value, 0);
         }
         Ok(group)
+    }
+
+    /// Whether several groups each want a share of the value, and so can compute it with no more work than one would.
+    pub(super) fn is_divided_up(&self, value: Value, requests: &[MemberId]) -> bool {
+        let (nodes, members) = (&self.graph.nodes, || requests.iter().map(|&member| &self.members[member]));
+        let node = &nodes[value];
+        // Work on a product or a reduction is better done by the kernel that has it in cache.
+        let follows_on = self.facts.reduced[value].is_some()
+            || node.operands.iter().any(|&operand| matches!(nodes[operand].op, Op::Contract(_)));
+        self.options.optimize
+            && (2..=MAX_PIECES.min(1 + node.ty.size() / MIN_SHARE_BYTES)).contains(&requests.len())
+            && node.op.is_elementwise()
+            && !follows_on
+            && members().any(|member| member.group != self.members[requests[0]].group)
+            && members().map(|member| member.layout.len()).sum::<usize>() <= node.ty.len
+            && members()
+                .enumerate()
+                .all(|(at, member)| members().take(at).all(|other| other.layout.offset != member.layout.offset))
     }
 
     pub(super) fn check_room(&self, group: GroupId, value: Value, is_stored: bool) -> Result<(), Boundary> {
@@ -104,7 +126,7 @@ impl Fuser<'_> {
         // Reading an operand after its update costs a copy of it, but storing a large view is a copy too.
         let viewed = if matches!(nodes[value].op, Op::View(_)) { nodes[value].ty.len } else { 0 };
         let is_dear = |operand: Value| nodes[operand].ty.len > CHEAP_COPY_LEN.max(2 * viewed);
-        if loaded().any(|&operand| self.overwritten_at[operand] <= group.rank.0 && is_dear(operand)) {
+        if loaded().any(|&operand| self.overwritten_at[operand] <= group.rank.node && is_dear(operand)) {
             return Err(Boundary::Overwritten);
         }
         let added = loaded().filter(|operand| !group.inputs.contains(operand)).count() + usize::from(is_stored);

@@ -4,7 +4,7 @@ use excubecl_ir::Value;
 use petgraph::Direction::{Incoming, Outgoing};
 
 use super::group::is_per_row;
-use super::{Fuser, GroupId, MemberId};
+use super::{Fuser, GroupId, MemberId, Rank};
 
 impl Fuser<'_> {
     pub(super) fn merge_siblings(&mut self, value: Value, requests: &[MemberId]) {
@@ -74,7 +74,7 @@ impl Fuser<'_> {
     }
 
     /// One of the two ranks at which both groups could run.
-    fn shared_rank(&self, a: GroupId, b: GroupId) -> Option<(Value, usize)> {
+    fn shared_rank(&self, a: GroupId, b: GroupId) -> Option<Rank> {
         let rank = |group: GroupId| self.groups[group].rank;
         let (early, late) = if rank(a) < rank(b) { (a, b) } else { (b, a) };
         if self.groups.neighbors_directed(late, Incoming).all(|producer| rank(producer) < rank(early)) {

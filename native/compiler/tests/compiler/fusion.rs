@@ -55,6 +55,32 @@ fn interleaved_parts_share_a_kernel() {
 }
 
 #[test]
+fn a_join_is_not_stored_if_its_readers_can_be_cut_at_the_seams() {
+    fn rolled(x: Tensor, axis: usize, by: usize) -> Tensor {
+        x.builder().concatenate(&[x.slice_axis(axis, by, x.shape()[axis] - by), x.slice_axis(axis, 0, by)], axis)
+    }
+    let stored = |build: &dyn for<'b> Fn(Tensor<'b>) -> Tensor<'b>| {
+        let compiled = compiled(|b| vec![build(input(b, &[300, 200]))]);
+        (kinds(&compiled.program).len(), compiled.report.peak_bytes / (300 * 200 * 4))
+    };
+    assert_eq!(stored(&|x| x * x + rolled(x, 0, 1) + rolled(x, 0, 299) + rolled(x, 1, 1) + rolled(x, 1, 199)), (9, 1));
+    assert_eq!(stored(&|x| softmax(rolled(x, 0, 7))), (2, 1));
+    // A row cannot be cut.
+    assert_eq!(stored(&|x| softmax(rolled(x, 1, 7))), (3, 2));
+}
+
+#[test]
+fn readers_of_separate_shares_compute_their_own() {
+    for (len, count) in [(2000, 2), (20, 3)] {
+        let program = compiled(|b| {
+            let x = input(b, &[2 * len]).unary(Unary::Exp);
+            vec![x.slice_axis(0, 0, len) + 1.0, x.slice_axis(0, len, len) * 2.0]
+        });
+        assert_eq!(kinds(&program.program).len(), count);
+    }
+}
+
+#[test]
 fn elementwise_work_is_one_kernel_with_many_outputs() {
     check(&["elementwise"], |b| vec![gelu(input(b, &[5, 7]).transpose(&[1, 0])).slice_axis(0, 1, 3)]);
     check(&["elementwise"], |b| {

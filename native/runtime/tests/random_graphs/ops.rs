@@ -12,7 +12,7 @@ const WORK_PER_ELEMENT: usize = 50;
 impl<'b> Generator<'b> {
     pub fn op(&self, x: Value<'b>) -> Option<Value<'b>> {
         let x = if x.dtype().is_float() && x.bound > 64.0 && !self.one_in(4) { x.tamed() } else { x };
-        match self.below(44) {
+        match self.below(46) {
             0..8 => self.binary(x),
             8..11 => self.unary(x),
             11..13 => self.select(x),
@@ -28,6 +28,7 @@ impl<'b> Generator<'b> {
             38 => self.routine(x),
             39 => self.normalize(x),
             40 => self.attend(x),
+            41..43 => self.neighbours(x),
             _ => self.control(x),
         }
     }
@@ -195,6 +196,23 @@ impl<'b> Generator<'b> {
         }
         let result = self.builder.concatenate(&parts.iter().map(|part| part.tensor).collect::<Vec<_>>(), axis);
         Some(parts.iter().fold(x, |whole, &part| whole.merged(part, result)))
+    }
+
+    /// A stencil on a ring, or on padding.
+    fn neighbours(&self, x: Value<'b>) -> Option<Value<'b>> {
+        let shape = Some(x.tensor.shape()).filter(|shape| !shape.is_empty())?;
+        (0..self.between(1..=3)).try_fold(x, |total, _| {
+            let axis = self.below(shape.len());
+            let (size, from) = (shape[axis], self.pick(&[x, total]));
+            let step = self.pick(&[1, size - 1, self.below(size)]).min(size);
+            let around = if self.one_in(3) { self.like(x.dtype(), &shape) } else { from };
+            let parts = [from.tensor.slice_axis(axis, step, size - step), around.tensor.slice_axis(axis, 0, step)];
+            let mut moved = self.builder.concatenate(&parts, axis);
+            if self.one_in(4) {
+                moved = moved.reverse(&self.some_axes(shape.len()));
+            }
+            Some(total.sum(from.merged(around, moved), total.tensor + moved))
+        })
     }
 
     fn gather(&self, x: Value<'b>) -> Option<Value<'b>> {
