@@ -94,6 +94,12 @@ impl DType {
         self.is_float() && self.is_narrow()
     }
 
+    /// Whether it is an integer type whose every value is an s16.
+    #[inline]
+    pub fn fits_s16(self) -> bool {
+        self == DType::S16 || (!self.is_float() && self.bits() < 16)
+    }
+
     /// The least and greatest values of an integer type.
     pub fn integer_range(self) -> (i128, i128) {
         let count = 1i128 << self.bits();

@@ -67,7 +67,7 @@ pub enum Op {
     /// Combines `operand[i]` into `result[layout(i)]`, where `layout` is a [`Layout::reducing`].
     Reduce(Reduction, Layout),
     /// Gives a float type, and sums in its lane, to which operands of any type are cast. Or gives a 32-bit
-    /// integer type, which both operands have, and wraps.
+    /// integer type, which both operands have unless both fit s16, and wraps.
     Contract(Box<Contraction>),
     Attention(Box<Attention>),
 

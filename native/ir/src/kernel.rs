@@ -114,7 +114,7 @@ pub struct Product {
     pub rhs: Layout,
     /// How many batch, row and column axes there are. A role with no axis has size 1.
     pub ranks: [usize; 3],
-    /// f32 or f64, or the 32-bit integer type of both inputs.
+    /// f32 or f64, or a 32-bit integer type, which both inputs have unless both fit s16.
     pub lane: Lane,
     /// Has no reduced axes. Its `i`th index is the `i`th of `[batch.., rows.., columns..]`, though it may
     /// divide them into other axes.

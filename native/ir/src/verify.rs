@@ -45,7 +45,8 @@ fn in_bounds(layout: &Layout, dynamic: impl IntoIterator<Item = DynamicAxis> + C
 }
 
 fn can_contract(result: DType, operands: [Type; 2]) -> bool {
-    result.is_float() || (result.bits() == 32 && operands.iter().all(|operand| operand.dtype == result))
+    let [a, b] = operands.map(|operand| operand.dtype);
+    result.is_float() || (result.bits() == 32 && ([a, b] == [result; 2] || (a.fits_s16() && b.fits_s16())))
 }
 
 fn is_count(ty: Type) -> bool {

@@ -91,15 +91,17 @@ fn sum_of_products(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     }
     // Floats are quicker where they are exact, and read narrow operands as they are stored.
     let (narrow, narrow_factors) = absorbed(rw, &contraction, &factors, single);
-    let sums = if is_exact_in_f32(narrow_factors.map(|factor| rw.ty(factor).dtype), narrow.size(Role::Depth)) {
+    let (stored, lane) = (narrow_factors.map(|factor| rw.ty(factor).dtype), dtype.lane().dtype());
+    let sums = if is_exact_in_f32(stored, narrow.size(Role::Depth)) {
         let sums = add_contraction(rw, narrow, &narrow_factors, single);
         cast(rw, sums, DType::S32)
-    } else if dtype.lane().size() == 4 {
-        let lane = dtype.lane().dtype();
+    } else if lane.size() != 4 {
+        return None;
+    } else if stored.into_iter().all(DType::fits_s16) {
+        add_contraction(rw, narrow, &narrow_factors, Type::new(lane, term.ty.len))
+    } else {
         let factors = factors.map(|factor| cast(rw, factor, lane));
         add_contraction(rw, contraction, &factors, Type::new(lane, term.ty.len))
-    } else {
-        return None;
     };
     Some(cast(rw, sums, dtype))
 }

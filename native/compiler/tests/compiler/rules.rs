@@ -100,7 +100,8 @@ fn narrow_integers_are_multiplied_as_floats_only_while_that_is_exact() {
             vec![x.matmul(y)]
         })
         .program;
-        assert!(matches!(&program.kernels.last().unwrap().body, Body::Product(product) if product.lane == lane));
+        assert_eq!(program.kernels.len(), 1, "the operands are read as they are stored");
+        assert!(matches!(&program.kernels[0].body, Body::Product(product) if product.lane == lane));
     }
 }
 

@@ -10,9 +10,10 @@ use excubecl_ir::{DType, Layout};
 
 use crate::axes::{Axes, Steps, Table};
 use crate::gather::{Source, gather};
+use crate::pairs::Halves;
 use crate::stored::is_readable;
 use crate::tile::{Lines, Panels};
-use crate::vector::{CACHE_LINE, Real, Widths, prefetch};
+use crate::vector::{CACHE_LINE, MAX_LANES, Real, Widths, prefetch};
 use crate::workspace::Buffer;
 
 /// A batch of matrices in one input. Its lines are the rows of a left operand, or the columns of a right one.
@@ -79,6 +80,7 @@ pub struct ReaderSpace {
     copied_lines: Steps,
     copied_depth: Steps,
     pub copy: Buffer,
+    pub halves: Buffer,
 }
 
 /// One thread's access to an operand. What it returns is valid until its next call.
@@ -176,5 +178,68 @@ impl<'a, T: Real> Reader<'a, T> {
     pub unsafe fn pack(&mut self, region: &Region, to: Panels<T>) {
         // SAFETY: the region is inside the input, and the caller has made room.
         unsafe { gather(self.level, self.widths, self.stored_rows(region), to) }
+    }
+}
+
+/// The same forms with two steps of the depth in each element. `T` is f32, and the operand is bf16 or fits s16.
+impl<T: Real> Reader<'_, T> {
+    pub fn paired_lines(&mut self, region: &Region) -> Result<Lines<'_, T>, OutOfMemory> {
+        let (halves, is_along_depth) = self.halves(region)?;
+        let (space, pairs) = (&mut *self.space, region.depth.len().div_ceil(2));
+        let (start, steps) = if is_along_depth {
+            (halves.start.cast(), [halves.step / 2, 1])
+        } else {
+            let copy = space.copy.reserve(pairs * halves.step)?;
+            let to = Panels::row_major(copy, halves.step as isize, self.widths);
+            // SAFETY: the copy's rows are as long as those of the halves.
+            unsafe { halves.interleave(self.level, self.widths, to) };
+            (copy, [1, halves.step])
+        };
+        let lines = space.copied_lines.of(steps[0], region.lines.len());
+        Ok(Lines { start, lines, depth: space.copied_depth.of(steps[1], pairs) })
+    }
+
+    pub fn paired_panels(&mut self, region: &Region) -> Result<Panels<T>, OutOfMemory> {
+        let (widths, pairs) = (self.widths, region.depth.len().div_ceil(2));
+        let len = widths.panels(region.lines.len()) * widths.panel * pairs;
+        let panels = Panels::packed(self.space.copy.reserve(len)?, pairs, widths);
+        // SAFETY: the copy has room for the region.
+        unsafe { self.pack_pairs(region, panels)? };
+        Ok(panels)
+    }
+
+    /// # Safety
+    /// `to` has room for the region in whole panels.
+    pub unsafe fn pack_pairs(&mut self, region: &Region, to: Panels<T>) -> Result<(), OutOfMemory> {
+        let (halves, is_along_depth) = self.halves(region)?;
+        if is_along_depth {
+            let rows = self.space.copied_depth.of(1, halves.columns.div_ceil(2));
+            let columns = self.space.copied_lines.of(halves.step / 2, halves.rows);
+            let pairs = Source { start: halves.start.cast(), dtype: T::DTYPE, rows, columns };
+            // SAFETY: these are the pairs just copied, and the caller has made room.
+            unsafe { gather(self.level, self.widths, pairs, to) };
+        } else {
+            // SAFETY: the caller has made room.
+            unsafe { halves.interleave(self.level, self.widths, to) };
+        }
+        Ok(())
+    }
+
+    /// Copies the region along its longer runs, and says whether those go down the depth.
+    fn halves(&mut self, region: &Region) -> Result<(Halves, bool), OutOfMemory> {
+        let (Operand { dtype, lines, depth, .. }, space) = (self.operand, &mut *self.space);
+        let run = |axes: &Axes| if axes.stride == 1 { axes.run } else { 0 };
+        let is_along_depth = run(depth) >= run(lines);
+        let (rows, axes, range) = match is_along_depth {
+            true => (space.lines.of(lines, &region.lines), depth, &region.depth),
+            false => (space.depth.of(depth, &region.depth), lines, &region.lines),
+        };
+        // An odd number of vectors spreads the rows over the cache's sets.
+        let step = range.len().next_multiple_of(MAX_LANES) | MAX_LANES;
+        let start = space.halves.reserve(rows.len() * step)?;
+        let halves = Halves { start, rows: rows.len(), columns: range.len(), step };
+        // SAFETY: the region is inside the input, and the halves have its shape.
+        unsafe { halves.fill(self.level, self.operand.start(self.bytes, region.batch), *dtype, rows, axes, range) };
+        Ok((halves, is_along_depth))
     }
 }

@@ -8,6 +8,7 @@ use excubecl_ir::DType;
 use crate::axes::Parts;
 use crate::operand::{Operand, Reader, Region};
 use crate::tasks::{share, threads_for};
+use crate::terms::Terms;
 use crate::tile::{MAX_TERMS, Panels};
 use crate::vector::{Real, Widths};
 
@@ -17,33 +18,41 @@ const TASK_COLUMNS: usize = 256;
 /// For each matrix and each panel of it, every row of that panel.
 pub struct Packed {
     memory: Memory,
+    /// How many rows a panel has.
     depth: usize,
+    is_paired: bool,
     panels_per_matrix: usize,
     widths: Widths,
 }
 
 /// Everything that decides a pack's contents. The left operand is no part of it.
 #[derive(Clone, PartialEq)]
-struct Key(Operand, DType, Widths);
+struct Key(Operand, DType, Widths, Terms);
 
 impl Packed {
     /// The pack that `input` keeps, from the second request on.
-    pub fn cached<T: Real>(context: &Context, operand: &Operand, input: &Input) -> Option<Arc<Packed>> {
-        let key = Key(operand.clone(), T::DTYPE, Widths::of::<T>(context.level));
-        input.derived?.get(&key, || Packed::new::<T>(context, operand, input).ok())
+    pub fn cached<T: Real>(context: &Context, operand: &Operand, input: &Input, terms: Terms) -> Option<Arc<Packed>> {
+        let key = Key(operand.clone(), T::DTYPE, Widths::of::<T>(context.level), terms);
+        input.derived?.get(&key, || Packed::new::<T>(context, operand, input, terms).ok())
     }
 
     /// Room for a batch of matrices, to be filled through [`Packed::panels`].
     pub fn empty<T>(widths: Widths, batch: usize, columns: usize, depth: usize) -> Result<Packed, OutOfMemory> {
         let panels_per_matrix = widths.panels(columns);
         let size = (batch * panels_per_matrix * depth).saturating_mul(widths.panel * size_of::<T>());
-        Ok(Packed { memory: Memory::new(size)?, depth, panels_per_matrix, widths })
+        Ok(Packed { memory: Memory::new(size)?, depth, is_paired: false, panels_per_matrix, widths })
     }
 
     /// `operand` stays inside `input`.
-    pub fn new<T: Real>(context: &Context, operand: &Operand, input: &Input) -> Result<Packed, OutOfMemory> {
+    pub fn new<T: Real>(
+        context: &Context,
+        operand: &Operand,
+        input: &Input,
+        terms: Terms,
+    ) -> Result<Packed, OutOfMemory> {
         let widths = Widths::of::<T>(context.level);
-        let packed = Packed::empty::<T>(widths, operand.batch.len, operand.lines.len, operand.depth.len)?;
+        let (is_paired, rows) = (terms.are_pairs(), terms.elements(operand.depth.len));
+        let packed = Packed { is_paired, ..Packed::empty::<T>(widths, operand.batch.len, operand.lines.len, rows)? };
         let columns = Parts::within(operand.lines.len, widths.panel, TASK_COLUMNS);
         let depths = Parts::within(operand.depth.len, widths.vector, MAX_TERMS);
         let per_matrix = columns.count * depths.count;
@@ -59,7 +68,12 @@ impl Packed {
                         (columns.get(task % per_matrix / depths.count), depths.get(task % depths.count));
                     let region = Region { batch: task / per_matrix, lines, depth };
                     // SAFETY: each region has a place of its own in the memory.
-                    unsafe { reader.pack(&region, packed.panels::<T>(&region)) };
+                    unsafe {
+                        match is_paired {
+                            true => reader.pack_pairs(&region, packed.panels::<T>(&region))?,
+                            false => reader.pack(&region, packed.panels::<T>(&region)),
+                        }
+                    }
                 }
                 Ok(())
             },
@@ -67,10 +81,11 @@ impl Packed {
         Ok(packed)
     }
 
-    /// The region starts at the start of a panel.
+    /// The region starts at the start of a panel, and of a pair.
     #[inline]
     pub fn panels<T>(&self, region: &Region) -> Panels<T> {
         let panel = region.batch * self.panels_per_matrix + self.widths.panels(region.lines.start);
-        Panels::packed(self.memory.start().cast(), self.depth, self.widths).skip(region.depth.start, panel)
+        let row = region.depth.start >> usize::from(self.is_paired);
+        Panels::packed(self.memory.start().cast(), self.depth, self.widths).skip(row, panel)
     }
 }

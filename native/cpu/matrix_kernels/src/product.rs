@@ -4,14 +4,17 @@ mod record;
 mod run;
 mod summer;
 
+use fearless_simd::Level;
+
 use excubecl_host::{Context, Input, OutOfMemory, Output};
-use excubecl_ir::{DType, Lane, Product, Role, Type};
+use excubecl_ir::{Lane, Product, Role, Type};
 
 use crate::axes::Parts;
 use crate::finish::FinishPlan;
 use crate::operand::Operand;
 use crate::stored::is_readable;
 use crate::tasks::is_balanced;
+use crate::terms::Terms;
 use crate::tile::{MAX_TERMS, TILE_ROWS};
 use crate::vector::{MAX_LANES, Widths, with_real};
 use crate::winograd::Winograd;
@@ -51,8 +54,8 @@ struct Factors {
     right: Operand,
     /// Whether the left operand is input 1. A single column can be computed as a single row.
     is_swapped: bool,
-    /// Whether the elements are really integers.
-    wraps: bool,
+    /// The lane that was asked for, which is not the plan's if it is an integer.
+    lane: Lane,
     method: Method,
 }
 
@@ -87,8 +90,10 @@ impl ProductPlan {
         let roles = |lines| [Role::Batch, lines, Role::Depth].map(|role| product.axes(role));
         // Integers travel as the f32 with their bits, and only the micro-kernel knows better.
         let wraps = !product.lane.is_float();
-        let (lane, dtypes) =
-            if wraps { (Lane::F32, [DType::F32; 2]) } else { (product.lane, [inputs[0].dtype, inputs[1].dtype]) };
+        let lane = if wraps { Lane::F32 } else { product.lane };
+        let dtypes = [0, 1]
+            .map(|at| inputs[at].dtype)
+            .map(|dtype| if dtype == product.lane.dtype() { lane.dtype() } else { dtype });
         let mut left = Operand::new(&product.lhs, dtypes[0], roles(Role::Row));
         let mut right = Operand::new(&product.rhs, dtypes[1], roles(Role::Column));
         let is_swapped = right.lines.len == 1 && left.lines.len > 1 && left.lines.stride == 1;
@@ -106,7 +111,7 @@ impl ProductPlan {
             cost: estimate(&left, &right, lane).saturating_add(finish.cost()),
             winograd: Winograd::new(product, inputs).map(Box::new),
             lane,
-            factors: Factors { left, right, is_swapped, wraps, method },
+            factors: Factors { left, right, is_swapped, lane: product.lane, method },
             finish,
         }
     }
@@ -168,6 +173,14 @@ impl ProductPlan {
 }
 
 impl Factors {
+    #[inline]
+    fn terms(&self, level: Level) -> Terms {
+        match self.method {
+            Method::Tiles => Terms::of([self.left.dtype, self.right.dtype], self.lane.dtype(), level),
+            Method::Stream | Method::Dots => Terms::Floats,
+        }
+    }
+
     /// The room that the inner loop needs for a row of this many results.
     #[inline]
     fn padded(&self, widths: Widths, columns: usize) -> usize {

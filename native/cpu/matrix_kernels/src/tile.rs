@@ -11,6 +11,7 @@ use fearless_simd::prelude::*;
 
 use excubecl_host::dispatch;
 
+use crate::terms::{Floats, IntegerPairs, MultiplyAdd, Terms, Words, from_words, words};
 use crate::vector::{CACHE_LINE, Real, Vector, Widths, load, opaque, panel_vectors, prefetch, store};
 
 pub const TILE_ROWS: usize = 6;
@@ -79,7 +80,7 @@ pub struct Sums<T> {
 /// Every element that the three describe is valid, and `sums` overlaps neither operand.
 pub unsafe fn multiply<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
     // SAFETY: the caller's promise.
-    dispatch!(level, simd => unsafe { multiply_strips::<_, T, false>(simd, left, right, ahead, sums, ONCE) })
+    dispatch!(level, simd => unsafe { multiply_strips::<_, T, Floats>(simd, Strip::new(left, right, ahead, sums)) })
 }
 
 /// As [`multiply`], `count` times, for at most a vector of columns. The operands move on by `steps`, and the sums by their rows.
@@ -94,8 +95,10 @@ pub unsafe fn multiply_each<T: Real>(
     count: usize,
     steps: [isize; 2],
 ) {
+    let repeats = Repeats { count, steps, sums: left.lines.len() * sums.stride };
+    let strip = Strip { repeats, ..Strip::new(left, right, 0, sums) };
     // SAFETY: the caller's promise.
-    dispatch!(level, simd => unsafe { multiply_strips::<_, T, false>(simd, left, right, 0, sums, Repeats { count, steps, sums: left.lines.len() * sums.stride }) })
+    dispatch!(level, simd => unsafe { multiply_strips::<_, T, Floats>(simd, strip) })
 }
 
 /// How often a strip is computed, and how far its operands and its sums move each time.
@@ -108,14 +111,31 @@ struct Repeats {
 
 const ONCE: Repeats = Repeats { count: 1, steps: [0; 2], sums: 0 };
 
-/// As [`multiply`], for elements whose bits are 32-bit integers. They wrap.
+/// As [`multiply`], for elements that hold any `terms`.
 ///
 /// # Safety
-/// As for [`multiply`].
-pub unsafe fn multiply_integers<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
-    if const { size_of::<T>() == size_of::<u32>() } {
-        // SAFETY: the caller's promise.
-        dispatch!(level, simd => unsafe { multiply_strips::<_, T, true>(simd, left, right, ahead, sums, ONCE) })
+/// As for [`multiply`], with terms that were chosen for `level`.
+#[inline]
+pub unsafe fn multiply_terms<T: Real>(
+    level: Level,
+    terms: Terms,
+    left: Lines<T>,
+    right: Panels<T>,
+    ahead: isize,
+    sums: Sums<T>,
+) {
+    let strip = Strip { converts: terms == Terms::BytePairs, ..Strip::new(left, right, ahead, sums) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { size_of::<T>() != size_of::<u32>() } || terms == Terms::Floats {
+            return multiply(level, left, right, ahead, sums);
+        }
+        if const { size_of::<T>() == size_of::<u32>() } {
+            match terms {
+                Terms::Words => dispatch!(level, simd => multiply_strips::<_, T, Words>(simd, strip)),
+                _ => dispatch!(level, simd => multiply_strips::<_, T, IntegerPairs>(simd, strip)),
+            }
+        }
     }
 }
 
@@ -129,18 +149,22 @@ struct Strip<'a, T> {
     ahead: isize,
     ahead_step: usize,
     repeats: Repeats,
+    /// Whether integer sums are stored as floats.
+    converts: bool,
+}
+
+impl<'a, T> Strip<'a, T> {
+    /// Every row, for [`multiply_strips`] to divide.
+    #[inline(always)]
+    fn new(left: Lines<'a, T>, right: Panels<T>, ahead: isize, sums: Sums<T>) -> Self {
+        let ahead = ahead * size_of::<T>() as isize;
+        Strip { left, right, sums, ahead, ahead_step: 0, repeats: ONCE, converts: false }
+    }
 }
 
 #[inline(always)]
-unsafe fn multiply_strips<S: Simd, T: Real, const WRAPS: bool>(
-    simd: S,
-    left: Lines<T>,
-    right: Panels<T>,
-    ahead: isize,
-    sums: Sums<T>,
-    repeats: Repeats,
-) {
-    let mut strip = Strip { repeats, left, right, sums, ahead: ahead * size_of::<T>() as isize, ahead_step: 0 };
+unsafe fn multiply_strips<S: Simd, T: Real, M: MultiplyAdd>(simd: S, mut strip: Strip<T>) {
+    let Strip { left, sums, ahead, .. } = strip;
     if ahead != 0 {
         // The strips share out the next panel, so that its lines arrive at an even pace.
         let bytes_per_turn = UNROLL * panel_vectors::<S>() * size_of::<Vector<S, T>>();
@@ -150,10 +174,9 @@ unsafe fn multiply_strips<S: Simd, T: Real, const WRAPS: bool>(
     while !lines.is_empty() {
         // Fewer than four rows cannot hide the latency of a multiply-add, so the last two strips even out.
         let rows = match lines.len() {
-            // Integers are too rare to be worth code for every height.
-            3..TILE_ROWS if WRAPS => 2,
+            3..TILE_ROWS if !M::IS_COMMON => 2,
             rows @ ..=TILE_ROWS => rows,
-            _ if WRAPS => TILE_ROWS,
+            _ if !M::IS_COMMON => TILE_ROWS,
             rows @ ..10 => rows.div_ceil(2),
             _ => TILE_ROWS,
         };
@@ -161,12 +184,12 @@ unsafe fn multiply_strips<S: Simd, T: Real, const WRAPS: bool>(
         // SAFETY: the strip is part of what the caller vouches for.
         unsafe {
             match rows {
-                1 => multiply_strip::<S, T, WRAPS, 1>(simd, &strip),
-                2 => multiply_strip::<S, T, WRAPS, 2>(simd, &strip),
-                3 if const { !WRAPS } => multiply_strip::<S, T, WRAPS, 3>(simd, &strip),
-                4 if const { !WRAPS } => multiply_strip::<S, T, WRAPS, 4>(simd, &strip),
-                5 if const { !WRAPS } => multiply_strip::<S, T, WRAPS, 5>(simd, &strip),
-                _ => multiply_strip::<S, T, WRAPS, TILE_ROWS>(simd, &strip),
+                1 => multiply_strip::<S, T, M, 1>(simd, &strip),
+                2 => multiply_strip::<S, T, M, 2>(simd, &strip),
+                3 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 3>(simd, &strip),
+                4 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 4>(simd, &strip),
+                5 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 5>(simd, &strip),
+                _ => multiply_strip::<S, T, M, TILE_ROWS>(simd, &strip),
             }
         }
         strip.sums.start = strip.sums.start.wrapping_add(rows * sums.stride);
@@ -176,18 +199,18 @@ unsafe fn multiply_strips<S: Simd, T: Real, const WRAPS: bool>(
 
 /// Kept apart from its caller, so that the inner loop has all the registers.
 #[inline(never)]
-unsafe fn multiply_strip<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize>(simd: S, strip: &Strip<T>) {
+unsafe fn multiply_strip<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize>(simd: S, strip: &Strip<T>) {
     simd.vectorize(
         #[inline(always)]
         || {
             let rows: [_; ROWS] = std::array::from_fn(|row| strip.left.start.wrapping_offset(strip.left.lines[row]));
             let vectors = strip.sums.columns.div_ceil(Vector::<S, T>::LEN);
             let is_wide = panel_vectors::<S>() == 4;
-            if !WRAPS && strip.repeats.count > 1 {
+            if M::IS_COMMON && strip.repeats.count > 1 {
                 let (mut strip, mut rows, Repeats { count, steps, sums }) = (*strip, rows, strip.repeats);
                 for _ in 0..count {
                     // SAFETY: the caller vouches for each repeat.
-                    unsafe { multiply_tile::<S, T, WRAPS, ROWS, 1>(simd, &strip, rows, 0) };
+                    unsafe { multiply_tile::<S, T, M, ROWS, 1>(simd, &strip, rows, 0) };
                     rows = rows.map(|row| row.wrapping_offset(steps[0]));
                     strip.right.start = strip.right.start.wrapping_offset(steps[1]);
                     strip.sums.start = strip.sums.start.wrapping_add(sums);
@@ -199,11 +222,11 @@ unsafe fn multiply_strip<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize>
                 // SAFETY: the tile lies inside the strip. Only the last can be narrower than a panel.
                 done += unsafe {
                     match vectors - done {
-                        8.. if ROWS == 1 => multiply_tile::<S, T, WRAPS, ROWS, 8>(simd, strip, rows, done),
-                        4.. if ROWS <= 2 || is_wide => multiply_tile::<S, T, WRAPS, ROWS, 4>(simd, strip, rows, done),
-                        3 if ROWS <= 2 || is_wide => multiply_tile::<S, T, WRAPS, ROWS, 3>(simd, strip, rows, done),
-                        2.. => multiply_tile::<S, T, WRAPS, ROWS, 2>(simd, strip, rows, done),
-                        _ => multiply_tile::<S, T, WRAPS, ROWS, 1>(simd, strip, rows, done),
+                        8.. if ROWS == 1 => multiply_tile::<S, T, M, ROWS, 8>(simd, strip, rows, done),
+                        4.. if ROWS <= 2 || is_wide => multiply_tile::<S, T, M, ROWS, 4>(simd, strip, rows, done),
+                        3 if ROWS <= 2 || is_wide => multiply_tile::<S, T, M, ROWS, 3>(simd, strip, rows, done),
+                        2.. => multiply_tile::<S, T, M, ROWS, 2>(simd, strip, rows, done),
+                        _ => multiply_tile::<S, T, M, ROWS, 1>(simd, strip, rows, done),
                     }
                 };
             }
@@ -213,7 +236,7 @@ unsafe fn multiply_strip<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize>
 
 /// Computes `VECTORS` vectors of each row, from the `first`th on, and returns their number.
 #[inline(always)]
-unsafe fn multiply_tile<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize, const VECTORS: usize>(
+unsafe fn multiply_tile<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     strip: &Strip<T>,
     rows: [*const T; ROWS],
@@ -222,27 +245,33 @@ unsafe fn multiply_tile<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize, 
     let mut tile = [[Vector::<S, T>::splat(simd, T::default()); VECTORS]; ROWS];
     let mut right = strip.right.skip(0, first / panel_vectors::<S>());
     let mut ahead = right.start.wrapping_byte_offset(strip.ahead);
-    // The compiler would regroup the integer sums of an unrolled turn, and run out of registers.
-    let (turns, rest) = if WRAPS { (&[][..], strip.left.depth) } else { strip.left.depth.as_chunks::<UNROLL>() };
+    // Rarer terms unroll only their main tile, to save code.
+    let unrolls = M::IS_COMMON || (M::UNROLLS && ROWS == TILE_ROWS && VECTORS == panel_vectors::<S>());
+    let (turns, rest) = if unrolls { strip.left.depth.as_chunks::<UNROLL>() } else { (&[][..], strip.left.depth) };
     // SAFETY: the tile lies inside the operands and the sums.
     unsafe {
         for turn in turns {
             prefetch(ahead);
             ahead = opaque(ahead.wrapping_byte_add(strip.ahead_step));
             for &at in turn {
-                add_terms::<S, T, WRAPS, ROWS, VECTORS>(simd, &mut tile, rows, at, &mut right);
+                add_terms::<S, T, M, ROWS, VECTORS>(simd, &mut tile, rows, at, &mut right);
             }
         }
         for &at in rest {
-            add_terms::<S, T, WRAPS, ROWS, VECTORS>(simd, &mut tile, rows, at, &mut right);
+            add_terms::<S, T, M, ROWS, VECTORS>(simd, &mut tile, rows, at, &mut right);
         }
         let Sums { start, stride, add, .. } = strip.sums;
         let place = |row: usize, vector: usize| start.add(row * stride + (first + vector) * Vector::<S, T>::LEN);
+        if M::SUMS_INTEGERS && strip.converts {
+            for sum in tile.as_flattened_mut() {
+                *sum = from_words::<S, T>(S::f32s::float_from(words::<S, T>(*sum)).bitcast());
+            }
+        }
         if add {
             for (row, sums) in tile.iter_mut().enumerate() {
                 for (vector, sum) in sums.iter_mut().enumerate() {
                     let before: Vector<S, T> = load(simd, place(row, vector));
-                    *sum = if WRAPS {
+                    *sum = if M::SUMS_INTEGERS && !strip.converts {
                         from_words::<S, T>(words::<S, T>(*sum) + words::<S, T>(before))
                     } else {
                         *sum + before
@@ -261,7 +290,7 @@ unsafe fn multiply_tile<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize, 
 
 /// Takes one step down the depth.
 #[inline(always)]
-unsafe fn add_terms<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize, const VECTORS: usize>(
+unsafe fn add_terms<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     tile: &mut [[Vector<S, T>; VECTORS]; ROWS],
     rows: [*const T; ROWS],
@@ -278,23 +307,9 @@ unsafe fn add_terms<S: Simd, T: Real, const WRAPS: bool, const ROWS: usize, cons
         // SAFETY: a line's offset plus a depth offset is an element of the left operand.
         let element = Vector::<S, T>::splat(simd, unsafe { *row.wrapping_offset(at) });
         for (sum, factor) in sums.iter_mut().zip(factors) {
-            *sum = match WRAPS {
-                true => from_words::<S, T>(words::<S, T>(factor) * words::<S, T>(element) + words::<S, T>(*sum)),
-                false => factor.mul_add(element, *sum),
-            };
+            // SAFETY: the caller chose the terms for this instruction set.
+            *sum = unsafe { M::apply::<S, T>(factor, element, *sum) };
         }
     }
     right.start = opaque(right.skip(1, 0).start);
-}
-
-#[inline(always)]
-fn words<S: Simd, T: Real>(vector: Vector<S, T>) -> S::u32s {
-    // SAFETY: native vectors have one size, and any bits are valid.
-    unsafe { std::mem::transmute_copy(&vector) }
-}
-
-#[inline(always)]
-fn from_words<S: Simd, T: Real>(words: S::u32s) -> Vector<S, T> {
-    // SAFETY: as in `words`.
-    unsafe { std::mem::transmute_copy(&words) }
 }

@@ -43,7 +43,7 @@ impl Workspace {
         thread_local!(static KEPT: Cell<Option<Box<Workspace>>> = const { Cell::new(None) });
         let mut space = KEPT.take().unwrap_or_default();
         let result = work(&mut space);
-        let copies = space.readers.iter_mut().map(|reader| &mut reader.copy);
+        let copies = space.readers.iter_mut().flat_map(|reader| [&mut reader.copy, &mut reader.halves]);
         copies.chain(&mut space.buffers).for_each(|buffer| buffer.0 = None);
         KEPT.set(Some(space));
         result

@@ -1,7 +1,7 @@
 //! Matrix products, convolutions and attention, at sizes that reach each form of kernel.
 
 use excubecl_frontend::{Conv, Padding};
-use excubecl_ir::DType::{BF16, F32, U8};
+use excubecl_ir::DType::{BF16, F32, S8, S16, S32, U8, U32};
 use excubecl_ir::{Body, Reduction, Unary};
 
 use crate::harness::{Check, Tolerance, floats};
@@ -47,6 +47,17 @@ fn narrow_operands_are_widened() {
         let (x, image) = (b.parameter(BF16, &[20, 33]), b.parameter(U8, &[33, 18]));
         vec![x.matmul(x.transpose(&[1, 0])), x.cast(F32).matmul(image.cast(F32))]
     });
+}
+
+#[test]
+fn narrow_integers_sum_in_32_bits() {
+    for (dtypes, sums) in [([S8, U8], S32), ([S16, S16], S32), ([U8, U8], U32)] {
+        Check::new(format!("{dtypes:?} products"), Tolerance::Exact).portable().run(|b| {
+            let [x, y] =
+                [(dtypes[0], [9, 701]), (dtypes[1], [701, 9])].map(|(dtype, shape)| b.parameter(dtype, &shape));
+            vec![x.cast(sums).matmul(y.cast(sums))]
+        });
+    }
 }
 
 #[test]

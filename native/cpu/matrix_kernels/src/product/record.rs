@@ -47,14 +47,12 @@ impl ProductPlan {
             factors = Factors { left: factors.right, right: factors.left, is_swapped: !factors.is_swapped, ..factors };
         }
         let [left_input, right_input] = factors.inputs(inputs);
-        let packed = right_input
-            .derived
-            .filter(|_| factors.right.lines.len > 1)
-            .map(|_| Packed::new::<T>(context, &factors.right, right_input))
-            .transpose()?;
-        if packed.is_some() {
+        let packs = right_input.derived.is_some() && factors.right.lines.len > 1;
+        if packs {
             factors.method = Method::Tiles;
         }
+        let terms = factors.terms(level);
+        let packed = packs.then(|| Packed::new::<T>(context, &factors.right, right_input, terms)).transpose()?;
         let (batch, rows, columns) = (factors.left.batch.len, factors.left.lines.len, factors.right.lines.len);
         let stride = factors.padded(widths, columns);
         let sums = tape.reserve(batch * rows * stride * size_of::<T>() + TILE_BYTES)?.cast::<T>();
@@ -65,7 +63,7 @@ impl ProductPlan {
                 &mut *tape.keep(Workspace::default());
             let left = Reader::new(level, &factors.left, left_input, left);
             let right = Reader::new(level, &factors.right, right_input, right);
-            let mut summer = Summer { factors, level, widths, left, right, packed, totals };
+            let mut summer = Summer { factors, terms, level, widths, left, right, packed, totals };
             let mut piece = Piece { batch: 0, rows: 0..rows, columns: 0..columns, depth: 0..factors.left.depth.len };
             let mut multiply = move |sums: *mut T| {
                 summer.sum_each(0..batch, &mut piece, sums, stride)?;

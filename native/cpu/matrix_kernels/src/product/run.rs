@@ -98,11 +98,12 @@ fn pack<T: Real>(
     let padded_len =
         right.len() / right.lines.len * right.lines.len.next_multiple_of(Widths::of::<T>(context.level).panel);
     let is_compact = padded_len <= (2 * input.bytes.len() / right.dtype.size()).max(SMALL_BYTES);
-    if is_compact && let Some(packed) = Packed::cached::<T>(context, right, input) {
+    let terms = factors.terms(context.level);
+    if is_compact && let Some(packed) = Packed::cached::<T>(context, right, input, terms) {
         return Ok(Some(packed));
     }
     (is_shared && padded_len <= MAX_TEMPORARY_PACK)
-        .then(|| Packed::new::<T>(context, right, input).map(Arc::new))
+        .then(|| Packed::new::<T>(context, right, input, terms).map(Arc::new))
         .transpose()
 }
 
@@ -127,6 +128,7 @@ impl<T: Real> Run<'_, T> {
         };
         let mut summer = Summer {
             factors: &plan.factors,
+            terms: plan.factors.terms(level),
             level,
             widths: self.widths,
             left,

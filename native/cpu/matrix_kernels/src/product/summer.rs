@@ -12,6 +12,7 @@ use crate::dots::Dots;
 use crate::operand::{Reader, Region};
 use crate::packed::Packed;
 use crate::stream::{self, Stream};
+use crate::terms::Terms;
 use crate::tile::{self, MAX_TERMS, Sums, TILE_ROWS};
 use crate::vector::{MAX_LANES, Real, Widths};
 use crate::workspace::Buffer;
@@ -36,6 +37,7 @@ pub struct Piece {
 /// One thread's means of computing pieces.
 pub struct Summer<'a, T> {
     pub factors: &'a Factors,
+    pub terms: Terms,
     pub level: Level,
     pub widths: Widths,
     pub left: Reader<'a, T>,
@@ -95,9 +97,12 @@ impl<T: Real> Summer<'_, T> {
         to: *mut T,
         stride: usize,
     ) -> Result<bool, OutOfMemory> {
-        let Factors { left, right, wraps, method, .. } = self.factors;
+        let Factors { left, right, method, .. } = self.factors;
         let region = |batch, lines: &Range<usize>| Region { batch, lines: lines.clone(), depth: piece.depth.clone() };
-        let is_plain = *method == Method::Tiles && !wraps && left.dtype == T::DTYPE && piece.depth.len() <= SMALL_DEPTH;
+        let is_plain = *method == Method::Tiles
+            && self.terms == Terms::Floats
+            && left.dtype == T::DTYPE
+            && piece.depth.len() <= SMALL_DEPTH;
         if !is_plain
             || piece.columns.len() > self.widths.vector
             || ![left, right].iter().all(|operand| operand.batch.is_evenly_spaced(batches))
@@ -120,8 +125,13 @@ impl<T: Real> Summer<'_, T> {
     #[inline]
     fn limits(&self) -> (usize, usize) {
         match self.factors.method {
-            Method::Tiles if self.factors.wraps => (MAX_TERMS, usize::MAX),
-            Method::Tiles => (MAX_TERMS, MAX_TERMS * MAX_CALLS),
+            Method::Tiles => match self.terms {
+                Terms::Floats => (MAX_TERMS, MAX_TERMS * MAX_CALLS),
+                Terms::Words => (MAX_TERMS, usize::MAX),
+                // One call's sums are exact, so it takes as many pairs as it would floats.
+                Terms::IntegerPairs => (2 * MAX_TERMS, usize::MAX),
+                Terms::BytePairs => (2 * MAX_TERMS, MAX_TERMS * MAX_CALLS),
+            },
             Method::Stream => (stream::MAX_DEPTH, stream::MAX_DEPTH),
             Method::Dots => (MAX_TERMS * self.widths.vector, MAX_TERMS * self.widths.vector * MAX_CALLS),
         }
@@ -173,15 +183,17 @@ impl<T: Real> Summer<'_, T> {
 
     #[inline]
     unsafe fn add_tiles(&mut self, left: &Region, right: &Region, sums: Sums<T>) -> Result<(), OutOfMemory> {
-        let (factors, widths) = (self.factors, self.widths);
+        let (factors, terms, widths) = (self.factors, self.terms, self.widths);
         let panel_count = widths.panels(sums.columns);
         let (panels, ahead) = match self.packed {
             Some(packed) => {
                 // Next comes the rest of these panels, and after that the start of the next block's.
                 let panels = packed.panels::<T>(right);
                 let skipped = if right.depth.end == factors.right.depth.len { panel_count - 1 } else { 0 };
-                (panels, right.depth.len() as isize * panels.step + skipped as isize * panels.panel_step)
+                let rows = terms.elements(right.depth.len());
+                (panels, rows as isize * panels.step + skipped as isize * panels.panel_step)
             }
+            None if terms.are_pairs() => (self.right.paired_panels(right)?, 0),
             None => {
                 let span = right.depth.len() * factors.right.depth.stride.unsigned_abs() * size_of::<T>();
                 (self.right.panels(right, left.lines.len() <= TILE_ROWS || span <= SMALL_BYTES)?, 0)
@@ -191,7 +203,7 @@ impl<T: Real> Summer<'_, T> {
         let (mut left, mut sums) =
             (Region { batch: left.batch, lines: left.lines.clone(), depth: left.depth.clone() }, sums);
         let strips = left.lines.len() / TILE_ROWS;
-        let is_thin = !factors.wraps && sums.columns <= widths.vector && left.depth.len() <= SMALL_DEPTH;
+        let is_thin = terms == Terms::Floats && sums.columns <= widths.vector && left.depth.len() <= SMALL_DEPTH;
         if is_thin && strips > 2 && factors.left.dtype == T::DTYPE && factors.left.lines.is_evenly_spaced(&left.lines) {
             // The strips differ only in where they start.
             let (first, rows) = (left.lines.start, (strips - 1) * TILE_ROWS);
@@ -204,10 +216,12 @@ impl<T: Real> Summer<'_, T> {
             (left.lines.start, sums.start) = (first + rows, sums.start.wrapping_add(rows * sums.stride));
         }
         let left = &left;
-        let lines = self.left.lines(left, is_strided && panel_count >= MIN_PANELS_TO_COPY)?;
-        let multiply = if factors.wraps { tile::multiply_integers } else { tile::multiply };
+        let lines = match terms.are_pairs() {
+            true => self.left.paired_lines(left)?,
+            false => self.left.lines(left, is_strided && panel_count >= MIN_PANELS_TO_COPY)?,
+        };
         // SAFETY: the readers give the regions' elements, and the caller has room for the sums.
-        unsafe { multiply(self.level, lines, panels, ahead, sums) };
+        unsafe { tile::multiply_terms(self.level, terms, lines, panels, ahead, sums) };
         Ok(())
     }
 

@@ -38,7 +38,16 @@ fn check(product: Product, lhs: &Tensor, rhs: &Tensor) {
     let body = Body::Product(Box::new(product.clone()));
     Kernel { inputs: inputs.into(), outputs: vec![result], body }.verify().unwrap();
     let plan = ProductPlan::new(&product, &inputs, &[result]);
-    let expected = reference(&product, lhs, rhs);
+    let mut expected = reference(&product, lhs, rhs);
+    for (sum, size) in &mut expected {
+        match product.lane {
+            Lane::S32 => (*sum, *size) = ((*sum as i64 as i32).into(), 0.0),
+            Lane::U32 => (*sum, *size) = ((*sum as i64 as u32).into(), 0.0),
+            // The compiler counts on this being exact.
+            _ if !inputs.iter().any(|input| input.dtype.is_float()) && *size <= f64::from(1 << 24) => *size = 0.0,
+            _ => {}
+        }
+    }
     let tolerance = if product.lane == Lane::F32 { 1e-5 } else { 1e-13 };
     let compare = |level: &str, results: &[f64]| {
         for (at, (&actual, &(sum, size))) in results.iter().zip(&expected).enumerate() {
@@ -75,12 +84,24 @@ fn check_random(rng: &mut Rng, lhs: Layout, rhs: Layout, ranks: [usize; 3]) {
     check(product_of(lhs, rhs, ranks, lane, rng.bool()), &left, &right);
 }
 
-/// The sizes of the batch, row, column and depth axes.
-fn check_random_layouts(rng: &mut Rng, roles: [&[usize]; 4]) {
+fn random_roles(rng: &mut Rng) -> [Vec<usize>; 4] {
+    [3, 14, 35, 35].map(|limit| {
+        let rank = rng.usize(..3);
+        (0..rank).map(|axis| rng.usize(1..=if axis + 1 == rank { limit } else { 3 })).collect()
+    })
+}
+
+/// For these sizes of the batch, row, column and depth axes.
+fn random_layouts(rng: &mut Rng, roles: [&[usize]; 4]) -> (Layout, Layout, [usize; 3]) {
     let (shape, ranks) = (roles.concat(), [0, 1, 2].map(|role| roles[role].len()));
     let (rows, columns) = (ranks[0]..ranks[0] + ranks[1], ranks[0] + ranks[1]..ranks.iter().sum());
     let lhs = random_layout(rng, &shape, |axis| !columns.contains(&axis));
     let rhs = random_layout(rng, &shape, |axis| !rows.contains(&axis));
+    (lhs, rhs, ranks)
+}
+
+fn check_random_layouts(rng: &mut Rng, roles: [&[usize]; 4]) {
+    let (lhs, rhs, ranks) = random_layouts(rng, roles);
     check_random(rng, lhs, rhs, ranks);
 }
 
@@ -95,10 +116,7 @@ fn dense([rows, columns, depth]: [usize; 3], is_transposed: bool) -> Product {
 fn any_axes_strides_and_types_agree_with_the_reference() {
     let mut rng = Rng::with_seed(1);
     for _ in 0..1500 {
-        let roles = [3, 14, 35, 35].map(|limit| {
-            let rank = rng.usize(..3);
-            (0..rank).map(|axis| rng.usize(1..=if axis + 1 == rank { limit } else { 3 })).collect::<Vec<_>>()
-        });
+        let roles = random_roles(&mut rng);
         check_random_layouts(&mut rng, [&roles[0], &roles[1], &roles[2], &roles[3]]);
     }
 }
@@ -235,6 +253,42 @@ fn integers_are_exact_and_wrap() {
                 |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(),
                 |level, results| assert_eq!(results, expected, "{level} {shape:?}"),
             );
+        }
+    }
+}
+
+/// Small products of any layout, then ones that cross the boundaries of blocks, calls and segments.
+fn layouts_for_pairs(rng: &mut Rng) -> Vec<(Layout, Layout, [usize; 3])> {
+    let mut roles: Vec<_> = (0..400).map(|_| random_roles(rng)).collect();
+    for shape in [[1, 199, 70, 257], [2, 13, 300, 70], [1, 20, 65, 1031], [1, 7, 9, 13_001], [100, 5, 3, 3]] {
+        roles.extend(std::iter::repeat_n(shape.map(|size| vec![size]), 6));
+    }
+    roles.iter().map(|roles| random_layouts(rng, roles.each_ref().map(Vec::as_slice))).collect()
+}
+
+#[test]
+fn pairs_of_narrow_integers_are_exact_and_wrap() {
+    let mut rng = Rng::with_seed(10);
+    let dtypes: Vec<_> = DType::ALL.into_iter().filter(|dtype| dtype.fits_s16()).collect();
+    for (lhs, rhs, ranks) in layouts_for_pairs(&mut rng) {
+        let [left, right] = [&lhs, &rhs].map(|layout| {
+            let dtype = dtypes[rng.usize(..dtypes.len())];
+            let (least, greatest) = dtype.integer_range();
+            Tensor::new(dtype, (0..layout.extent().unwrap().end).map(|_| rng.i128(least..=greatest) as f64))
+        });
+        let lane = [Lane::F32, Lane::F32, Lane::S32, Lane::U32][rng.usize(..4)];
+        check(product_of(lhs, rhs, ranks, lane, lane != Lane::U32 && rng.bool()), &left, &right);
+    }
+}
+
+#[test]
+fn pairs_of_extreme_integers_do_not_saturate() {
+    let cases = [(DType::S16, -32768.0, Lane::S32), (DType::U8, 255.0, Lane::S32), (DType::U8, 255.0, Lane::F32)];
+    for (dtype, value, lane) in cases {
+        for depth in [2, 7, 70_000] {
+            let Product { lhs, rhs, ranks, .. } = dense([6, 5, depth], false);
+            let [left, right] = [6, 5].map(|lines| Tensor::new(dtype, vec![value; lines * depth]));
+            check(product_of(lhs, rhs, ranks, lane, false), &left, &right);
         }
     }
 }
