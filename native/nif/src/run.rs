@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use excubecl_ir::{TensorType, Type};
-use excubecl_runtime::{Buffer, Device, Profile, Run, Status};
+use excubecl_runtime::{Buffer, Device, Profile, Run, SLICE, Status};
 use parking_lot::Mutex;
 use rustler::types::atom;
 use rustler::{Atom, Binary, Encoder, Env, OwnedEnv, Resource, ResourceArc, Term};
@@ -29,10 +29,11 @@ rustler::atoms! { donate, paused, waiting, callback, profile, remote }
 /// A kernel estimated above this many nanoseconds goes to a worker, which then adds well under 1% to its time.
 const MAX_DIRTY_COST: u64 = 40_000_000;
 
-/// An estimate allows for fresh pages and a single thread, and a dirty scheduler costs 20 to 70 µs. So a program
-/// estimated at up to this many nanoseconds stays on a normal scheduler while its last run was this quick.
-const MAX_QUICK_COST: u64 = 3_000_000;
+/// An estimate allows for fresh pages and a single thread, and a dirty scheduler costs 20 to 70 µs. So a loop, and a
+/// program whose last run took no longer, get this much time on a normal scheduler whatever their estimates.
 const QUICK: Duration = Duration::from_micros(600);
+/// Even then, a kernel estimated above this many nanoseconds leaves it.
+const MAX_QUICK_COST: u64 = 3_000_000;
 
 /// Empty while a call is working on it, and once it is over.
 struct Stopped(Mutex<Option<Run>>);
@@ -117,11 +118,9 @@ impl<'a> Arguments<'a> {
 /// Gives `:remote` if an argument may be another node's, which is for Elixir to fetch.
 fn run_start<'a>(env: Env<'a>, [program, arguments, mode]: [Term<'a>; 3]) -> Result<Term<'a>> {
     let executable = Program::decode(program)?.executable();
-    let cost = executable.cost();
-    let is_borderline = (INLINE_BUDGET..MAX_QUICK_COST).contains(&cost);
-    let budget = INLINE_BUDGET + if is_borderline && executable.was_quick.load(Relaxed) { cost } else { 0 };
+    let (is_long, was_quick) = (executable.cost() > INLINE_BUDGET, executable.was_quick.load(Relaxed));
     let is_profiled: bool = decode(mode, "a boolean")?;
-    if executable.device() != Device::Cpu || cost > budget || is_profiled {
+    if executable.device() != Device::Cpu || (is_long && !was_quick) || is_profiled {
         require(executable.device())?;
     }
     let arguments = match Arguments::decode(arguments, executable.parameter_types()) {
@@ -132,18 +131,24 @@ fn run_start<'a>(env: Env<'a>, [program, arguments, mode]: [Term<'a>; 3]) -> Res
     if is_profiled {
         run.start_profile();
     }
-    let started = is_borderline.then(Instant::now);
-    let outcome = advance(env, run, None, budget);
-    if let Some(started) = started {
-        executable.was_quick.store(started.elapsed() < QUICK, Relaxed);
+    if !is_long && !executable.has_loops() {
+        return advance(env, run, None);
     }
-    outcome
+    let started = Instant::now();
+    let status = match is_on_normal_scheduler() {
+        true => run.resume_for(QUICK, if was_quick { MAX_QUICK_COST } else { INLINE_BUDGET }),
+        false => run.resume_for(SLICE, MAX_DIRTY_COST),
+    };
+    let time = started.elapsed();
+    charge(env, time.as_nanos() as u64);
+    executable.was_quick.store(time < QUICK && !matches!(status, Ok(Status::Paused)), Relaxed);
+    follow_up(env, status, run, None)
 }
 
 fn run_resume<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
     let stopped = Stopped::decode(handle)?;
     require(stopped.inspect(|run| run.executable().device())?)?;
-    advance(env, stopped.take()?, Some(handle), INLINE_BUDGET)
+    advance(env, stopped.take()?, Some(handle))
 }
 
 fn run_answer<'a>(env: Env<'a>, [handle, results]: [Term<'a>; 2]) -> Result<Term<'a>> {
@@ -158,7 +163,7 @@ fn run_answer<'a>(env: Env<'a>, [handle, results]: [Term<'a>; 2]) -> Result<Term
     let results = Arguments::decode(results, types.into_iter())?;
     let mut run = stopped.take()?;
     results.hand_to(|buffers| run.answer(buffers))?;
-    advance(env, run, Some(handle), INLINE_BUDGET)
+    advance(env, run, Some(handle))
 }
 
 fn run_abandon<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
@@ -166,13 +171,22 @@ fn run_abandon<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
     Ok(atom::ok().encode(env))
 }
 
-fn advance<'a>(env: Env<'a>, mut run: Run, handle: Option<Term<'a>>, budget: u64) -> Result<Term<'a>> {
+fn advance<'a>(env: Env<'a>, mut run: Run, handle: Option<Term<'a>>) -> Result<Term<'a>> {
     let status = if is_on_normal_scheduler() {
-        let mut left = budget;
-        run.resume_within(&mut left).inspect(|_| charge(env, budget - left))
+        let mut left = INLINE_BUDGET;
+        run.resume_within(&mut left).inspect(|_| charge(env, INLINE_BUDGET - left))
     } else {
-        run.resume_below(MAX_DIRTY_COST)
+        run.resume_for(SLICE, MAX_DIRTY_COST)
     };
+    follow_up(env, status, run, handle)
+}
+
+fn follow_up<'a>(
+    env: Env<'a>,
+    status: excubecl_runtime::Result<Status>,
+    run: Run,
+    handle: Option<Term<'a>>,
+) -> Result<Term<'a>> {
     let status = status.map_err(|error| Error::during(&run, error))?;
     if matches!(status, Status::Paused) && run.next_cost() > MAX_DIRTY_COST {
         return Ok((waiting(), hand_to_worker(env, run)?).encode(env));

@@ -113,6 +113,10 @@ impl Executable {
         self.cost
     }
 
+    pub fn has_loops(&self) -> bool {
+        !self.slot_classes.is_empty()
+    }
+
     pub fn parameter_types(&self) -> impl ExactSizeIterator<Item = Type> {
         self.slot_types(&self.program.parameters)
     }

@@ -26,4 +26,4 @@ pub use excubecl_cpu::{Context, KeepPooled, set_memory_limit, set_thread_count};
 pub use executable::{Executable, Placement};
 #[cfg(feature = "gpu")]
 pub use gpu::texture;
-pub use run::{Event, Profile, Run, Status, Total};
+pub use run::{Event, Profile, Run, SLICE, Status, Total};

@@ -10,7 +10,7 @@ mod slots;
 mod small_loop;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use excubecl_cpu::Context;
 use excubecl_ir::{Callback, Kernel, Slot, Step};
@@ -18,6 +18,7 @@ use excubecl_ir::{Callback, Kernel, Slot, Step};
 use crate::executable::{Code, Placed, STEP_COST};
 use crate::{Buffer, Device, Error, Executable, Result};
 use budget::Budget;
+pub use budget::SLICE;
 use counts::Counts;
 pub use profile::{Event, Profile, Total};
 use slots::Slots;
@@ -91,12 +92,12 @@ impl Run {
 
     /// Runs to the end, to a callback, or to the first step after about 10 ms.
     pub fn resume(&mut self) -> Result<Status> {
-        self.resume_below(u64::MAX)
+        self.resume_for(SLICE, u64::MAX)
     }
 
-    /// As [`Run::resume`], but also pauses before a step that costs more than so many nanoseconds.
-    pub fn resume_below(&mut self, max_cost: u64) -> Result<Status> {
-        let mut budget = Budget::slice(self.next_cost(), max_cost);
+    /// As [`Run::resume`], but for this long, and it also pauses before a step that costs over so many nanoseconds.
+    pub fn resume_for(&mut self, time: Duration, max_cost: u64) -> Result<Status> {
+        let mut budget = Budget::slice(time, self.next_cost(), max_cost);
         self.state.advance(&self.executable, &mut budget)
     }
 

@@ -123,7 +123,7 @@ pub(crate) fn share(seats: usize, count: usize, worker: &Worker) -> Result<(), O
     }
     job.work(0);
     OPEN_JOBS.lock().retain(|open| open.job != address);
-    while !spin_until(|| job.helpers_inside.load(Acquire) == 0, std::thread::yield_now) {
+    while !spin_until(|| job.helpers_inside.load(Acquire) == 0) {
         std::thread::sleep(Duration::from_micros(20));
     }
     job.outcome.into_inner().unwrap_or_else(|panic| resume_unwind(panic))
@@ -134,7 +134,7 @@ fn help() {
         let epoch = EPOCH.0.load(SeqCst);
         while join_a_job() {}
         let has_news = || EPOCH.0.load(SeqCst) != epoch;
-        if !spin_until(has_news, std::hint::spin_loop) {
+        if !spin_until(has_news) {
             release_scratch();
             HELPERS.0.fetch_sub(1, SeqCst);
             // A job that opened just now counted on this helper.
@@ -162,7 +162,7 @@ fn join_a_job() -> bool {
 }
 
 /// Gives false if the condition still fails after [`LINGER`].
-fn spin_until(condition: impl Fn() -> bool, pause: impl Fn()) -> bool {
+fn spin_until(condition: impl Fn() -> bool) -> bool {
     let mut start = None;
     loop {
         for _ in 0..256 {
@@ -174,6 +174,7 @@ fn spin_until(condition: impl Fn() -> bool, pause: impl Fn()) -> bool {
         if start.get_or_insert_with(Instant::now).elapsed() > LINGER {
             return false;
         }
-        pause();
+        // A thread that is woken on this core, as a VM's scheduler often is, would otherwise wait out the rest.
+        std::thread::yield_now();
     }
 }

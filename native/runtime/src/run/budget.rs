@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Short enough that a killed caller stops soon, and long enough that pausing costs under 1%.
-const SLICE: Duration = Duration::from_millis(10);
+pub const SLICE: Duration = Duration::from_millis(10);
 
 /// The estimated nanoseconds of work between two looks at the clock.
 const CLOCK_INTERVAL: u64 = 200_000;
@@ -21,8 +21,8 @@ impl Budget {
     }
 
     /// A slice of real time. It always affords a first step of up to `max_cost`.
-    pub fn slice(first_cost: u64, max_cost: u64) -> Budget {
-        Budget { left: first_cost.min(max_cost), top_up: Some((Instant::now() + SLICE, max_cost)) }
+    pub fn slice(time: Duration, first_cost: u64, max_cost: u64) -> Budget {
+        Budget { left: first_cost.min(max_cost), top_up: Some((Instant::now() + time, max_cost)) }
     }
 
     /// Gives false, and takes nothing, if it cannot afford this.
