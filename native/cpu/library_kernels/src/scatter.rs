@@ -15,8 +15,8 @@ use crate::work::{Done, GROUP, Room, Shared, TASK_COST, elements, for_ranges, ke
 const BLOCK: usize = 256;
 /// The offset of a slice that is not to be written.
 const SKIPPED: usize = usize::MAX;
-/// Threads that shared out shorter runs would mostly write to the same cache lines.
-const MIN_SHARED_RUN: usize = 32;
+/// Threads that shared out shorter runs would fetch each other's lines: two were 1.5 to 4 times slower than one on 64.
+const MIN_SHARED_RUN: usize = 256;
 /// With this many updates to each element, it pays for each task to sum into a table of its own.
 const MIN_UPDATES_PER_ELEMENT: usize = 32;
 /// Clearing and merging this many tables still takes less time than the updates do.
