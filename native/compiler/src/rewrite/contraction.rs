@@ -42,8 +42,11 @@ fn absorbed(rw: &Rewriter, contraction: &Contraction, operands: &[Id], ty: Type)
     (Contraction { lhs, rhs, out }.normalized(), operands)
 }
 
-/// Whether both are integer types, and the first has every value of the second.
+/// Whether the first type has every value of the second. Of the floats, it knows only those of 16 bits.
 fn holds(wide: DType, narrow: DType) -> bool {
+    if matches!(wide, DType::BF16 | DType::F16) {
+        return narrow.bits() <= 8;
+    }
     let [(least, greatest), (low, high)] = [wide, narrow].map(DType::integer_range);
     !wide.is_float() && !narrow.is_float() && least <= low && high <= greatest
 }

@@ -106,6 +106,17 @@ fn narrow_integers_are_multiplied_as_floats_only_while_that_is_exact() {
 }
 
 #[test]
+fn quantized_weights_are_read_as_stored_unless_their_cast_rounds() {
+    for (weights, kernels) in [(DType::S8, 1), (DType::U8, 1), (DType::F8E4M3, 1), (DType::S16, 2)] {
+        for dtype in [DType::BF16, DType::F16] {
+            let graph =
+                compiled(|b| vec![b.parameter(dtype, &[8, 32]).matmul(b.parameter(weights, &[32, 8]).cast(dtype))]);
+            assert_eq!(graph.program.kernels.len(), kernels, "{weights:?} as {dtype:?}");
+        }
+    }
+}
+
+#[test]
 fn loops() {
     check("unroll-loop", |b, hit| {
         let state = [b.full(0.0, DType::S32, &[]), input(b, &[8])];
