@@ -84,22 +84,34 @@ impl Halves {
     /// # Safety
     /// `to` has 32-bit elements, and room for the pairs in whole chunks and vectors.
     pub unsafe fn interleave<T: Copy>(self, level: Level, widths: Widths, to: Panels<T>) {
-        let chunks = widths.padded(self.columns).div_ceil(CHUNK);
         dispatch_narrow!(level, simd => {
-            for pair in 0..self.rows.div_ceil(2) {
-                let (first, has_second) = (self.start.wrapping_add(2 * pair * self.step), 2 * pair + 1 < self.rows);
-                for at in (0..chunks).map(|chunk| chunk * CHUNK) {
-                    let panel = to.skip(pair, at >> widths.panel.trailing_zeros()).start;
-                    // SAFETY: both sides have room for the chunk.
-                    unsafe {
-                        let low: u16x8<_> = load(simd, first.add(at));
-                        let high = if has_second { load(simd, first.add(self.step + at)) } else { u16x8::splat(simd, 0) };
-                        let (before, after) = low.interleave(high);
-                        store(before.combine(after), panel.add(at & (widths.panel - 1)).cast());
+            for at in (0..widths.padded(self.columns)).step_by(CHUNK) {
+                let to = to.skip(0, at >> widths.panel.trailing_zeros());
+                // SAFETY: both sides have room for the chunk, in each of their rows.
+                unsafe {
+                    let row = |row: usize| u16::load(simd, self.start.add(row * self.step + at));
+                    let place = |pair: usize| to.skip(pair, 0).start.add(at & (widths.panel - 1)).cast();
+                    for pair in 0..self.rows / 2 {
+                        store_pairs(row(2 * pair), row(2 * pair + 1), place(pair));
+                    }
+                    if self.rows % 2 == 1 {
+                        store_pairs(row(self.rows - 1), u16x8::splat(simd, 0), place(self.rows / 2));
                     }
                 }
             }
         })
+    }
+}
+
+/// # Safety
+/// `to` has room for both.
+#[inline(always)]
+unsafe fn store_pairs<S: Simd>(low: u16x8<S>, high: u16x8<S>, to: *mut u16) {
+    let (before, after) = low.interleave(high);
+    // SAFETY: the caller's promise.
+    unsafe {
+        store(before, to);
+        store(after, to.add(CHUNK));
     }
 }
 

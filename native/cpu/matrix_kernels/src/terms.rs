@@ -17,19 +17,24 @@ pub enum Terms {
     IntegerPairs,
     /// Pairs of 8-bit integers, widened to s16. One call's sums cannot overflow, and are stored as floats.
     BytePairs,
+    /// Pairs of bf16, summed in f32. The instruction takes subnormal factors and sums as zero.
+    #[cfg(target_arch = "x86_64")]
+    Bf16Pairs,
 }
 
 impl Terms {
     /// The quickest for operands of these types, and sums in `lane`.
-    pub fn of(dtypes: [DType; 2], lane: DType, _level: Level) -> Terms {
-        let both = |test: fn(DType) -> bool| dtypes.into_iter().all(test);
+    #[inline]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub fn of(dtypes: [DType; 2], lane: DType, level: Level) -> Terms {
+        let fit_s16 = dtypes[0].fits_s16() && dtypes[1].fits_s16();
         match lane {
-            DType::S32 | DType::U32 if both(DType::fits_s16) => Terms::IntegerPairs,
+            DType::S32 | DType::U32 if fit_s16 => Terms::IntegerPairs,
             DType::S32 | DType::U32 => Terms::Words,
             // Only x86 multiplies a pair in one instruction.
-            DType::F32 if cfg!(target_arch = "x86_64") && both(|dtype| dtype.fits_s16() && dtype.size() == 1) => {
-                Terms::BytePairs
-            }
+            DType::F32 if cfg!(target_arch = "x86_64") && fit_s16 && !dtypes.contains(&DType::S16) => Terms::BytePairs,
+            #[cfg(target_arch = "x86_64")]
+            DType::F32 if dtypes == [DType::BF16; 2] && x86::gains_from_bf16_pairs(level) => Terms::Bf16Pairs,
             _ => Terms::Floats,
         }
     }
@@ -107,12 +112,32 @@ impl MultiplyAdd for IntegerPairs {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+pub struct Bf16Pairs;
+
+#[cfg(target_arch = "x86_64")]
+impl MultiplyAdd for Bf16Pairs {
+    #[inline(always)]
+    unsafe fn apply<S: Simd, T: Real>(a: Vector<S, T>, b: Vector<S, T>, sum: Vector<S, T>) -> Vector<S, T> {
+        // SAFETY: these terms are chosen only for AVX-512 vectors, on a processor that has the instruction.
+        unsafe { recast(x86::bf16_512(recast(a), recast(b), recast(sum))) }
+    }
+}
+
 /// Assembly that is not `pure`, so that it stays in order. The compiler otherwise regroups integer sums and hoists
 /// loads, and runs out of registers.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::asm;
     use std::arch::x86_64::{__m128i, __m256i, __m512i};
+
+    use fearless_simd::Level;
+
+    /// `vdpbf16ps` is reported at twice the speed of f32 on Zen 4 (iree-org/iree#15089), but at half of it on Emerald
+    /// Rapids (libxsmm/tpp-mlir#1025). Only AMD's processors have SSE4a.
+    pub fn gains_from_bf16_pairs(level: Level) -> bool {
+        level.as_avx512().is_some() && is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a")
+    }
 
     macro_rules! instruction {
         ($name:ident, $feature:literal, $vector:ty, $class:ident, $code:literal $(, $spare:ident)?) => {
@@ -134,6 +159,8 @@ mod x86 {
     instruction!(s16_128, "sse2", __m128i, xmm_reg, "movdqa {t}, {a}; pmaddwd {t}, {b}; paddd {sum}, {t}", t);
     instruction!(s16_256, "avx2", __m256i, ymm_reg, "vpmaddwd {t}, {a}, {b}; vpaddd {sum}, {sum}, {t}", t);
     instruction!(s16_512, "avx512vnni", __m512i, zmm_reg, "vpdpwssd {sum}, {a}, {b}");
+    // It names only its registers' feature, so that it can be inlined into AVX-512 code.
+    instruction!(bf16_512, "avx512f", __m512i, zmm_reg, "vdpbf16ps {sum}, {a}, {b}");
 }
 
 /// # Safety

@@ -132,6 +132,11 @@ pub unsafe fn multiply_terms<T: Real>(
         }
         if const { size_of::<T>() == size_of::<u32>() } {
             match terms {
+                #[cfg(target_arch = "x86_64")]
+                Terms::Bf16Pairs => {
+                    let simd = level.as_avx512().expect("bf16 pairs are chosen only for AVX-512");
+                    multiply_strips::<_, T, crate::terms::Bf16Pairs>(simd, strip)
+                }
                 Terms::Words => dispatch!(level, simd => multiply_strips::<_, T, Words>(simd, strip)),
                 _ => dispatch!(level, simd => multiply_strips::<_, T, IntegerPairs>(simd, strip)),
             }

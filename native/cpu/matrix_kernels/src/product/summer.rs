@@ -126,11 +126,11 @@ impl<T: Real> Summer<'_, T> {
     fn limits(&self) -> (usize, usize) {
         match self.factors.method {
             Method::Tiles => match self.terms {
-                Terms::Floats => (MAX_TERMS, MAX_TERMS * MAX_CALLS),
                 Terms::Words => (MAX_TERMS, usize::MAX),
                 // One call's sums are exact, so it takes as many pairs as it would floats.
                 Terms::IntegerPairs => (2 * MAX_TERMS, usize::MAX),
                 Terms::BytePairs => (2 * MAX_TERMS, MAX_TERMS * MAX_CALLS),
+                _ => (MAX_TERMS, MAX_TERMS * MAX_CALLS),
             },
             Method::Stream => (stream::MAX_DEPTH, stream::MAX_DEPTH),
             Method::Dots => (MAX_TERMS * self.widths.vector, MAX_TERMS * self.widths.vector * MAX_CALLS),

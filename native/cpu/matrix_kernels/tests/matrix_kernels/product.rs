@@ -51,7 +51,8 @@ fn check(product: Product, lhs: &Tensor, rhs: &Tensor) {
     let tolerance = if product.lane == Lane::F32 { 1e-5 } else { 1e-13 };
     let compare = |level: &str, results: &[f64]| {
         for (at, (&actual, &(sum, size))) in results.iter().zip(&expected).enumerate() {
-            let is_close = actual == sum || (sum.is_finite() && (actual - sum).abs() <= tolerance * size);
+            let is_same = actual == sum || (actual.is_nan() && sum.is_nan());
+            let is_close = is_same || (sum.is_finite() && (actual - sum).abs() <= tolerance * size);
             assert!(is_close, "{level}: {actual} at {at} should be {sum}, for {inputs:?} {product:?}");
         }
     };
@@ -290,6 +291,59 @@ fn pairs_of_extreme_integers_do_not_saturate() {
             let [left, right] = [6, 5].map(|lines| Tensor::new(dtype, vec![value; lines * depth]));
             check(product_of(lhs, rhs, ranks, lane, false), &left, &right);
         }
+    }
+}
+
+#[test]
+fn pairs_of_bf16_agree_with_the_reference() {
+    let mut rng = Rng::with_seed(11);
+    for (lhs, rhs, ranks) in layouts_for_pairs(&mut rng) {
+        let [left, right] = [&lhs, &rhs].map(|layout| Tensor::random(&mut rng, DType::BF16, layout));
+        check(product_of(lhs, rhs, ranks, Lane::F32, rng.bool()), &left, &right);
+    }
+    let [lhs, rhs] = [0.1, 0.7].map(|value| Tensor::new(DType::BF16, vec![value; 6 * 100_001]));
+    check(dense([6, 6, 100_001], true), &lhs, &rhs);
+}
+
+#[test]
+fn non_finite_bf16_reaches_only_its_own_results() {
+    let mut rng = Rng::with_seed(12);
+    // The longer depths leave their values in the room that the shorter ones pad.
+    for depth in [38, 37, 2, 1, 258, 257] {
+        for _ in 0..12 {
+            let (lhs, rhs, ranks) = random_layouts(&mut rng, [&[], &[13], &[21], &[depth]]);
+            let [left, right] = [&lhs, &rhs].map(|layout| {
+                let mut values = Tensor::random(&mut rng, DType::BF16, layout).values;
+                for value in [f64::INFINITY, f64::NEG_INFINITY, f64::NAN, 0.0] {
+                    let step = depth - 1 - rng.usize(..2.min(depth));
+                    values[layout.position(rng.usize(..13 * 21) * depth + step)] = value;
+                }
+                Tensor::new(DType::BF16, values)
+            });
+            check(product_of(lhs, rhs, ranks, Lane::F32, false), &left, &right);
+        }
+    }
+}
+
+#[test]
+fn only_the_bf16_instruction_flushes_subnormals() {
+    #[cfg(target_arch = "x86_64")]
+    let is_used = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_used = false;
+    let (subnormal, result) = (f64::from(f32::MIN_POSITIVE) / 2.0, Type::new(DType::F32, 64));
+    for dtype in [DType::BF16, DType::F32] {
+        let (lhs, rhs) = (Tensor::new(DType::BF16, [subnormal; 64]), Tensor::new(dtype, [1.0; 64]));
+        let plan = ProductPlan::new(&dense([8, 8, 8], false), &[lhs.ty, rhs.ty], &[result]);
+        run_everywhere(
+            &[&lhs, &rhs],
+            result,
+            |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(),
+            |level, results| {
+                let flushes = is_used && level == "avx512" && dtype == DType::BF16;
+                assert_eq!(results, [if flushes { 0.0 } else { 8.0 * subnormal }; 64], "{level} {dtype:?}");
+            },
+        );
     }
 }
 
