@@ -187,6 +187,9 @@ fn follow_up<'a>(
     run: Run,
     handle: Option<Term<'a>>,
 ) -> Result<Term<'a>> {
+    if !is_on_normal_scheduler() {
+        excubecl_runtime::dismiss_helpers();
+    }
     let status = status.map_err(|error| Error::during(&run, error))?;
     if matches!(status, Status::Paused) && run.next_cost() > MAX_DIRTY_COST {
         return Ok((waiting(), hand_to_worker(env, run)?).encode(env));

@@ -22,7 +22,7 @@ mod run;
 pub use buffer::{Buffer, External};
 pub use device::{Device, DeviceInfo, MemoryStats};
 pub use error::{Error, Result};
-pub use excubecl_cpu::{Context, KeepPooled, set_memory_limit, set_thread_count};
+pub use excubecl_cpu::{Context, KeepPooled, dismiss_helpers, set_memory_limit, set_thread_count};
 pub use executable::{Executable, Placement};
 #[cfg(feature = "gpu")]
 pub use gpu::texture;

@@ -166,7 +166,7 @@ impl Fuser<'_> {
         if feeds_elements && !fits_rows { Err(Boundary::Reduction) } else { Ok(group.element_count() / group.row_len) }
     }
 
-    fn reaches_each_element_once(&self, member: MemberId) -> bool {
+    pub(super) fn reaches_each_element_once(&self, member: MemberId) -> bool {
         let Member { group, value, ref layout, .. } = self.members[member];
         let group = &self.groups[group];
         let row_len = if group.is_per_row(layout) { group.row_len } else { 1 };

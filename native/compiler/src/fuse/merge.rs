@@ -1,10 +1,12 @@
-//! Joins groups that read the same value in full, so that it is read, or computed, once.
+//! Joins groups that read the same elements, so that it is read, or computed, once.
 
 use excubecl_ir::Value;
 use petgraph::Direction::{Incoming, Outgoing};
+use rustc_hash::FxHashMap;
 
+use super::facts::Reduced;
 use super::group::is_per_row;
-use super::{Fuser, GroupId, MemberId, Rank};
+use super::{Fuser, GroupId, Member, MemberId, Rank};
 
 impl Fuser<'_> {
     pub(super) fn merge_siblings(&mut self, value: Value, requests: &[MemberId]) {
@@ -26,6 +28,37 @@ impl Fuser<'_> {
                 self.merge(pair[1], pair[0])
             };
         }
+        self.merge_slice_readers(len, requests);
+        if let Some(Reduced::ShortRows(row_len)) = self.facts.reduced[value] {
+            self.merge_statistic_readers(row_len, requests);
+        }
+    }
+
+    fn merge_slice_readers(&mut self, len: usize, requests: &[MemberId]) {
+        let mut hosts = FxHashMap::default();
+        for &guest in requests {
+            let Member { group, ref layout, is_pinned, .. } = self.members[guest];
+            let is_slice = (2..len).contains(&layout.len()) && layout.distinct_len() == layout.len();
+            if is_slice && !is_pinned && self.groups[group].is_plain() {
+                let host = hosts.entry(layout.clone()).or_insert(guest);
+                if self.merge(*host, guest).is_none() {
+                    *host = guest;
+                }
+            }
+        }
+    }
+
+    /// Work on a statistic of each row joins a group that has the rows, as a variance's second use does.
+    fn merge_statistic_readers(&mut self, row_len: usize, requests: &[MemberId]) {
+        let reads_all = |&member: &MemberId| !self.members[member].is_pinned && self.reaches_each_element_once(member);
+        let readers: Vec<_> = requests.iter().copied().filter(reads_all).collect();
+        let has_rows = |&&member: &&MemberId| {
+            let group = &self.groups[self.members[member].group];
+            group.row_len == row_len && group.is_per_row(&self.members[member].layout)
+        };
+        if let Some(&host) = readers.iter().find(has_rows) {
+            readers.into_iter().for_each(|guest| _ = self.merge(host, guest));
+        }
     }
 
     /// Moves the guest's group into the host's, lining the two members up.
@@ -44,7 +77,11 @@ impl Fuser<'_> {
             return None;
         }
         let rank = self.shared_rank(host_id, guest_id)?;
-        let mut layouts = self.rebased(guest_member, host_layout)?;
+        let mut layouts = if host_layout == guest_layout {
+            guest.members.iter().map(|&member| self.members[member].layout.clone()).chain([guest.rows()]).collect()
+        } else {
+            self.rebased(guest_member, host_layout)?
+        };
         let guest_rows = layouts.pop()?;
         if guest.is_plain() {
             if host.row_len > 1 {

@@ -63,7 +63,7 @@ fn a_join_is_not_stored_if_its_readers_can_be_cut_at_the_seams() {
         let compiled = compiled(|b| vec![build(input(b, &[300, 200]))]);
         (kinds(&compiled.program).len(), compiled.report.peak_bytes / (300 * 200 * 4))
     };
-    assert_eq!(stored(&|x| x * x + rolled(x, 0, 1) + rolled(x, 0, 299) + rolled(x, 1, 1) + rolled(x, 1, 199)), (9, 1));
+    assert_eq!(stored(&|x| x * x + rolled(x, 0, 1) + rolled(x, 0, 299) + rolled(x, 1, 1) + rolled(x, 1, 199)), (7, 1));
     assert_eq!(stored(&|x| softmax(rolled(x, 0, 7))), (2, 1));
     // A row cannot be cut.
     assert_eq!(stored(&|x| softmax(rolled(x, 1, 7))), (3, 2));
@@ -111,6 +111,24 @@ fn reductions_of_one_value_share_a_pass() {
     check(&["reduction", "reduction"], |b| {
         let x = input(b, &[8, 8]);
         vec![x.reduce(Reduction::Sum, &[0]), x.reduce(Reduction::Sum, &[1])]
+    });
+}
+
+#[test]
+fn readers_of_one_slice_or_statistic_share_a_pass() {
+    for (second, count) in [(0, 1), (50, 2)] {
+        let program = compiled(|b| {
+            let x = input(b, &[100]);
+            vec![x.slice_axis(0, 0, 50) + 1.0, x.slice_axis(0, second, 50) * 2.0]
+        });
+        assert_eq!(kinds(&program.program).len(), count);
+    }
+    check(&["row"], |b| {
+        let x = input(b, &[30, 8]);
+        let centred = x - x.reduce_keeping(Reduction::Sum, &[1]);
+        let moment = |power| centred.binary(Binary::Pow, power).reduce(Reduction::Sum, &[1]);
+        let (third, variance) = (moment(3.0), moment(2.0));
+        vec![third / variance, moment(4.0) / (variance * variance)]
     });
 }
 

@@ -20,4 +20,4 @@ pub use memory::{KeepPooled, Memory, MemoryStats, memory_stats, trim};
 pub use operand::{Derived, Input, OutOfMemory, Output};
 pub use prefetch::{CACHE_LINE, prefetch};
 pub use scratch::{Scratch, release_scratch};
-pub use threads::{set_thread_count, thread_count};
+pub use threads::{dismiss_helpers, set_thread_count, thread_count};

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use smallvec::SmallVec;
 
-use crate::placement::Core;
+use crate::placement::{claim_core, leave_claimed_core};
 use crate::{OutOfMemory, Worker, release_scratch};
 
 /// Waking a sleeping thread takes 20 to 50 µs, as long as a small kernel. This bridges the gaps between the
@@ -28,6 +28,9 @@ static OPEN_JOBS: Mutex<Vec<OpenJob>> = Mutex::new(Vec::new());
 static EPOCH: Padded = Padded(AtomicUsize::new(0));
 /// How many helpers are awake, or about to be.
 static HELPERS: Padded = Padded(AtomicUsize::new(0));
+
+/// The epoch in which helpers were last dismissed.
+static DISMISSED_IN: AtomicUsize = AtomicUsize::new(0);
 
 thread_local!(static SHARING: Cell<usize> = const { Cell::new(1) });
 
@@ -43,6 +46,12 @@ pub fn thread_count() -> usize {
         let configured = std::env::var("EXCUBECL_THREADS").ok().and_then(|count| count.parse().ok());
         configured.or_else(|| std::thread::available_parallelism().ok()).map_or(1, std::num::NonZero::get)
     })
+}
+
+/// Sends waiting helpers to sleep. A caller that is about to wake a thread does this, because one that lands on a
+/// helper's core would otherwise wait for up to [`LINGER`]. Yielding instead loses the core to threads that spin.
+pub fn dismiss_helpers() {
+    DISMISSED_IN.store(EPOCH.0.load(Relaxed), Relaxed);
 }
 
 /// `None` if the system refuses to start threads.
@@ -67,7 +76,6 @@ struct Job<'a> {
     sharing: usize,
     /// For each seat, the next task of its share.
     next: SmallVec<[Padded; 4]>,
-    owner_core: Core,
     helpers_inside: AtomicUsize,
     outcome: Mutex<std::thread::Result<Result<(), OutOfMemory>>>,
 }
@@ -108,11 +116,11 @@ pub(crate) fn share(seats: usize, count: usize, worker: &Worker) -> Result<(), O
         count,
         sharing: (seats * sharing_now()).min(thread_count()),
         next: (0..seats).map(|seat| Padded((count * seat / seats).max(1).into())).collect(),
-        owner_core: Core::current(),
         helpers_inside: 0.into(),
         outcome: Mutex::new(Ok(Ok(()))),
     };
     let address = (&raw const job).cast::<Job<'static>>();
+    claim_core();
     OPEN_JOBS.lock().push(OpenJob { job: address, free_seats: 1..seats });
     EPOCH.0.fetch_add(1, SeqCst);
     if let Some(pool) = pool() {
@@ -123,7 +131,7 @@ pub(crate) fn share(seats: usize, count: usize, worker: &Worker) -> Result<(), O
     }
     job.work(0);
     OPEN_JOBS.lock().retain(|open| open.job != address);
-    while !spin_until(|| job.helpers_inside.load(Acquire) == 0) {
+    while !spin_until(|| job.helpers_inside.load(Acquire) == 0, std::thread::yield_now) {
         std::thread::sleep(Duration::from_micros(20));
     }
     job.outcome.into_inner().unwrap_or_else(|panic| resume_unwind(panic))
@@ -132,9 +140,11 @@ pub(crate) fn share(seats: usize, count: usize, worker: &Worker) -> Result<(), O
 fn help() {
     loop {
         let epoch = EPOCH.0.load(SeqCst);
+        leave_claimed_core();
         while join_a_job() {}
         let has_news = || EPOCH.0.load(SeqCst) != epoch;
-        if !spin_until(has_news) {
+        spin_until(|| has_news() || DISMISSED_IN.load(Relaxed) == epoch, std::hint::spin_loop);
+        if !has_news() {
             release_scratch();
             HELPERS.0.fetch_sub(1, SeqCst);
             // A job that opened just now counted on this helper.
@@ -155,14 +165,13 @@ fn join_a_job() -> bool {
     let job = unsafe { &*job };
     job.helpers_inside.fetch_add(1, Relaxed);
     drop(jobs);
-    job.owner_core.leave();
     job.work(seat);
     job.helpers_inside.fetch_sub(1, Release);
     true
 }
 
 /// Gives false if the condition still fails after [`LINGER`].
-fn spin_until(condition: impl Fn() -> bool) -> bool {
+fn spin_until(condition: impl Fn() -> bool, pause: impl Fn()) -> bool {
     let mut start = None;
     loop {
         for _ in 0..256 {
@@ -174,7 +183,6 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
         if start.get_or_insert_with(Instant::now).elapsed() > LINGER {
             return false;
         }
-        // A thread that is woken on this core, as a VM's scheduler often is, would otherwise wait out the rest.
-        std::thread::yield_now();
+        pause();
     }
 }

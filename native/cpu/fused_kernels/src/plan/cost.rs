@@ -1,6 +1,6 @@
 //! Estimates that size chunks and decide on threads. The figures are from one Zen 3 core with AVX2.
 
-use excubecl_ir::{Binary, Fused, Instruction, Lane, Type, Unary};
+use excubecl_ir::{Access, Binary, Fused, Instruction, Lane, Type, Unary};
 
 use super::node::{Domain, Node, Op};
 use super::space::{Space, is_copy};
@@ -16,7 +16,31 @@ pub fn chunk_budget(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> usize {
     let is_wide = inputs.iter().chain(outputs).any(|operand| operand.dtype == excubecl_ir::DType::F64);
     // Reductions have more steps to pay for: layer norm is 12% quicker with the larger chunk.
     let bytes = if only_loads || fused.reduced.contains(&true) { 16 << 10 } else { 8 << 10 };
-    bytes / if is_wide { 8 } else { 4 }
+    // Setting a chunk up is a tenth of a few quick ops on it.
+    (if is_quick_and_in_place(fused, inputs, outputs) { 32 << 10 } else { bytes }) / if is_wide { 8 } else { 4 }
+}
+
+/// Whether it is one short chain from its inputs to its outputs, with nothing in slots.
+fn is_quick_and_in_place(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> bool {
+    const MAX_INSTRUCTIONS: usize = 24;
+    let size = outputs[0].dtype.size();
+    let is_direct = |access: &Access, of: &[Type]| {
+        let is_run = access.layout.strides.last() == Some(&1) && of[access.operand].dtype.size() == size;
+        let is_per_row = access.layout.strides.last() == Some(&0);
+        (is_run || is_per_row) && access.lookups.iter().all(|lookup| lookup.layout.is_uniform())
+    };
+    let is_quick = |(instruction, lane): &(Instruction, Lane)| match *instruction {
+        Instruction::Load(ref access) => is_direct(access, inputs),
+        Instruction::Binary(op, ..) => !Function::Binary(op, *lane).is_approximated(),
+        Instruction::Unary(op, _) => !Function::Unary(op, *lane).is_approximated(),
+        Instruction::Constant(_) | Instruction::Compare(..) | Instruction::Select(..) | Instruction::Convert(_) => true,
+        _ => false,
+    };
+    size >= 4
+        && fused.shape.last().is_some_and(|&len| len >= 80)
+        && fused.instructions.len() <= MAX_INSTRUCTIONS
+        && fused.instructions.iter().all(is_quick)
+        && fused.stores.iter().all(|store| is_direct(&store.access, outputs))
 }
 
 /// Nanoseconds on one thread.
