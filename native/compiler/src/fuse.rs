@@ -125,7 +125,10 @@ impl Fuser<'_> {
         let mut requests = self.distinct(requests);
         let is_stored = self.facts.is_result[value] || requests.iter().any(|&member| self.members[member].is_pinned);
         let is_free = self.facts.is_free[value] || self.is_divided_up(value, &requests);
-        if is_free && (!is_stored || self.graph.nodes[value].operands.is_empty()) {
+        if is_free
+            && !self.is_finely_sliced(value, &requests)
+            && (!is_stored || self.graph.nodes[value].operands.is_empty())
+        {
             requests.retain(|&member| {
                 let Member { group, is_pinned, .. } = self.members[member];
                 is_pinned || self.check_room(group, value, false).and_then(|()| self.inline(member)).is_err()

@@ -7,12 +7,14 @@
 mod affine;
 mod algebra;
 mod attention;
+mod batching;
 mod contraction;
 mod control;
 mod counting;
 mod extract;
 mod fold;
 mod term;
+mod trips;
 mod views;
 
 use std::collections::BTreeMap;

@@ -1,6 +1,6 @@
 //! Whether a group can compute a node itself, and what it then asks for.
 
-use excubecl_ir::{Contraction, Gather, Layout, Op, Value};
+use excubecl_ir::{Contraction, Gather, Layout, Node, Op, Value};
 use petgraph::Direction;
 
 use super::cut::MAX_PIECES;
@@ -18,6 +18,9 @@ const MAX_QUICK_REPEATS: usize = 3;
 /// An op on this much takes several times as long as starting it in one more kernel does.
 const MIN_SHARE_BYTES: usize = 1 << 10;
 
+/// Work for fewer slices than this is done for each, because storing it would take another kernel.
+const MIN_SLICES: usize = 4;
+
 /// Why a value goes to memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Boundary {
@@ -29,6 +32,7 @@ pub enum Boundary {
     ReadFromMemory,
     Shared,
     Repeated,
+    Sliced,
     Reduction,
     Product,
     Layout,
@@ -47,6 +51,7 @@ impl Boundary {
             Boundary::ReadFromMemory => "a matmul, gather, routine, loop or branch needs it in memory",
             Boundary::Shared => "several kernels read it",
             Boundary::Repeated => "its reader would compute each element several times",
+            Boundary::Sliced => "it is read in many small slices",
             Boundary::Reduction => "its reader does not work along the reduced rows",
             Boundary::Product => "its reader cannot be this matmul's epilogue",
             Boundary::Layout => "its reader's index map does not compose with this one",
@@ -62,6 +67,9 @@ impl Fuser<'_> {
         let (node, is_result) = (&self.graph.nodes[value], self.facts.is_result[value]);
         if !self.options.optimize {
             return Err(Boundary::Unoptimized);
+        }
+        if self.is_finely_sliced(value, requests) {
+            return Err(Boundary::Sliced);
         }
         let willing = requests.iter().map(|&member| &self.members[member]).filter(|member| !member.is_pinned);
         let group = willing.map(|member| member.group).min_by_key(|&group| self.groups[group].rank);
@@ -118,6 +126,18 @@ impl Fuser<'_> {
             && members()
                 .enumerate()
                 .all(|(at, member)| members().take(at).all(|other| other.layout.offset != member.layout.offset))
+    }
+
+    /// Whether its readers take it in so many small slices that it is quicker to work on them all at once.
+    pub(super) fn is_finely_sliced(&self, value: Value, requests: &[MemberId]) -> bool {
+        let Node { op, ty, .. } = &self.graph.nodes[value];
+        let is_small = |len: usize| len * ty.dtype.size() < MIN_SHARE_BYTES;
+        let is_slice = |&member: &MemberId| {
+            let len = self.members[member].layout.len();
+            len * MIN_SLICES <= ty.len && (matches!(op, Op::Gather(_)) || (op.is_elementwise() && is_small(len)))
+        };
+        let lens = requests.iter().map(|&member| self.members[member].layout.len());
+        requests.len() >= MIN_SLICES && requests.iter().all(is_slice) && 2 * lens.sum::<usize>() >= ty.len
     }
 
     pub(super) fn check_room(&self, group: GroupId, value: Value, is_stored: bool) -> Result<(), Boundary> {

@@ -108,7 +108,7 @@ impl Rewriter {
         if may_have_extra_digits { self.add(Op::Cast, &[class], ty) } else { class }
     }
 
-    fn types(&self, classes: &[Id]) -> Vec<Type> {
+    pub(super) fn types(&self, classes: &[Id]) -> Vec<Type> {
         classes.iter().map(|&class| self.ty(class)).collect()
     }
 

@@ -126,6 +126,28 @@ fn loops() {
         let state = [b.parameter(DType::S32, &[]), input(b, &[8])];
         b.while_loop(&state, |s| s[0].less(400.0), |s| vec![s[0] + pick(hit, 1.0, 2.0), s[1] * s[1]])[1]
     });
+    check("count-trips", |b, hit| {
+        let state = [b.parameter(DType::S32, &[]), input(b, &[8])];
+        b.while_loop(&state, |s| s[0].greater(0.0), |s| vec![s[0] - pick(hit, 1.0, -1.0), s[1] * s[1]])[1]
+    });
+    // A scan, unless its last trips write to the same place.
+    check("batch-trips", |b, hit| {
+        let (inputs, zero) = (input(b, &[100, 8]), b.full(0.0, DType::S32, &[]));
+        let trip = |s: &[_]| {
+            let starts = [s[0], zero];
+            let next = inputs.dynamic_slice(&starts, &[1, 8], &[1, 1]) + s[1] * 0.5;
+            vec![s[0] + 1.0, next, s[2].place(&starts, next)]
+        };
+        b.while_loop(&[zero, input(b, &[1, 8]), input(b, &[100, 8])], |s| s[0].less(pick(hit, 100.0, 101.0)), trip)[2]
+    });
+    check("multiply-for-all-trips", |b, hit| {
+        let (inputs, weights, zero) = (input(b, &[100, 32]), input(b, &[32, 32]), b.full(0.0, DType::S32, &[]));
+        let trip = |s: &[_]| {
+            let x = inputs.dynamic_slice(&[s[0], zero], &[1, 32], &[1, 1]);
+            vec![s[0] + 1.0, pick(hit, x, x + s[1]).matmul(weights) + s[1].matmul(weights)]
+        };
+        b.while_loop(&[zero, input(b, &[1, 32])], |s| s[0].less(100.0), trip)[1]
+    });
     check("batch-trips", |b, hit| {
         let state = [b.parameter(DType::S32, &[]), input(b, &[8])];
         b.while_loop(&state, |s| s[0].less(400.0), |s| vec![s[0] + 1.0, s[1] * pick(hit, s[1], s[1].reverse(&[0]))])[1]

@@ -11,10 +11,11 @@ const MAX_TRIPS: usize = 70;
 
 impl<'b> Generator<'b> {
     pub fn control(&self, x: Value<'b>) -> Option<Value<'b>> {
-        let mut results = match self.below(5) {
+        let mut results = match self.below(7) {
             _ if !x.is_exact() || self.depth.get() == MAX_DEPTH => return None,
             0..2 => self.repeat(x),
             2..4 => self.branch(x),
+            4..6 => self.scan(x)?,
             _ => vec![self.echo(x)],
         };
         let last = results.pop();
@@ -46,6 +47,47 @@ impl<'b> Generator<'b> {
             },
         );
         [vec![Value::exact(results[0], most as f64)], small(&results[1..])].concat()
+    }
+
+    /// Goes along a tensor, either way, and writes a slice for each trip. Its index may run past either end.
+    fn scan(&self, x: Value<'b>) -> Option<Vec<Value<'b>>> {
+        let (dtype, shape, len) = (x.dtype(), x.tensor.shape(), self.between(1..=MAX_TRIPS));
+        let at = self.between(0..=shape.len());
+        let with_len = |len| [&shape[..at], &[len], &shape[at..]].concat();
+        (self.depth.get() == 0 && self.fits(&with_len(len))).then_some(())?;
+        let [inputs, outputs] = [(); 2].map(|()| Some(self.like(dtype, &with_len(len))).filter(|all| all.is_exact()));
+        let (inputs, outputs, x) = (inputs?.tamed(), outputs?.tamed(), x.tamed());
+        let (step, stride) = (self.pick(&[1.0, 1.0, -1.0]), self.pick(&[1.0, 1.0, 1.0, 2.0]));
+        let trips = (len as f64 / stride).floor() + self.pick(&[0.0, 0.0, 0.0, -1.0, 2.0]);
+        let integer = |value| self.builder.full(value, DType::S32, &[]);
+        let [counter, index] = [trips, len as f64].map(|end| integer(if step > 0.0 { 0.0 } else { end - 1.0 }));
+        let results = self.builder.while_loop(
+            &[counter, index, outputs.tensor, x.tensor],
+            |state| if step > 0.0 { state[0].less(trips) } else { state[0].greater(-1.0) },
+            |state| {
+                let mut starts = vec![integer(0.0); shape.len()];
+                starts.insert(at, state[usize::from(stride > 1.0 || self.one_in(2))]);
+                let input = inputs.tensor.dynamic_slice(&starts, &with_len(1), &vec![1; starts.len()]);
+                let [input, carried] = [input.reshape(&shape), state[3]].map(|tensor| Value::exact(tensor, SMALL));
+                let index = Value::exact(state[1], 2.0 * MAX_TRIPS as f64);
+                let input = Value::exact(self.scope(&[index, input], &[input])[0], SMALL);
+                let input = self.projected(input).unwrap_or(input);
+                let carried = self.projected(carried).unwrap_or(carried);
+                let next = carried.sum(input, carried.tensor + input.tensor).tamed().tensor;
+                let written = state[2].place(&starts, self.pick(&[next, next, input.tensor]).reshape(&with_len(1)));
+                vec![state[0] + step, state[1] + step * stride, written, next]
+            },
+        );
+        Some(small(&results[2..]))
+    }
+
+    /// Sometimes its product with a square matrix.
+    fn projected(&self, x: Value<'b>) -> Option<Value<'b>> {
+        let shape = x.tensor.shape();
+        let width = *shape.last().filter(|&&width| width <= 32 && self.one_in(3))?;
+        let weights = Some(self.source(x.dtype(), &[width, width])).filter(|weights| weights.is_exact())?.tamed();
+        let product = x.tensor.reshape(&[x.tensor.len() / width, width]).matmul(weights.tensor).reshape(&shape);
+        Some(x.product(weights, product)?.total(width, product)).filter(|product| product.is_exact()).map(Value::tamed)
     }
 
     fn branch(&self, x: Value<'b>) -> Vec<Value<'b>> {

@@ -1,0 +1,131 @@
+//! Makes one body of many elementwise trips, which fuses into a kernel that keeps the state in registers.
+//!
+//! Their inputs are taken as one block beforehand, and what they each write to an output is placed as one block.
+
+use excubecl_ir::{Graph, Layout, Node, Op, Place, Type, Value};
+
+use super::Rewriter;
+use super::trips::{Dependence, Slide, Trips, advanced, counter_step};
+use crate::order::tidy;
+
+/// By then a launch, of some tens of nanoseconds, is a small part of a batch.
+const MAX_TRIPS: usize = 64;
+/// Each is half of what one kernel takes.
+const MAX_OPS: usize = 256;
+const MAX_STORES: usize = 32;
+/// The elements in a block. A few of them fit L1.
+const MAX_BLOCK_LEN: usize = 4096;
+const MIN_TRIPS_IN_BLOCK: usize = 4;
+
+pub struct Batcher<'a> {
+    trips: Trips<'a>,
+    /// For each part of the state.
+    outputs: Vec<Option<Output<'a>>>,
+}
+
+/// State of which each trip only writes the next slice.
+struct Output<'a> {
+    slide: Slide<'a>,
+    update: Value,
+}
+
+impl<'a> Batcher<'a> {
+    /// See [`Trips::reaches`].
+    pub fn new(body: &'a Graph, reaches: Vec<Option<[i128; 2]>>) -> Self {
+        let trips = Trips::new(body, reaches, MAX_BLOCK_LEN / MIN_TRIPS_IN_BLOCK);
+        let mut reads = vec![0; body.nodes.len()];
+        body.nodes.iter().flat_map(|node| &node.operands).chain(&body.results).for_each(|&value| reads[value] += 1);
+        let output = |(state, &result): (usize, &Value)| {
+            let Node { op: Op::Place(place), operands, .. } = &body.nodes[result] else { return None };
+            let (&[target, update, start], &[axis]) = (&operands[..], &place.axes[..]) else { return None };
+            let is_output = body.nodes[target].op == Op::Parameter(state)
+                && (reads[target], reads[result]) == (1, 1)
+                && place.layout.with_dynamic([axis]).is_injective();
+            Some(Output { slide: trips.slide(&place.layout, axis, start).filter(|_| is_output)?, update })
+        };
+        let outputs = body.results.iter().enumerate().map(output).collect();
+        Batcher { trips, outputs }
+    }
+
+    /// One trip, which leaves counters alone and gives an output's update in its stead. Also what it is to be handed.
+    fn one_trip(&self) -> (Graph, Vec<Value>) {
+        let body = self.trips.body;
+        let result = |(state, output): (usize, &Option<Output>)| match output {
+            Some(output) => output.update,
+            None if counter_step(body, state).is_none() => body.results[state],
+            None => body.nodes.iter().position(|node| node.op == Op::Parameter(state)).expect("a counter is read"),
+        };
+        let (trip, taken) = self.trips.split(self.outputs.iter().enumerate().map(result).collect(), |_| true);
+        (tidy(&trip), taken)
+    }
+
+    /// How many trips would fuse.
+    pub fn size(&self) -> usize {
+        let (Trips { body, dependences, .. }, (trip, _)) = (&self.trips, self.one_trip());
+        let fuses = |node: &Node| match node.op {
+            Op::View(_) => match &trip.nodes[node.operands[0]] {
+                Node { op: Op::Parameter(index), .. } if *index >= trip.results.len() => true,
+                source => source.ty.len == 1 || source.op == Op::Iota,
+            },
+            ref op => op.is_elementwise() || matches!(op, Op::Parameter(_) | Op::Constant(_) | Op::Iota),
+        };
+        let ops = trip.nodes.iter().filter(|node| node.op.is_elementwise()).count();
+        let updates = || self.outputs.iter().flatten().map(|output| output.update);
+        let stacked = (0..body.nodes.len()).filter(|&value| dependences[value] == Dependence::Counters);
+        let longest = stacked.chain(updates()).map(|value| body.nodes[value].ty.len).max().unwrap_or(1);
+        let limits = [(MAX_OPS, ops), (MAX_STORES, updates().count()), (MAX_BLOCK_LEN, longest)];
+        let most = limits.into_iter().filter_map(|(limit, each)| limit.checked_div(each)).fold(MAX_TRIPS, usize::min);
+        if trip.nodes.iter().all(fuses) { most.max(1) } else { 1 }
+    }
+
+    /// A body that does two or more trips.
+    pub fn batch(&self, count: usize) -> Graph {
+        let (parameters, (trip, taken)) = (&self.trips.body.parameters, self.one_trip());
+        let mut rw = Box::<Rewriter>::default();
+        let arguments = rw.parameters(parameters);
+        let blocks = self.trips.stack(&mut rw, &arguments, &taken, count);
+        let mut graph = rw.extract(parameters.clone(), &blocks);
+
+        // The trips are rewritten apart, or the rules would move their slices into the work on the blocks.
+        let blocks = std::mem::take(&mut graph.results);
+        let trips = self.unrolled(&trip, [parameters.clone(), graph.types(&blocks)].concat(), count);
+        let mut values = Vec::with_capacity(trips.nodes.len());
+        for Node { op, operands, ty } in trips.nodes {
+            values.push(match op {
+                Op::Parameter(index) if index >= parameters.len() => blocks[index - parameters.len()],
+                _ => graph.push(op, &operands.iter().map(|&operand| values[operand]).collect::<Vec<_>>(), ty),
+            });
+        }
+        graph.results = trips.results.iter().map(|&result| values[result]).collect();
+        graph
+    }
+
+    /// The body's parameters are followed by the blocks.
+    fn unrolled(&self, trip: &Graph, parameters: Vec<Type>, count: usize) -> Graph {
+        let (body, mut rw) = (self.trips.body, Box::<Rewriter>::default());
+        let first = rw.parameters(&parameters);
+        let slice = |len: usize, index: usize| Layout { offset: index * len, ..Layout::contiguous(&[len]) };
+        let (mut arguments, mut history) = (first.clone(), Vec::with_capacity(count));
+        for index in 0..count {
+            for at in body.parameters.len()..first.len() {
+                arguments[at] = rw.view(&slice(trip.parameters[at].len, index), first[at]);
+            }
+            history.push(rw.unroll(trip, &arguments, 1));
+            for (state, &next) in history[index].iter().enumerate() {
+                let distance = counter_step(body, state).map(|step| step * (index as i128 + 1));
+                arguments[state] = distance.map_or(next, |distance| advanced(&mut rw, first[state], distance));
+            }
+        }
+        for (state, output) in self.outputs.iter().enumerate() {
+            let Some(Output { slide, update }) = *output else { continue };
+            let Type { dtype, len } = body.nodes[update].ty;
+            let (layouts, parts): (_, Vec<_>) =
+                (0..count).map(|index| (slice(len, index), history[index][state])).unzip();
+            let block = rw.add(Op::Assemble(layouts), &parts, Type::new(dtype, count * len));
+            let (layout, axis, start) = slide.block(&mut rw, &first, count);
+            let place = Place { layout, axes: vec![axis] };
+            arguments[state] = rw.add(Op::Place(Box::new(place)), &[first[state], block, start], parameters[state]);
+        }
+        rw.extract(parameters.clone(), &arguments[..trip.results.len()])
+    }
+}
