@@ -91,7 +91,6 @@ pub struct IntegerPairs;
 
 impl MultiplyAdd for IntegerPairs {
     const SUMS_INTEGERS: bool = true;
-    const UNROLLS: bool = cfg!(target_arch = "x86_64");
 
     #[inline(always)]
     unsafe fn apply<S: Simd, T: Real>(a: Vector<S, T>, b: Vector<S, T>, sum: Vector<S, T>) -> Vector<S, T> {

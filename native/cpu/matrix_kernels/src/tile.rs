@@ -227,9 +227,11 @@ unsafe fn multiply_strip<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize>(si
                 // SAFETY: the tile lies inside the strip. Only the last can be narrower than a panel.
                 done += unsafe {
                     match vectors - done {
-                        8.. if ROWS == 1 => multiply_tile::<S, T, M, ROWS, 8>(simd, strip, rows, done),
+                        8.. if ROWS == 1 && M::IS_COMMON => multiply_tile::<S, T, M, ROWS, 8>(simd, strip, rows, done),
                         4.. if ROWS <= 2 || is_wide => multiply_tile::<S, T, M, ROWS, 4>(simd, strip, rows, done),
-                        3 if ROWS <= 2 || is_wide => multiply_tile::<S, T, M, ROWS, 3>(simd, strip, rows, done),
+                        3 if (ROWS <= 2 && M::IS_COMMON) || is_wide => {
+                            multiply_tile::<S, T, M, ROWS, 3>(simd, strip, rows, done)
+                        }
                         2.. => multiply_tile::<S, T, M, ROWS, 2>(simd, strip, rows, done),
                         _ => multiply_tile::<S, T, M, ROWS, 1>(simd, strip, rows, done),
                     }
@@ -250,8 +252,9 @@ unsafe fn multiply_tile<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize, con
     let mut tile = [[Vector::<S, T>::splat(simd, T::default()); VECTORS]; ROWS];
     let mut right = strip.right.skip(0, first / panel_vectors::<S>());
     let mut ahead = right.start.wrapping_byte_offset(strip.ahead);
-    // Rarer terms unroll only their main tile, to save code.
-    let unrolls = M::IS_COMMON || (M::UNROLLS && ROWS == TILE_ROWS && VECTORS == panel_vectors::<S>());
+    // To save code, rarer terms unroll only their main tile, and only on wide vectors.
+    let is_main = ROWS == TILE_ROWS && VECTORS == panel_vectors::<S>() && size_of::<S::f32s>() > 16;
+    let unrolls = M::IS_COMMON || (M::UNROLLS && is_main);
     let (turns, rest) = if unrolls { strip.left.depth.as_chunks::<UNROLL>() } else { (&[][..], strip.left.depth) };
     // SAFETY: the tile lies inside the operands and the sums.
     unsafe {
@@ -308,13 +311,20 @@ unsafe fn add_terms<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize, const V
         // SAFETY: the vector is in this row of the right operand.
         *factor = unsafe { load(simd, panel.add(vector % panel_vectors::<S>() * Vector::<S, T>::LEN)) };
     }
-    for (sums, row) in tile.iter_mut().zip(rows) {
-        // SAFETY: a line's offset plus a depth offset is an element of the left operand.
-        let element = Vector::<S, T>::splat(simd, unsafe { *row.wrapping_offset(at) });
-        for (sum, factor) in sums.iter_mut().zip(factors) {
-            // SAFETY: the caller chose the terms for this instruction set.
-            *sum = unsafe { M::apply::<S, T>(factor, element, *sum) };
-        }
+    // Written out, because the C library's optimiser leaves a loop around assembly rolled, with the sums in memory.
+    macro_rules! add_rows {
+        ($($row:literal)*) => {$(
+            if let (Some(sums), Some(row)) = (tile.get_mut($row), rows.get($row)) {
+                // SAFETY: a line's offset plus a depth offset is an element of the left operand.
+                let element = Vector::<S, T>::splat(simd, unsafe { *row.wrapping_offset(at) });
+                for (sum, &factor) in sums.iter_mut().zip(&factors) {
+                    // SAFETY: the caller chose the terms for this instruction set.
+                    *sum = unsafe { M::apply::<S, T>(factor, element, *sum) };
+                }
+            }
+        )*};
     }
+    const { assert!(ROWS <= 6) };
+    add_rows!(0 1 2 3 4 5);
     right.start = opaque(right.skip(1, 0).start);
 }
