@@ -99,7 +99,7 @@ fn decode_half(bits: u32) -> f32 {
 }
 
 #[inline(always)]
-fn encode_bf16(value: f32) -> u16 {
+pub fn encode_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
     ((if value.is_nan() { bits | 0x40_0000 } else { rounded }) >> 16) as u16

@@ -12,7 +12,7 @@ mod scratch;
 mod threads;
 
 pub use context::{Context, Worker};
-pub use convert::{narrow, widen};
+pub use convert::{encode_bf16, narrow, widen};
 pub use fearless_simd;
 pub use level::{level, level_name, levels};
 pub use limit::set_memory_limit;

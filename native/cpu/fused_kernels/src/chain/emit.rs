@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use excubecl_ir::{Binary, Compare, Lane, Reduction, Scalar, Unary};
+use excubecl_ir::{Binary, Compare, DType, Lane, Reduction, Scalar, Unary};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Call, Chain, Code, Op};
 use crate::function::Function;
 use crate::plan::Plan;
-use crate::plan::node::{self, Domain, Id};
+use crate::plan::node::{self, Cast, Domain, Id};
 use crate::plan::space::Orientation;
 
 /// For each node, those that read it, in order and once for each time.
@@ -47,6 +47,12 @@ impl Emitter<'_> {
         let mut drafts: Vec<Draft> = Vec::with_capacity(self.ids.len() + 2);
         let (mut id, mut held, mut last_input) = (self.ids.start, None, None);
         while id < self.ids.end {
+            if let node::Op::Resize(cast @ Cast::Widen(_)) = self.plan.nodes[id].op {
+                let (code, operands) = (resize(cast).expect("it was chained"), self.plan.nodes[id].operands[..].into());
+                drafts.push(Draft { code, operands, call: None, result: Some(id), folds: None });
+                (held, id) = (Some(id), id + 1);
+                continue;
+            }
             let (input, draft) = self.mix(id).unwrap_or_else(|| self.draft(id, held));
             if held != Some(input) {
                 drafts.push(Draft {
@@ -57,7 +63,7 @@ impl Emitter<'_> {
                     folds: None,
                 });
             }
-            held = if draft.folds.is_some() { Some(input) } else { draft.result };
+            held = if draft.folds.is_some() || is_store(draft.code) { Some(input) } else { draft.result };
             id = draft.result.unwrap_or(id) + 1;
             let is_only_reader = self.readers[input].len() == 1;
             match drafts.last_mut() {
@@ -128,6 +134,7 @@ impl Emitter<'_> {
             }
             node::Op::MultiplyAdd { .. } => [Code::MultiplyAdd, Code::AddProduct][at / 2],
             node::Op::Rotate => Code::Rotate,
+            node::Op::Resize(cast) => resize(cast).expect("it was chained"),
             node::Op::Fold(op, lane) => {
                 folds = operands.pop();
                 match self.plan.space.orientation {
@@ -183,6 +190,10 @@ impl Emitter<'_> {
         let mut temporaries = Temporaries { first: self.plan.nodes.len(), count: 0, free: Vec::new() };
         let mut held_in: Vec<Option<Id>> = vec![None; self.ids.len()];
         for (index, draft) in drafts.iter().enumerate() {
+            if let (true, Some(id)) = (is_store(draft.code), draft.result) {
+                self.export(id, Some(draft.code), &mut chain);
+                continue;
+            }
             if draft.code == Code::Mix {
                 held_in[draft.operands[3] - self.ids.start] = Some(temporaries.take());
             }
@@ -202,7 +213,7 @@ impl Emitter<'_> {
                 temporaries.free.extend(held_in[local].take());
             }
             if let (Some(id), None) = (draft.result, draft.folds)
-                && !self.export(id, &mut chain)
+                && !self.export(id, None, &mut chain)
                 && last_reads[id - self.ids.start].is_some()
             {
                 let temporary = *held_in[id - self.ids.start].insert(temporaries.take());
@@ -213,12 +224,13 @@ impl Emitter<'_> {
         (chain, temporaries.count)
     }
 
-    /// Writes the accumulator for the node's readers outside the chain. Says whether it now has a slot.
-    fn export(&self, id: Id, chain: &mut Chain) -> bool {
+    /// Writes the accumulator for the node's readers outside the chain, or for all if it takes a `narrowing` store.
+    /// Says whether it now has a slot.
+    fn export(&self, id: Id, narrowing: Option<Code>, chain: &mut Chain) -> bool {
         let mut needs_slot = false;
-        for &reader in self.readers[id].iter().filter(|reader| !self.ids.contains(reader)) {
+        for &reader in self.readers[id].iter().filter(|reader| narrowing.is_some() || !self.ids.contains(reader)) {
             if self.plan.homes[reader].is_fed {
-                chain.ops.push(Op::new(Code::Store, reader));
+                chain.ops.push(Op::new(narrowing.unwrap_or(Code::Store), reader));
                 chain.results.push(reader);
             } else {
                 needs_slot = true;
@@ -226,7 +238,7 @@ impl Emitter<'_> {
         }
         if needs_slot {
             let is_one_row = self.plan.space.is_flat || self.domain == Domain::Kept;
-            chain.ops.push(Op::new(if is_one_row { Code::Spill } else { Code::Store }, id));
+            chain.ops.push(Op::new(narrowing.unwrap_or(if is_one_row { Code::Spill } else { Code::Store }), id));
             chain.results.push(id);
         }
         needs_slot
@@ -246,6 +258,25 @@ impl Temporaries {
             self.first + self.count - 1
         })
     }
+}
+
+pub fn can_resize(cast: Cast) -> bool {
+    resize(cast).is_some()
+}
+
+fn resize(cast: Cast) -> Option<Code> {
+    match cast {
+        Cast::Widen(DType::U8) => Some(Code::LoadUnsignedBytes),
+        Cast::Widen(DType::S8) => Some(Code::LoadSignedBytes),
+        Cast::Widen(DType::BF16) => Some(Code::LoadBf16),
+        Cast::Narrow(DType::U8 | DType::S8) => Some(Code::StoreBytes),
+        Cast::Narrow(DType::BF16) => Some(Code::StoreBf16),
+        _ => None,
+    }
+}
+
+fn is_store(code: Code) -> bool {
+    matches!(code, Code::StoreBytes | Code::StoreBf16)
 }
 
 fn paired(first: Code, second: Code) -> Option<Code> {

@@ -8,12 +8,13 @@
 
 mod convention;
 mod emit;
+mod narrow;
 mod ops;
 mod run;
 
 use std::sync::OnceLock;
 
-pub use emit::{Readers, emit};
+pub use emit::{Readers, can_resize, emit};
 pub use run::Pass;
 
 use crate::function::Function;
@@ -94,6 +95,12 @@ enum Code {
     Store,
     /// Stores a whole tile, even past the end of the row.
     Spill,
+    /// Loads and stores of narrow elements. A store leaves `x` alone.
+    LoadUnsignedBytes,
+    LoadSignedBytes,
+    LoadBf16,
+    StoreBytes,
+    StoreBf16,
     /// `call(x)`
     CallUnary,
     /// `call(x, a)`

@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use fearless_simd::prelude::*;
 
 use super::convention::{Convention, Cursor, Edge};
+use super::narrow;
 use super::{Code, Op, TILE_BYTES};
 use crate::function::PACK;
 use crate::math::{self, Float, Pack};
@@ -109,6 +110,8 @@ macro_rules! unrolled {
         })*
     }};
 }
+
+pub(super) use unrolled;
 
 /// The function for this op, if there is one that also does its neighbour.
 pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joined) -> Option<*const ()> {
@@ -245,6 +248,11 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         Load => lanes!(Unsigned, None, |_x, a| a),
         Spill => operation!(Next, End, [0], |simd, at, tile| store(tile, at.tile(0))),
         Store => operation!(Next, End, [0], |simd, at, tile| store_inside::<S, W, N>(at, tile)),
+        LoadUnsignedBytes => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, u8, N>(simd, at, tile)),
+        LoadSignedBytes => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, i8, N>(simd, at, tile)),
+        LoadBf16 => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, u16, N>(simd, at, tile)),
+        StoreBytes => operation!(Next, End, [0], |simd, at, tile| narrow::store::<S, W, u8, N>(simd, at, tile)),
+        StoreBf16 => operation!(Next, End, [0], |simd, at, tile| narrow::store::<S, W, u16, N>(simd, at, tile)),
         CallUnary => operation!(Next, None, [0], |simd, at, tile| call::<S, W, N>(simd, at, tile, None)),
         CallBinary => operation!(Next, None, [0 1], |simd, at, tile| {
             call::<S, W, N>(simd, at, tile, Some(at.operand::<S, W>(simd, 0, SCALARS)))
@@ -398,7 +406,7 @@ impl<V: Copy> Operand<V> {
 // SAFETY, for all of these: the op's operands are offsets of places, and the caller vouches for those.
 impl Cursor {
     #[inline(always)]
-    unsafe fn row_start(self, operand: usize) -> *mut u8 {
+    pub(super) unsafe fn row_start(self, operand: usize) -> *mut u8 {
         // SAFETY: see above.
         let place = unsafe { &*self.places.byte_add((*self.op).operands[operand] as usize) };
         place.start.wrapping_offset(self.row * place.row_stride)

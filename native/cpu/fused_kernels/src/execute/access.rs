@@ -62,7 +62,7 @@ impl Machine<'_> {
     fn can_read_in_place(&self, id: Id, start: *const u8, row_stride: isize, end: *const u8) -> bool {
         let (node, home, space) = (&self.plan.nodes[id], &self.plan.homes[id], &self.plan.space);
         let (rows, columns) = self.size(node.domain);
-        let lanes = vector_bytes(self.level) >> node.size.trailing_zeros();
+        let lanes = vector_bytes(self.level) >> node.size.max(4).trailing_zeros();
         let mut beyond =
             if home.feeds_chain { overread(if space.is_flat { rows * columns } else { columns }, lanes) } else { 0 };
         if home.feeds_reduction && (columns < lanes || space.orientation == Orientation::Vertical) {

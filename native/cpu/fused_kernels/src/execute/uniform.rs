@@ -43,7 +43,7 @@ pub fn compute(level: Level, node: &Node, operand: impl Fn(usize) -> u64) -> u64
     let call =
         |function: Function| function.of_scalars(level, operand(0), operand(1)) & (u64::MAX >> (64 - 8 * node.size));
     match node.op {
-        Op::Cast(cast) => cast.of_scalar(level, operand(0)),
+        Op::Cast(cast) | Op::Resize(cast) => cast.of_scalar(level, operand(0)),
         Op::Convert(from, to) => convert(from, to, operand(0)),
         Op::Select => operand(if operand(0) != 0 { 1 } else { 2 }),
         Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => call(Function::Unary(op, lane)),

@@ -165,7 +165,7 @@ impl Lowering<'_> {
             (true, true) => id,
             (true, false) => {
                 // A widened integer fits the signed lane, which converts in one instruction instead of five.
-                let is_small = matches!(self.nodes[id].op, Op::Cast(Cast::Widen(dtype)) if !dtype.is_float() && dtype.lane() == from);
+                let is_small = matches!(self.nodes[id].op, Op::Cast(Cast::Widen(dtype)) | Op::Resize(Cast::Widen(dtype)) if !dtype.is_float() && dtype.lane() == from);
                 let from = if is_small { Lane::S32 } else { from };
                 // So does a float that has been clamped to a narrow type's range.
                 let is_clamped = self.bound(id, Binary::Min).is_some_and(|(inner, most)| {
@@ -192,15 +192,32 @@ impl Lowering<'_> {
     }
 
     fn widen(&mut self, id: Id, dtype: DType) -> Id {
-        if dtype.is_narrow() { self.apply(Op::Cast(Cast::Widen(dtype)), [id], 4) } else { id }
+        if !dtype.is_narrow() {
+            return id;
+        }
+        // What is broadcast is better widened once.
+        let is_dense = match &self.nodes[id].op {
+            Op::Load(view) => !view.strides.contains(&0),
+            op => matches!(op, Op::Resize(_)),
+        };
+        self.resize(id, Cast::Widen(dtype), 4, is_dense)
     }
 
     fn narrow(&mut self, id: Id, dtype: DType) -> Id {
         match self.nodes[id].op {
-            Op::Cast(Cast::Widen(stored)) if stored == dtype => self.nodes[id].operands[0],
-            _ if dtype.is_narrow() => self.apply(Op::Cast(Cast::Narrow(dtype)), [id], dtype.size()),
+            Op::Cast(Cast::Widen(stored)) | Op::Resize(Cast::Widen(stored)) if stored == dtype => {
+                self.nodes[id].operands[0]
+            }
+            _ if dtype.is_narrow() => {
+                self.resize(id, Cast::Narrow(dtype), dtype.size(), self.nodes[id].op.is_chained())
+            }
             _ => id,
         }
+    }
+
+    fn resize(&mut self, id: Id, cast: Cast, size: usize, suits_chain: bool) -> Id {
+        let is_chained = suits_chain && self.nodes[id].domain == Domain::Element && crate::chain::can_resize(cast);
+        self.apply(if is_chained { Op::Resize(cast) } else { Op::Cast(cast) }, [id], size)
     }
 
     fn view(&self, operand: usize, layout: &Layout) -> View {

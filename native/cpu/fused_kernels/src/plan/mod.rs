@@ -157,6 +157,7 @@ impl Plan {
             if let (Op::Load(view), Domain::Element, false) = (&node.op, node.domain, self.space.is_flat) {
                 self.homes[id].is_row_scalar = (self.space.split..view.strides.len())
                     .all(|axis| view.strides[axis] == 0 || self.space.chunk[axis] == 1)
+                    && node.size >= 4
                     && readers[id].iter().all(|&reader| self.nodes[reader].op.is_chained());
             }
             for &reader_id in &readers[id] {

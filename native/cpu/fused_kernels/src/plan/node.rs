@@ -63,6 +63,8 @@ pub enum Op {
         negates_product: bool,
         negates_term: bool,
     },
+    /// A [`Cast`] as a chain reads or writes memory, for the commonest narrow types.
+    Resize(Cast),
     /// `a << b | a >> c`, for uniform counts.
     Rotate,
     /// Combines its first operand into one vector for each row, or in a vertical reduction into one row, for a
@@ -82,9 +84,9 @@ impl Op {
     /// Whether it runs inside a chain, not as a step of its own.
     pub fn is_chained(&self) -> bool {
         use Op::*;
-        matches!(
+        !matches!(
             self,
-            Unary(..) | Binary(..) | Compare(..) | Select | Convert(..) | MultiplyAdd { .. } | Rotate | Fold(..)
+            Constant(_) | Load(_) | Gather(_) | Store(_) | Product | Position(_) | Expand | Cast(_) | Reduce(..)
         )
     }
 }

@@ -1,0 +1,84 @@
+//! A chain's loads and stores of elements that are narrower than its 32-bit lanes.
+
+use excubecl_host::encode_bf16;
+use fearless_simd::prelude::*;
+
+use super::convention::Cursor;
+use super::ops::{Width, unrolled};
+use crate::scalar::Number;
+
+/// Bytes, or the bits of a bf16.
+pub trait Narrow: Copy {
+    fn widen(self) -> u32;
+}
+
+impl Narrow for u8 {
+    #[inline(always)]
+    fn widen(self) -> u32 {
+        self.into()
+    }
+}
+
+impl Narrow for i8 {
+    #[inline(always)]
+    fn widen(self) -> u32 {
+        self as u32
+    }
+}
+
+impl Narrow for u16 {
+    #[inline(always)]
+    fn widen(self) -> u32 {
+        u32::from(self) << 16
+    }
+}
+
+/// # Safety
+/// The op's first place holds the tile's elements.
+#[inline(always)]
+pub unsafe fn load<S: Simd, W: Width<S>, T: Narrow, const N: usize>(simd: S, at: Cursor, tile: &mut [W::Unsigned; N]) {
+    if const { size_of::<W>() == 4 } {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (source, lanes) = (at.row_start(0).cast::<T>().add(at.column / 4), W::Unsigned::LEN);
+            unrolled!(k => tile[k] = W::Unsigned::from_fn(
+                simd,
+                #[inline(always)]
+                |lane| Number::from_word(source.add(k * lanes + lane).read().widen().into()),
+            ))
+        }
+    }
+}
+
+/// Writes only what is inside the row.
+///
+/// # Safety
+/// The op's first place holds the row.
+#[inline(always)]
+pub unsafe fn store<S: Simd, W: Width<S>, T: Narrow, const N: usize>(simd: S, at: Cursor, tile: &[W::Unsigned; N]) {
+    if const { size_of::<W>() != 4 } {
+        return;
+    }
+    let mut lanes = [S::u32s::splat(simd, 0); N];
+    unrolled!(k => lanes[k] = tile[k].bitcast());
+    if size_of::<T>() == 2 {
+        unrolled!(k => lanes[k] = S::u32s::from_fn(simd, #[inline(always)] |lane| encode_bf16(f32::from_bits(lanes[k][lane])).into()));
+    }
+    unrolled!(k => if k < N / 2 { lanes[k] = lanes[2 * k].narrow(lanes[2 * k + 1]).bitcast() });
+    if size_of::<T>() == 1 {
+        unrolled!(k => if k < N.div_ceil(4) { lanes[k] = lanes[2 * k].bitcast::<S::u16s>().narrow(lanes[2 * k + 1].bitcast()).bitcast() });
+    }
+    // SAFETY: the caller's promise, and the buffer holds a tile.
+    unsafe {
+        let (row, len) = (at.row_start(0).cast::<T>().add(at.column / 4), N * S::u32s::LEN);
+        let target = if at.edge.missing == 0 { row } else { at.buffer.cast() };
+        target.copy_from_nonoverlapping(lanes.as_ptr().cast(), len);
+        if at.edge.missing > 0 {
+            std::hint::cold_path();
+            for lane in 0..len - at.edge.missing as usize / 4 {
+                // Volatile, so that the loop does not become a call.
+                row.add(lane).write(target.add(lane).read_volatile());
+            }
+        }
+    }
+}
