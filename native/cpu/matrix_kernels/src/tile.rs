@@ -124,13 +124,13 @@ pub unsafe fn multiply_terms<T: Real>(
     ahead: isize,
     sums: Sums<T>,
 ) {
-    let strip = Strip { converts: terms == Terms::BytePairs, ..Strip::new(left, right, ahead, sums) };
-    // SAFETY: the caller's promise.
-    unsafe {
-        if const { size_of::<T>() != size_of::<u32>() } || terms == Terms::Floats {
-            return multiply(level, left, right, ahead, sums);
-        }
-        if const { size_of::<T>() == size_of::<u32>() } {
+    if const { size_of::<T>() != size_of::<u32>() } || terms == Terms::Floats {
+        // SAFETY: the caller's promise.
+        unsafe { multiply(level, left, right, ahead, sums) }
+    } else if const { size_of::<T>() == size_of::<u32>() } {
+        let strip = Strip { converts: terms == Terms::BytePairs, ..Strip::new(left, right, ahead, sums) };
+        // SAFETY: the caller's promise.
+        unsafe {
             match terms {
                 #[cfg(target_arch = "x86_64")]
                 Terms::Bf16Pairs => {
