@@ -69,8 +69,9 @@ defmodule Bench.Programs.Sequences do
   defn rnn_gradient(xs, input_kernel, hidden_kernel) do
     grad({input_kernel, hidden_kernel}, fn {input_kernel, hidden_kernel} ->
       {hidden, _kernels} =
-        while {hidden = Nx.broadcast(0.0, {8, 64}), {input_kernel, hidden_kernel}}, x <- xs,
-          unroll: true do
+        while {hidden = Nx.broadcast(0.0, {8, 64}), {input_kernel, hidden_kernel}},
+              x <- xs,
+              unroll: true do
           hidden = Nx.tanh(Nx.dot(x, input_kernel) + Nx.dot(hidden, hidden_kernel))
           {hidden, {input_kernel, hidden_kernel}}
         end
@@ -228,7 +229,9 @@ defmodule Bench.Programs.Sequences do
 
   defn finite_mean(x) do
     logs = Nx.log(x)
-    Nx.sum(Nx.select(Nx.is_nan(logs), 0, logs), axes: [0]) / Nx.sum(not Nx.is_nan(logs), axes: [0])
+
+    Nx.sum(Nx.select(Nx.is_nan(logs), 0, logs), axes: [0]) /
+      Nx.sum(not Nx.is_nan(logs), axes: [0])
   end
 
   defn position_encoding(positions, rates) do
