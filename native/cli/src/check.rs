@@ -48,8 +48,7 @@ fn compare(source: &Source, device: Device, options: &Options) -> Result<(bool, 
 fn relative_error(found: &Buffer, expected: &Buffer) -> Result<f64> {
     let dtype = expected.ty().dtype;
     let number = |element: Scalar| element.to_float(dtype.lane());
-    let last_place =
-        if dtype.is_narrow_float() { f64::from(dtype.decode(dtype.encode(1.0) + 1)) - 1.0 } else { 0.0 };
+    let last_place = if dtype.is_narrow_float() { f64::from(dtype.decode(dtype.encode(1.0) + 1)) - 1.0 } else { 0.0 };
     let (mut difference, mut largest) = (0.0f64, f64::MIN_POSITIVE);
     for (found, expected) in tensor::elements(found)?.zip(tensor::elements(expected)?) {
         let (a, b) = (number(found), number(expected));

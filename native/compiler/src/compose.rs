@@ -1,6 +1,6 @@
 //! Composing index maps where several layouts must keep sharing one shape.
 
-use excubecl_ir::{Layout, Splits};
+use excubecl_ir::{Dims, Layout, Splits};
 
 /// `access` taken on through `view`, and how its axes had to be split for that.
 pub fn compose(access: &Layout, view: &Layout) -> Option<(Layout, Splits)> {
@@ -31,4 +31,14 @@ pub fn sum(a: &Layout, b: &Layout) -> Layout {
 /// The axes along which `by` moves, or those along which it stands still.
 pub fn axes_where(layout: &Layout, by: &Layout, moves: bool) -> Layout {
     layout.select((0..by.rank()).filter(|&axis| (by.strides[axis] != 0) == moves))
+}
+
+/// If the layout is a box in a dense tensor of `len` elements: that tensor's shape, and the box's first index.
+pub fn as_box(layout: &Layout, len: usize) -> Option<(Dims, Dims)> {
+    let outer = std::iter::once(len as isize).chain(layout.strides.iter().copied());
+    let shape = outer.zip(&layout.strides).map(|(outer, &stride)| outer.checked_div(stride)?.try_into().ok());
+    let whole = Layout::contiguous(&shape.collect::<Option<Dims>>()?);
+    (whole.len() == len && whole.strides == layout.strides).then_some(())?;
+    let start: Dims = whole.axes().map(|(size, stride)| layout.offset / stride as usize % size).collect();
+    (0..whole.rank()).all(|axis| start[axis] + layout.shape[axis] <= whole.shape[axis]).then_some((whole.shape, start))
 }

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::group::{Rank, first_row_axis};
 use super::{Fuser, Group, GroupId, Member, MemberId, Output, Source};
+use crate::compose::as_box;
 
 /// Each piece repeats the work of compiling its group.
 pub const MAX_PIECES: usize = 16;
@@ -49,16 +50,10 @@ type Piece = (Region, Vec<(usize, Layout)>);
 
 impl Joined {
     fn new(layouts: &[Layout], len: usize) -> Option<Joined> {
-        let strides = &layouts[0].strides;
-        let outer = std::iter::once(len as isize).chain(strides.iter().copied());
-        let shape = outer.zip(strides).map(|(outer, &stride)| outer.checked_div(stride)?.try_into().ok());
-        let shape: Dims = shape.collect::<Option<_>>()?;
-        let whole = Layout::contiguous(&shape);
-        (whole.len() == len && layouts.iter().all(|layout| layout.strides == whole.strides)).then_some(())?;
+        let (shape, _) = as_box(&layouts[0], len)?;
         let part = |layout: &Layout| {
-            let start: Dims = whole.axes().map(|(size, stride)| layout.offset / stride as usize % size).collect();
-            let is_box = (0..shape.len()).all(|axis| start[axis] + layout.shape[axis] <= shape[axis]);
-            is_box.then(|| Region { start, shape: layout.shape.clone() })
+            let (_, start) = as_box(layout, len).filter(|(own, _)| *own == shape)?;
+            Some(Region { start, shape: layout.shape.clone() })
         };
         Some(Joined { parts: layouts.iter().map(part).collect::<Option<_>>()?, shape })
     }

@@ -66,7 +66,9 @@ impl Code {
     pub fn cast(&mut self, mut value: Register, from: DType, to: DType) -> Register {
         if to.is_float() {
             let value = self.convert(value, to.lane());
-            return self.round(value, to);
+            // Every byte is exact in f16 and bf16.
+            let is_exact = !from.is_float() && from.bits() <= 8 && to.bits() == 16;
+            return if is_exact { value } else { self.round(value, to) };
         }
         let (least, greatest) = to.integer_range();
         if from.is_float() {

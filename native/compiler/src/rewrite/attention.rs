@@ -1,7 +1,7 @@
 //! Finds `softmax(scale * q · kᵀ + bias) · v`, in the forms that Nx, Axon and Bumblebee trace.
 
 use egg::Id;
-use excubecl_ir::{Attention, Binary, Contraction, DType, Lane, Layout, Op, Reduction, Role, Scalar, Unary};
+use excubecl_ir::{Attention, Binary, Contraction, DType, Lane, Layout, Op, Reduction, Role, Scalar, Type, Unary};
 
 use super::{Rewriter, Term};
 use crate::compose::{axes_where, compose_among};
@@ -16,9 +16,16 @@ struct Scores {
 pub fn attention(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let Op::Contract(mix) = &term.op else { return None };
     let (a, b) = (term.operands[0], term.operands[1]);
-    let (attention, operands, out) =
+    let (attention, mut operands, out) =
         fuse(rw, &mix.normalized(), a, b).or_else(|| fuse(rw, &mix.swapped().normalized(), b, a))?;
     let reorder = out.inverse()?;
+    // The products have read through the casts of quantized keys and values, which the kernel cannot.
+    for operand in &mut operands[1..3] {
+        let ty = rw.ty(*operand);
+        if ty.dtype.bits() <= 8 {
+            *operand = rw.add(Op::Cast, &[*operand], Type::new(DType::BF16, ty.len));
+        }
+    }
     let dtypes = operands.iter().map(|&operand| rw.ty(operand).dtype).chain([term.ty.dtype]);
     if !dtypes.into_iter().all(|dtype| dtype.lane() == Lane::F32 && dtype.bits() > 8) {
         return None;

@@ -5,7 +5,7 @@ use excubecl_ir::{DynamicAxis, Gather, Layout, Op, Place, Scalar};
 
 use super::affine::trace_indices;
 use super::{Rewriter, Rule, Term};
-use crate::compose::{compose_among, compose_each, sum};
+use crate::compose::{as_box, compose_among, compose_each, sum};
 
 pub const RULES: &[(&str, Rule)] = &[
     ("simplify-layout", simplify_layout),
@@ -17,6 +17,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("absorb-index-view", absorb_index_view),
     ("static-index", static_index),
     ("static-start", static_start),
+    ("fill-only-borders", fill_only_borders),
 ];
 
 fn simplify_layout(rw: &mut Rewriter, term: &Term) -> Option<Id> {
@@ -162,4 +163,30 @@ fn static_start(rw: &mut Rewriter, term: &Term) -> Option<Id> {
         }
     }
     (place.axes.len() < old.axes.len()).then(|| rw.add(Op::Place(Box::new(place)), &operands, term.ty))
+}
+
+/// Padding, and the gradient of a slice, write their fill only around the tensor, and their readers may skip both.
+fn fill_only_borders(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    /// Filling less than this twice is quicker than a kernel for each border.
+    const MIN_BYTES: usize = 16 << 10;
+    let (Op::Place(place), &[fill, update]) = (&term.op, &term.operands[..]) else { return None };
+    let is_uniform = rw.as_constant(fill).is_some() || rw.as_view(fill).is_some_and(|(layout, _)| layout.is_uniform());
+    let (shape, start) = as_box(&place.layout, term.ty.len).filter(|_| is_uniform && term.ty.size() >= MIN_BYTES)?;
+    let (mut layouts, mut parts, mut inside) = (vec![place.layout.clone()], vec![update], Layout::contiguous(&shape));
+    for (axis, &len) in place.layout.shape.iter().enumerate() {
+        let narrowed = |from: usize, to: usize| {
+            let mut layout = Layout { offset: inside.offset + from * inside.strides[axis] as usize, ..inside.clone() };
+            layout.shape[axis] = to - from;
+            layout
+        };
+        let [before, middle, after] =
+            [(0, start[axis]), (start[axis], start[axis] + len), (start[axis] + len, shape[axis])]
+                .map(|(from, to)| narrowed(from, to));
+        for border in [before, after].into_iter().filter(|border| !border.is_empty()) {
+            parts.push(rw.view(&Layout::uniform(&[border.len()], 0), fill));
+            layouts.push(border);
+        }
+        inside = middle;
+    }
+    Some(rw.add(Op::Assemble(layouts), &parts, term.ty))
 }

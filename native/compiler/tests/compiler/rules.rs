@@ -40,6 +40,10 @@ fn views() {
         let [frame, sample] = [0, 1].map(|axis| b.iota(DType::S32, &[5, 8], Some(axis)));
         input(b, &[24]).take(frame * pick(hit, 4.0, 5.0) + sample, 0)
     });
+    check("fill-only-borders", |b, hit| {
+        let (starts, shape) = ([1.0, 2.0].map(|start| b.full(start, DType::S32, &[])), &[100, 100]);
+        pick(hit, b.full(0.0, DType::F32, shape), input(b, shape)).place(&starts, input(b, &[90, 90]))
+    });
     check("static-index", |b, hit| input(b, &[9, 4]).take(b.iota(DType::S32, &[pick(hit, 9, 10)], None), 0));
 }
 
@@ -173,6 +177,15 @@ fn the_rules_lower_the_kernel_count() {
         ["matmul", "matmul", "matmul", "attention", "matmul"]
     );
     assert!(kinds(&compile_without_rules(&graph, Target::CPU)).len() >= 7);
+}
+
+#[test]
+fn attention_takes_quantized_keys_and_values() {
+    let compiled = compiled(|b| {
+        let [key, value] = [(); 2].map(|()| b.parameter(DType::S8, &[2, 16, 32]).cast(DType::F32));
+        vec![attention(b, [input(b, &[2, 16, 32]), key, value])[0]]
+    });
+    assert!(kinds(&compiled.program).iter().any(|kind| kind == "attention"), "{}", compiled.report.graph);
 }
 
 #[test]

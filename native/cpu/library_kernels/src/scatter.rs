@@ -140,8 +140,11 @@ fn locate<I: Pod + Into<i64>>(
             _ => slots.for_each(|(offset, &index)| *offset = step(index, &axis)),
         };
     }
-    for (offset, indices) in offsets.iter_mut().zip(indices.chunks_exact(plan.axes.len())) {
-        *offset = indices.iter().zip(&plan.axes).fold(0, |sum, (&index, axis)| step(index, axis).saturating_add(sum));
+    offsets.fill(0);
+    for (at, axis) in plan.axes.iter().copied().enumerate() {
+        for (offset, indices) in offsets.iter_mut().zip(indices.chunks_exact(plan.axes.len())) {
+            *offset = offset.saturating_add(step(indices[at], &axis));
+        }
     }
 }
 

@@ -167,20 +167,16 @@ impl<'b> Tensor<'b> {
         }
 
         let (mut kept, mut inside) = (self.layout(), Layout::contiguous(&shape));
-        let mut borders = Vec::new();
-        for (axis, &Landing { first, count, start, step, padded_size }) in landings.iter().enumerate() {
-            borders.push(narrowed(inside.clone(), axis, 0, start, 1));
-            borders.push(narrowed(inside.clone(), axis, start + count, padded_size - start - count, 1));
+        for (axis, &Landing { first, count, start, step, .. }) in landings.iter().enumerate() {
             kept = narrowed(kept, axis, first, count, 1);
             inside = narrowed(inside, axis, start, count, step);
         }
         let kept = self.view(kept);
-        if landings.iter().any(|landing| landing.step > 1) {
-            let place = Box::new(Place { layout: inside, axes: vec![] });
-            return self.builder.push(Op::Place(place), &[filled(&shape), kept], self.dtype(), &shape);
+        if kept.len() == element_count(&shape) {
+            return kept.reshape(&shape);
         }
-        let borders = borders.into_iter().map(|border| (filled(&border.shape), border));
-        self.builder.assemble([(kept, inside)].into_iter().chain(borders), self.dtype(), &shape)
+        let place = Box::new(Place { layout: inside, axes: vec![] });
+        self.builder.push(Op::Place(place), &[filled(&shape), kept], self.dtype(), &shape)
     }
 
     /// Every window that fits, one `Window` per axis, and at least one must. The result is `[positions.., window..]`.

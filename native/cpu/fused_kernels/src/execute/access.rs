@@ -4,7 +4,7 @@ use excubecl_host::{CACHE_LINE, dispatch, prefetch};
 
 use super::copy::{Axis, Copier, copy_run, with_piece};
 use super::machine::Machine;
-use super::{uniform, vector_bytes};
+use super::vector_bytes;
 use crate::chain::{Place, VECTOR_BYTES, overread};
 use crate::plan::node::{Domain, Id, Op, View};
 use crate::plan::space::Orientation;
@@ -265,8 +265,12 @@ impl Machine<'_> {
                 }
                 return;
             }
-            let ends = |row: usize| {
-                let offset = uniform::read(offsets.start.add(row * index.size), index.size) as usize;
+            let is_wide = index.size == 8;
+            let ends = move |row: usize| {
+                let offset = match is_wide {
+                    true => *offsets.start.cast::<u64>().add(row) as usize,
+                    false => *offsets.start.cast::<u32>().add(row) as usize,
+                };
                 (source.wrapping_add(offset * size), place.start.offset(row as isize * place.row_stride))
             };
             let copier = self.copier(
@@ -276,13 +280,19 @@ impl Machine<'_> {
                 Side::Place(Domain::Element, 0),
             );
             match copier.run_bytes() {
-                Some(bytes) => dispatch!(self.level, _simd => with_piece!(bytes, Piece => for row in 0..rows {
-                    // The processor cannot guess where the next rows start.
-                    let later = ends((row + ROWS_AHEAD).min(rows - 1)).0;
-                    prefetch(later);
-                    prefetch(later.wrapping_add(bytes.min(2 * CACHE_LINE) - 1));
-                    let (from, to) = ends(row);
-                    copy_run::<Piece>(from, 1, to, bytes);
+                Some(bytes) => dispatch!(self.level, _simd => with_piece!(bytes, Piece => {
+                    // As captured references, these would be read again after every store.
+                    let (ends, rows, bytes) = (ends, rows, bytes);
+                    for row in 0..rows {
+                        // The processor cannot guess where the next rows start. It runs far enough ahead on tiny ones.
+                        if size_of::<Piece>() >= 16 {
+                            let later = ends((row + ROWS_AHEAD).min(rows - 1)).0;
+                            prefetch(later);
+                            prefetch(later.wrapping_add(bytes.min(2 * CACHE_LINE) - 1));
+                        }
+                        let (from, to) = ends(row);
+                        copy_run::<Piece>(from, 1, to, bytes);
+                    }
                 })),
                 None => (0..rows).map(ends).for_each(|(from, to)| copier.copy(from, to)),
             }
