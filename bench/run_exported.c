@@ -58,7 +58,7 @@ static ex_cubecl_buffer_handle_t wrap(const ex_cubecl_tensor_info_t *info, void 
 
 int main(int argc, char **argv) {
   static long long times[MAX_RUNS];
-  ex_cubecl_buffer_handle_t inputs[MAX_TENSORS], output;
+  ex_cubecl_buffer_handle_t inputs[MAX_TENSORS], outputs[MAX_TENSORS];
   ex_cubecl_tensor_info_t info;
   size_t count = (size_t)argc - 4, runs = 0;
   char path[4096];
@@ -75,15 +75,20 @@ int main(int argc, char **argv) {
     inputs[at] = wrap(&info, &memory);
     require(fread(memory, 1, info.size, file) == info.size && !fclose(file));
   }
-  require(!ex_cubecl_program_output(program, 0, &info));
-  output = wrap(&info, &memory);
-  require(!ex_cubecl_program_run(program, inputs, count, &output, 1));
+  // The first output is wrapped last, and so is the one that is written to the file.
+  size_t results = 0;
+  while (results < MAX_TENSORS && !ex_cubecl_program_output(program, results, &info)) results++;
+  for (size_t at = results; at-- > 0;) {
+    require(!ex_cubecl_program_output(program, at, &info));
+    outputs[at] = wrap(&info, &memory);
+  }
+  require(!ex_cubecl_program_run(program, inputs, count, outputs, results));
   long long first = now() - started, deadline = now() + (long long)(atof(argv[3]) * 1e9);
 
   largest = 0;
   while (runs < MAX_RUNS && now() < deadline) {
     started = now();
-    require(!ex_cubecl_program_run(program, inputs, count, &output, 1));
+    require(!ex_cubecl_program_run(program, inputs, count, outputs, results));
     times[runs++] = now() - started;
   }
   size_t allocated = largest;

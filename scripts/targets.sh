@@ -26,5 +26,10 @@ cargo_for() {
 
 # build_library TARGET staticlib|cdylib FEATURES. The result is in $CARGO_TARGET_DIR/TARGET/library.
 build_library() {
-  cargo_for "$1" rustc --package excubecl-ffi --profile library --crate-type "$2" --no-default-features --features "$3"
+  # Vectorise, but make no extra copies of loops. `make bench-export` shows what that costs.
+  local compact=(-Cllvm-args=-{unroll-runtime,unroll-allow-partial,unroll-allow-peeling}=false
+    -Cllvm-args=-{enable-epilogue-vectorization,tail-dup-placement}=false
+    -Cllvm-args=-{force-vector-interleave=1,inline-threshold=50,unswitch-threshold=0})
+  cargo_for "$1" rustc --package excubecl-ffi --profile library --crate-type "$2" --no-default-features \
+    --features "$3" -- "${compact[@]}"
 }

@@ -1,13 +1,14 @@
 defmodule Bench.Exported do
   @moduledoc """
   Exports MiniLM and ResNet-50 and runs them from C, beside jit and ONNX Runtime: `make bench-export`.
+  Then does the same, beside jit, with the benchmark's other programs.
 
   The script hides every GPU driver from this VM, so the GPU plan is written with no adapter.
   """
 
   import Bench.Input
 
-  alias Bench.{Peer, Pretrained, Program}
+  alias Bench.{Input, Peer, Pretrained, Program, Report}
 
   @rounds 7
   @round_seconds 0.5
@@ -26,29 +27,59 @@ defmodule Bench.Exported do
       Peer.generate([integers({1, 128}, 1000..30_000, :u32), integers({1, 128}, 1..1, :u32)])
 
     image = Peer.generate([normal({1, 224, 224, 3})])
-    minilm = export(:minilm, &Pretrained.hidden_states/1, sentence, folder)
-    resnet = export(:resnet50, &Pretrained.logits/1, image, folder)
+    minilm = export_model(:minilm, &Pretrained.hidden_states/1, sentence, folder)
+    resnet = export_model(:resnet50, &Pretrained.logits/1, image, folder)
 
     IO.puts("| Model | File | jit | From C | Load and first run | Largest later allocation |")
     IO.puts("|---|---|---|---|---|---|")
     Enum.each([minilm, resnet], &compare_with_jit/1)
     compare_start(minilm, Peer.bind("ort.minilm_from_cold", sentence))
     check_gpu(minilm)
+    compare_classes(folder)
   end
 
-  defp export(name, function_of, inputs, folder) do
+  defp export_model(name, function_of, inputs, folder) do
     model = Pretrained.load(name)
-    {fun, path} = {function_of.(model), Path.join(folder, "#{name}.excubecl")}
+    export(name, function_of.(model), [model.params], inputs, folder)
+  end
+
+  defp export(name, fun, weights, inputs, folder) do
+    path = Path.join(folder, "#{name}.excubecl")
     templates = Enum.map(inputs, &Nx.to_template/1)
-    :ok = ExCubecl.export(fun, [model.params | templates], path, devices: [:cpu, :gpu])
+    :ok = ExCubecl.export(fun, weights ++ templates, path, devices: [:cpu, :gpu])
 
     files =
       for {input, index} <- Enum.with_index(inputs),
           do: tap("#{path}.#{index}", &File.write!(&1, Nx.to_binary(input)))
 
-    call = Program.compiled_call(fun, [model.params | inputs])
-    %{name: name, path: path, files: files, call: call}
+    %{name: name, path: path, files: files, call: Program.compiled_call(fun, weights ++ inputs)}
   end
+
+  defp compare_classes(folder) do
+    IO.puts(
+      "\n| Class | Programs | Times as fast from C as under jit | Worst |\n|---|---|---|---|"
+    )
+
+    for class <- [:fused, :movement, :loops, :dense] do
+      named = for %Program{class: ^class} = p <- Bench.programs(), do: gain_from_c(p, folder)
+      {worst, name} = Enum.min(named)
+      mean = named |> Enum.map(&elem(&1, 0)) |> Report.capped_mean() |> Float.round(2)
+      IO.puts("| #{class} | #{length(named)} | #{mean} | #{Float.round(worst, 2)} #{name} |")
+    end
+  end
+
+  defp gain_from_c(%Program{name: name, fun: fun, inputs: inputs}, folder) do
+    program = export(:program, fun, [], Peer.generate(inputs), folder)
+    gains = for _ <- 1..3, do: time(program.call, 0.05) / from_c(program, "cpu", 0.05).later
+    label = "#{name}, #{Input.describe(inputs)}"
+
+    unless output(program) == first_bytes(program),
+      do: Mix.raise("C differs from jit in #{label}")
+
+    {median(gains), label}
+  end
+
+  defp first_bytes(program), do: program.call.() |> Peer.leaves() |> hd() |> Nx.to_binary()
 
   defp compare_with_jit(model) do
     # Under jit, the weights are packed at their second use.
@@ -56,7 +87,8 @@ defmodule Bench.Exported do
 
     rounds =
       for _round <- 1..@rounds,
-          do: Map.put(from_c(model, "cpu", @round_seconds), :jit, time(model.call))
+          do:
+            Map.put(from_c(model, "cpu", @round_seconds), :jit, time(model.call, @round_seconds))
 
     [jit, later, first] =
       for key <- [:jit, :later, :first], do: milliseconds(Enum.map(rounds, & &1[key]))
@@ -68,7 +100,7 @@ defmodule Bench.Exported do
       "| #{model.name} | #{size} MB | #{jit} ms | #{later} ms | #{first} ms | #{allocation} bytes |"
     )
 
-    unless output(model) == Nx.to_binary(model.call.()), do: Mix.raise("C's bytes are not jit's")
+    unless output(model) == first_bytes(model), do: Mix.raise("C's bytes are not jit's")
   end
 
   defp compare_start(model, peer) do
@@ -108,8 +140,8 @@ defmodule Bench.Exported do
 
   defp output(model), do: File.read!(model.path <> ".out")
 
-  defp time(call) do
-    deadline = System.monotonic_time(:millisecond) + 1000 * @round_seconds
+  defp time(call, seconds) do
+    deadline = System.monotonic_time(:millisecond) + 1000 * seconds
 
     Stream.repeatedly(fn -> elem(:timer.tc(call, :nanosecond), 0) end)
     |> Enum.reduce_while([], fn time, times ->

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use excubecl_cpu::{Context, Input, Memory, Output, Prepared, TILE_BYTES, Tape};
+use excubecl_cpu::{Context, Derived, Input, Memory, Output, Prepared, TILE_BYTES, Tape};
 use excubecl_ir::{Move, Slot, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -167,14 +167,22 @@ impl<'a> Frame<'a> {
         let Code::Cpu { prepared, .. } = &self.executable.kernels[kernel].code else {
             unreachable!("only CPU programs have small loops")
         };
-        let inputs = inputs.iter().map(|&slot| self.input(slot)).collect::<Result<Vec<_>>>()?;
+        let is_changed: Vec<_> = inputs.iter().map(|slot| self.addresses.contains_key(slot)).collect();
+        let mut inputs = inputs.iter().map(|&slot| self.input(slot)).collect::<Result<Vec<_>>>()?;
         // SAFETY: the loop changes the slot, and only one launch at a time writes it.
         let outputs: Vec<_> = outputs.iter().map(|slot| unsafe { Output::from_raw(self.addresses[slot]) }).collect();
         let (context, cost) = (self.context, prepared.cost());
         if prepared.fits_tape() {
-            // SAFETY: the verifier has checked the slots' types, and only inputs that the loop leaves alone have
-            // derived forms.
-            return Ok(unsafe { prepared.record(self.tape(cost), context, &inputs, &outputs) }?);
+            let tape = self.tape(cost);
+            // SAFETY: the tape keeps the forms. The verifier has checked the slots' types, and only inputs that the
+            // loop leaves alone have derived forms.
+            unsafe {
+                // A caller's memory stands still during a run too, and must give the sums that ours would.
+                for (input, _) in inputs.iter_mut().zip(is_changed).filter(|(_, is_changed)| !is_changed) {
+                    input.derived = input.derived.or_else(|| Some(&*tape.keep(Derived::default())));
+                }
+                return Ok(prepared.record(tape, context, &inputs, &outputs)?);
+            }
         }
         let sources = inputs.iter().map(|input| std::ptr::from_ref(input.bytes)).collect();
         self.actions.push(Action::Launch(Box::new(Launch { step, kernel: prepared, cost, sources, inputs, outputs })));

@@ -1,6 +1,6 @@
 //! The steps that move elements between operands and places.
 
-use excubecl_host::{CACHE_LINE, dispatch, prefetch};
+use excubecl_host::{CACHE_LINE, dispatch_narrow, prefetch};
 
 use super::copy::{Axis, Copier, copy_run, with_piece};
 use super::machine::Machine;
@@ -280,7 +280,7 @@ impl Machine<'_> {
                 Side::Place(Domain::Element, 0),
             );
             match copier.run_bytes() {
-                Some(bytes) => dispatch!(self.level, _simd => with_piece!(bytes, Piece => {
+                Some(bytes) => dispatch_narrow!(self.level, _simd => with_piece!(bytes, Piece => {
                     // As captured references, these would be read again after every store.
                     let (ends, rows, bytes) = (ends, rows, bytes);
                     for row in 0..rows {
@@ -311,7 +311,7 @@ impl Machine<'_> {
         }
         let (first, extent, strides) = (self.offset(view, None), &self.extent[axes.clone()], &view.strides[axes]);
         // SAFETY: the slot holds a chunk.
-        dispatch!(self.level, _simd => unsafe {
+        dispatch_narrow!(self.level, _simd => unsafe {
             match node.size {
                 4 => count::<u32>(start.cast(), first, extent, strides),
                 _ => count::<u64>(start.cast(), first, extent, strides),

@@ -1,6 +1,6 @@
 //! Changes the size of a run of elements.
 
-use excubecl_host::{dispatch, narrow, widen};
+use excubecl_host::{dispatch_narrow, narrow, widen};
 use excubecl_ir::DType;
 use fearless_simd::Level;
 
@@ -17,7 +17,7 @@ impl Cast {
                 Cast::Widen(dtype) => widen(level, dtype, from, 1, to, len),
                 Cast::Narrow(dtype) => narrow(level, dtype, from, to, 1, len),
                 Cast::Lanes(source, target) => {
-                    dispatch!(level, _simd => with_lane!(source, A => with_lane!(target, B => {
+                    dispatch_narrow!(level, _simd => with_lane!(source, A => with_lane!(target, B => {
                         // As captured references, these would be read again after every store.
                         let (from, to, len) = (from.cast::<A>(), to.cast::<B>(), len);
                         if const { size_of::<A>() != size_of::<B>() } {

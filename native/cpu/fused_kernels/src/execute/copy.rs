@@ -3,7 +3,7 @@
 //! Every load, store, broadcast and transposition that cannot be done in place comes here. Nothing outside
 //! the box is written, and nothing is read before its first element or after its last.
 
-use excubecl_host::dispatch;
+use excubecl_host::dispatch_narrow;
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 use smallvec::SmallVec;
@@ -120,10 +120,10 @@ impl Copier {
             }
             let plane = Plane { from, to, rows: self.rows, columns: self.columns };
             match self.size {
-                1 => dispatch!(self.level, simd => plane.copy::<_, u8>(simd)),
-                2 => dispatch!(self.level, simd => plane.copy::<_, u16>(simd)),
-                4 => dispatch!(self.level, simd => plane.copy::<_, u32>(simd)),
-                _ => dispatch!(self.level, simd => plane.copy::<_, u64>(simd)),
+                1 => dispatch_narrow!(self.level, simd => plane.copy::<_, u8>(simd)),
+                2 => dispatch_narrow!(self.level, simd => plane.copy::<_, u16>(simd)),
+                4 => dispatch_narrow!(self.level, simd => plane.copy::<_, u32>(simd)),
+                _ => dispatch_narrow!(self.level, simd => plane.copy::<_, u64>(simd)),
             }
         }
     }

@@ -8,7 +8,7 @@ mod replay;
 mod scalar;
 mod unroll;
 
-use excubecl_host::{Input, Memory, OutOfMemory, Output, dispatch};
+use excubecl_host::{Input, Memory, OutOfMemory, Output, dispatch_narrow};
 use excubecl_ir::{Lane, Type};
 use fearless_simd::Level;
 
@@ -99,7 +99,7 @@ impl<'a> Tape<'a> {
     fn copy_run(&mut self, bytes: usize, ends: impl Fn() -> (*const u8, *mut u8) + 'a) {
         let level = self.level;
         // SAFETY: whoever runs the tape vouches for both runs.
-        with_piece!(bytes, Piece => self.call(move || dispatch!(level, _simd => unsafe {
+        with_piece!(bytes, Piece => self.call(move || dispatch_narrow!(level, _simd => unsafe {
             let (from, to) = ends();
             copy_run::<Piece>(from, 1, to, bytes)
         })))
