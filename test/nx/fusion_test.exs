@@ -42,6 +42,15 @@ defmodule ExCubecl.FusionTest do
     assert_kernels(1, &layer_norm/3, [{2, 7, 130}, {130}, {130}])
   end
 
+  defn spread_and_total(x) do
+    mean = Nx.mean(x, axes: [1], keep_axes: true)
+    {Nx.sum((x - mean) ** 2, axes: [1]), Nx.sum(mean)}
+  end
+
+  test "a total of the rows' statistics keeps its own kernel, even if it is as long as a row" do
+    assert_kernels(2, &spread_and_total/1, [{9, 9}])
+  end
+
   defn adam(weights, gradient, mean, variance) do
     mean = 0.9 * mean + 0.1 * gradient
     variance = 0.999 * Nx.abs(variance) + 0.001 * gradient ** 2

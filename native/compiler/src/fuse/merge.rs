@@ -66,8 +66,10 @@ impl Fuser<'_> {
         let (host_id, guest_id) = (self.members[host_member].group, self.members[guest_member].group);
         let (host, guest, target) = (&self.groups[host_id], &self.groups[guest_id], self.options.target);
         let (host_layout, guest_layout) = (&self.members[host_member].layout, &self.members[guest_member].layout);
+        // A guest with fewer rows, such as a total of the host's statistics, would be spread along the host's.
+        let has_same_rows = guest.row_len == host.row_len && guest.element_count() == host.element_count();
         let fits = host_id != guest_id
-            && (guest.is_plain() || (guest.row_len > 1 && guest.row_len == host.row_len))
+            && (guest.is_plain() || (guest.row_len > 1 && has_same_rows))
             // Only a reduction chooses its order of indices later; others would gain strided accesses.
             && (host.row_len > 1 || host_layout.coalesced() == guest_layout.coalesced())
             && self.updated(host).or(self.updated(guest)).is_none()
