@@ -12,6 +12,8 @@ use crate::compose::as_box;
 
 /// Each piece repeats the work of compiling its group.
 pub const MAX_PIECES: usize = 16;
+/// A cut copies every member, and views add members without limit, so a chain of both would take quadratic time.
+const MAX_MEMBERS: usize = 1024;
 /// Copying this much takes as long as a kernel for an edge does.
 const BYTES_PER_PIECE: usize = 32 << 10;
 /// Parts with shorter runs share cache lines, and would leave vectors mostly empty.
@@ -150,6 +152,7 @@ impl Fuser<'_> {
         let is_older_piece =
             |reader: GroupId| Rank { piece: group.rank.piece, ..self.groups[reader].rank } == group.rank;
         !is_pinned
+            && group.members.len() <= MAX_MEMBERS
             && group.product.is_none()
             && self.updated(group).is_none()
             && self.check_room(id, value, false).is_ok()
@@ -166,10 +169,10 @@ impl Fuser<'_> {
             let kept: Dims = (0..region.shape.len()).filter(|&axis| region.shape[axis] > 1).collect();
             self.map_layouts(group, |layout| region.of(layout).select(kept.iter().copied()));
             for (member, (part, layout)) in requests.iter().zip(reads) {
-                let member = *copies.get(member).unwrap_or(member);
-                let (operand, feeds) = (self.graph.nodes[value].operands[part], self.members[member].feeds_elements);
-                self.members[member].source =
-                    Source::Same(self.request(group, operand, layout.select(kept.iter().copied()), feeds));
+                let id = *copies.get(member).unwrap_or(member);
+                self.members[id].value = self.graph.nodes[value].operands[part];
+                self.members[id].layout = layout.select(kept.iter().copied());
+                self.enqueue(id);
             }
         }
     }

@@ -131,11 +131,17 @@ impl Fuser<'_> {
     /// Asks for a value that the pass has yet to reach.
     pub(super) fn request(&mut self, group: GroupId, value: Value, layout: Layout, feeds_elements: bool) -> MemberId {
         let member = self.add_member(group, value, layout, feeds_elements);
+        self.enqueue(member);
+        member
+    }
+
+    /// Has the member wait for the pass to reach its value.
+    pub(super) fn enqueue(&mut self, member: MemberId) {
+        let Member { group, value, .. } = self.members[member];
         self.requests[value].push(member);
         if !matches!(self.graph.nodes[value].op, Op::Constant(_)) {
             self.groups[group].inputs.insert(value);
         }
-        member
     }
 
     /// Asks for a value in memory.

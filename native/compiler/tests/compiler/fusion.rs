@@ -1,6 +1,6 @@
 //! Where kernel boundaries fall.
 
-use excubecl_frontend::{Builder, Conv, Tensor, Window};
+use excubecl_frontend::{Builder, Conv, Padding, Tensor, Window};
 use excubecl_ir::{Binary, DType, Reduction, Target, Unary};
 
 use crate::{compiled, compiled_for, graph, input, kinds, softmax};
@@ -67,6 +67,18 @@ fn a_join_is_not_stored_if_its_readers_can_be_cut_at_the_seams() {
     assert_eq!(stored(&|x| softmax(rolled(x, 0, 7))), (2, 1));
     // A row cannot be cut.
     assert_eq!(stored(&|x| softmax(rolled(x, 1, 7))), (3, 2));
+}
+
+#[test]
+fn a_chain_of_joins_is_cut_only_while_that_is_quick() {
+    const LEN: usize = 1 << 20;
+    for (reversed, copies) in [(&[][..], 1), (&[0], 2)] {
+        let compiled = compiled(|b| {
+            let padding = [Padding { low: 1, high: 0, interior: 0 }];
+            vec![(0..1500).fold(input(b, &[LEN]), |x, _| x.pad(0.0, &padding).reverse(reversed))]
+        });
+        assert_eq!(compiled.report.peak_bytes / (LEN * 4), copies);
+    }
 }
 
 #[test]
