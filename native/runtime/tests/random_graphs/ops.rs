@@ -303,7 +303,9 @@ impl<'b> Generator<'b> {
     fn normalize(&self, x: Value<'b>) -> Option<Value<'b>> {
         let x = x.cast(self.pick(&FLOATS)).filter(|x| x.tensor.rank() > 0)?.tamed();
         let axis = self.pick(&[x.tensor.rank() - 1, self.below(x.tensor.rank())]);
-        if self.one_in(2) {
+        // A sum that overflows f16 if it is stored may not if it is fused.
+        let may_overflow = x.dtype() == DType::F16 && x.tensor.shape()[axis] as f64 * (2.0 * SMALL).powi(2) > 65504.0;
+        if self.one_in(2) || may_overflow {
             return Some(self.softmax(x, axis));
         }
         let mean = |of: Value<'b>| of.tensor.reduce_keeping(Reduction::Sum, &[axis]) / of.tensor.shape()[axis] as f64;
