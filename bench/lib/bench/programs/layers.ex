@@ -4,7 +4,7 @@ defmodule Bench.Programs.Layers do
   import Bench.Input
   import Nx.Defn
 
-  alias Bench.Programs.Fused
+  alias Bench.Programs.{Dense, Fused, Movement}
 
   @spec programs() :: [Bench.Program.t()]
   def programs do
@@ -168,7 +168,7 @@ defmodule Bench.Programs.Layers do
     hidden
   end
 
-  defn grouped_attention(q, k, v), do: Bench.Programs.Dense.attention(q, k, v)
+  defn grouped_attention(q, k, v), do: Dense.attention(q, k, v)
 
   defn dense_gradient(x, kernel, g) do
     grad({x, kernel}, fn {x, kernel} -> Nx.sum(Nx.tanh(Nx.dot(x, kernel)) * g) end)
@@ -238,14 +238,14 @@ defmodule Bench.Programs.Layers do
   end
 
   defn average_pool_gradient(x, g) do
-    grad(x, &Nx.sum(Bench.Programs.Movement.average_pool(&1) * g))
+    grad(x, &Nx.sum(Movement.average_pool(&1) * g))
   end
 
   defn cache_append(cache, step), do: Nx.concatenate([cache, step], axis: 1)
 
   defn depthwise_gradient(x, kernel, g) do
     grad({x, kernel}, fn {x, kernel} ->
-      Nx.sum(Bench.Programs.Dense.depthwise_conv(x, kernel) * g)
+      Nx.sum(Dense.depthwise_conv(x, kernel) * g)
     end)
   end
 
@@ -258,7 +258,7 @@ defmodule Bench.Programs.Layers do
     )
   end
 
-  defn window_attention(q, k, v), do: Bench.Programs.Dense.attention(q, k, v)
+  defn window_attention(q, k, v), do: Dense.attention(q, k, v)
 
   defn mish(x), do: x * Nx.tanh(Nx.log1p(Nx.exp(x)))
   defn log_softmax(x), do: x - Nx.logsumexp(x, axes: [1], keep_axes: true)
@@ -280,6 +280,6 @@ defmodule Bench.Programs.Layers do
   end
 
   defn repeat_heads(x), do: x |> Nx.new_axis(2) |> Nx.tile([1, 1, 4, 1, 1])
-  defn first_conv(x, kernel), do: Nx.max(Bench.Programs.Dense.conv(x, kernel), 0)
+  defn first_conv(x, kernel), do: Nx.max(Dense.conv(x, kernel), 0)
   defn feed_forward(x, up, down), do: x + Nx.dot(Nx.max(Nx.dot(x, up), 0), down)
 end

@@ -65,7 +65,6 @@ defmodule Bench.Programs.Sequences do
     outputs
   end
 
-  # Unrolled, as Axon's recurrent layers are by default.
   defn rnn_gradient(xs, input_kernel, hidden_kernel) do
     grad({input_kernel, hidden_kernel}, fn {input_kernel, hidden_kernel} ->
       {hidden, _kernels} =
