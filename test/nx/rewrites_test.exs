@@ -104,6 +104,44 @@ defmodule ExCubecl.RewritesTest do
     end
   end
 
+  test "a sum of zero-padded slices has Nx's bits, with the sign of each zero" do
+    for seed <- 1..60 do
+      pick = &Enum.at(&1, trunc(uniform({seed, &2}) * Enum.count(&1)))
+      type = pick.([:f32, :f64, :bf16, :s8], :type)
+      elements = for at <- 1..(24 * 3), do: pick.([-0.0, -0.0, 0.0, 1.0, -1.0], at)
+      x = elements |> Nx.tensor(backend: Nx.BinaryBackend) |> Nx.reshape({24, 3})
+
+      padded = fn x, term ->
+        {first, rows} = {pick.(0..5, {:first, term}), pick.([1, 2, 3, 18], {:rows, term})}
+        slice = Nx.slice_along_axis(x, term, rows)
+        Nx.pad(slice, Nx.tensor(0, type: type), [{first, 24 - first - rows, 0}, {0, 0, 0}])
+      end
+
+      total = fn x ->
+        x = Nx.as_type(x, type)
+        start = pick.([x, padded.(x, 0)], :start)
+        Enum.reduce(1..pick.(1..6, :terms), start, &Nx.add(&2, padded.(x, &1)))
+      end
+
+      expected = Nx.Defn.jit_apply(total, [x], compiler: Nx.Defn.Evaluator)
+      assert Nx.to_binary(ExCubecl.jit_apply(total, [x])) == Nx.to_binary(expected), "#{seed}"
+    end
+  end
+
+  test "the gradient of many slices needs memory for the tensor, not for each slice's padding" do
+    gradient = fn x ->
+      Nx.Defn.grad(x, fn x ->
+        1..(Nx.axis_size(x, 0) - 1)
+        |> Enum.reduce(x[0], &Nx.tanh(Nx.add(&2, x[&1])))
+        |> Nx.sum()
+      end)
+    end
+
+    assert_like_nx(gradient, [noise({20, 3})])
+    x = Nx.template({200, 256}, :f32)
+    assert ExCubecl.explain(gradient, [x]).peak_bytes < 4 * Nx.byte_size(x)
+  end
+
   test "argmax and argmin take the first NaN, even after an infinity" do
     rows =
       Nx.tensor([

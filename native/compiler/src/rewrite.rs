@@ -13,6 +13,7 @@ mod control;
 mod counting;
 mod extract;
 mod fold;
+mod sparse_sum;
 mod term;
 mod trips;
 mod views;
@@ -21,6 +22,7 @@ use std::collections::BTreeMap;
 
 use egg::{EGraph, Id};
 use excubecl_ir::{Graph, Layout, Op, Scalar, Type};
+use rustc_hash::FxHashSet;
 
 use term::{Forms, Term};
 
@@ -48,6 +50,8 @@ struct Rewriter {
     effects: Vec<Id>,
     fired: BTreeMap<&'static str, usize>,
     depth: usize,
+    /// By age.
+    sums_without_negative_zero: FxHashSet<usize>,
 }
 
 impl Rewriter {

@@ -5,6 +5,7 @@ use excubecl_ir::{Binary, Compare, Layout, Op, Reduction, Scalar, Type};
 use smallvec::SmallVec;
 
 use super::fold::fold;
+use super::sparse_sum::add_slice_in_place;
 use super::{Rewriter, Rule, Term};
 use crate::compose::axes_where;
 
@@ -16,6 +17,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("power-to-product", power_to_product),
     ("divide-by-constant", divide_by_constant),
     ("divide-by-shifting", divide_by_shifting),
+    ("add-slice-in-place", add_slice_in_place),
     ("compute-before-broadcast", compute_before_broadcast),
     ("compute-before-join", compute_before_join),
 ];

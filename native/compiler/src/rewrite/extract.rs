@@ -41,7 +41,7 @@ impl Rewriter {
         graph
     }
 
-    fn age(&self, class: Id) -> usize {
+    pub(super) fn age(&self, class: Id) -> usize {
         self.egraph[class].data.age
     }
 }

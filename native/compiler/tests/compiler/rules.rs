@@ -71,6 +71,13 @@ fn work_moves_to_where_it_is_least() {
         let halves = [(); 2].map(|()| input(b, &[8]).unary(Unary::Exp));
         b.concatenate(&halves, 0) * input(b, pick(hit, &[1], &[16]))
     });
+    check("add-slice-in-place", |b, hit| {
+        let padded = |row| {
+            b.full(0.0, DType::F32, &[20, 4])
+                .place(&[row, 0.0].map(|at| b.full(at, DType::S32, &[])), input(b, &[2, 4]))
+        };
+        padded(3.0) + padded(pick(hit, 5.0, 4.0))
+    });
     check("slice-before-dot", |b, hit| {
         let product = input(b, &[8, 32]).matmul(input(b, &[32, 50]));
         if hit { product.slice_axis(0, 7, 1) } else { product.reverse(&[0]) }
