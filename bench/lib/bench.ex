@@ -10,7 +10,7 @@ defmodule Bench do
   alias Bench.{Chart, Limits, Measurement, Peer, Program, Report}
 
   @modules Enum.map(
-             ~w(Fused Movement Loops Dense Layers Analysis Simulation Sequences Learning) ++
+             ~w(Fused Movement Loops Dense Layers Analysis Simulation Sequences Learning Signals) ++
                ~w(Linalg Buffers Calls Compiling Models Training Scaling),
              &Module.concat(Bench.Programs, &1)
            )
