@@ -1,6 +1,6 @@
 //! The steps that move elements between operands and places.
 
-use excubecl_host::{CACHE_LINE, dispatch_narrow, prefetch};
+use excubecl_host::dispatch_narrow;
 
 use super::copy::{Axis, Copier, copy_run, with_piece};
 use super::machine::Machine;
@@ -10,12 +10,9 @@ use crate::plan::node::{Domain, Id, Op, View};
 use crate::plan::space::Orientation;
 use crate::scalar::Number;
 
-/// How far ahead a gather of rows fetches. Eight short rows take about as long as a miss in L2.
-const ROWS_AHEAD: usize = 8;
-
 /// One side of a copy.
 #[derive(Clone, Copy)]
-enum Side<'a> {
+pub(super) enum Side<'a> {
     View(&'a View),
     /// A value of this domain, with this many bytes between its rows.
     Place(Domain, isize),
@@ -39,7 +36,7 @@ impl Transfer {
 impl Machine<'_> {
     /// The position of the chunk's first element in a view. `shift` may name a uniform offset.
     #[inline(always)]
-    fn offset(&self, view: &View, shift: Option<&Id>) -> usize {
+    pub(super) fn offset(&self, view: &View, shift: Option<&Id>) -> usize {
         // SAFETY: a uniform node's place is its word.
         let shift = shift.map_or(0, |&id| unsafe { *self.place(id).start.cast::<u64>() } as usize);
         let moved: isize = self.origin.iter().zip(&view.strides).map(|(&index, &stride)| index as isize * stride).sum();
@@ -74,7 +71,7 @@ impl Machine<'_> {
 
     /// A copy along these axes of the chunk.
     #[inline(always)]
-    fn copier(&self, axes: std::ops::Range<usize>, size: usize, from: Side, to: Side) -> Copier {
+    pub(super) fn copier(&self, axes: std::ops::Range<usize>, size: usize, from: Side, to: Side) -> Copier {
         let mut copier = Copier::new(self.level, size);
         let (mut dense_from, mut dense_to) = (size as isize, size as isize);
         for axis in axes.rev() {
@@ -241,64 +238,6 @@ impl Machine<'_> {
         Transfer { copier, from: start, to: self.output_start(id, view) }
     }
 
-    pub(super) unsafe fn gather(&self, id: Id, view: &View) {
-        let (plan, node) = (self.plan, &self.plan.nodes[id]);
-        let (index, size) = (&plan.nodes[node.operands[0]], node.size);
-        let source = self.inputs[view.operand].bytes.as_ptr().wrapping_add(self.offset(view, None).wrapping_mul(size));
-        let (offsets, place) = (self.place(node.operands[0]), self.claim(plan.homes[id].owner));
-        let (rows, columns) = self.size(node.domain);
-        // SAFETY: the offsets are clamped, so verification bounds them, and the places hold the chunk.
-        unsafe {
-            if index.domain == node.domain {
-                let (rows, columns) = if plan.space.is_flat { (1, rows * columns) } else { (rows, columns) };
-                let gather = match index.size {
-                    4 => [pick::<u32, u8>, pick::<u32, u16>, pick::<u32, u32>, pick::<u32, u64>],
-                    _ => [pick::<u64, u8>, pick::<u64, u16>, pick::<u64, u32>, pick::<u64, u64>],
-                }[size.ilog2() as usize];
-                for row in 0..rows as isize {
-                    gather(
-                        source,
-                        offsets.start.offset(row * offsets.row_stride),
-                        place.start.offset(row * place.row_stride),
-                        columns,
-                    );
-                }
-                return;
-            }
-            let is_wide = index.size == 8;
-            let ends = move |row: usize| {
-                let offset = match is_wide {
-                    true => *offsets.start.cast::<u64>().add(row) as usize,
-                    false => *offsets.start.cast::<u32>().add(row) as usize,
-                };
-                (source.wrapping_add(offset * size), place.start.offset(row as isize * place.row_stride))
-            };
-            let copier = self.copier(
-                plan.space.split..self.extent.len(),
-                size,
-                Side::View(view),
-                Side::Place(Domain::Element, 0),
-            );
-            match copier.run_bytes() {
-                Some(bytes) => dispatch_narrow!(self.level, _simd => with_piece!(bytes, Piece => {
-                    // As captured references, these would be read again after every store.
-                    let (ends, rows, bytes) = (ends, rows, bytes);
-                    for row in 0..rows {
-                        // The processor cannot guess where the next rows start. It runs far enough ahead on tiny ones.
-                        if size_of::<Piece>() >= 16 {
-                            let later = ends((row + ROWS_AHEAD).min(rows - 1)).0;
-                            prefetch(later);
-                            prefetch(later.wrapping_add(bytes.min(2 * CACHE_LINE) - 1));
-                        }
-                        let (from, to) = ends(row);
-                        copy_run::<Piece>(from, 1, to, bytes);
-                    }
-                })),
-                None => (0..rows).map(ends).for_each(|(from, to)| copier.copy(from, to)),
-            }
-        }
-    }
-
     pub(super) unsafe fn position(&self, id: Id, view: &View) {
         let (node, space) = (&self.plan.nodes[id], &self.plan.space);
         let (start, mut axes) = (self.in_slot(id).start, space.axes(node.domain));
@@ -317,16 +256,6 @@ impl Machine<'_> {
                 _ => count::<u64>(start.cast(), first, extent, strides),
             }
         })
-    }
-}
-
-unsafe fn pick<Offset: Number, T: Copy>(source: *const u8, offsets: *const u8, target: *mut u8, len: usize) {
-    for at in 0..len {
-        // SAFETY: the caller vouches for the runs and for every offset.
-        unsafe {
-            *target.cast::<T>().add(at) =
-                *source.cast::<T>().add((*offsets.cast::<Offset>().add(at)).to_word() as usize)
-        }
     }
 }
 

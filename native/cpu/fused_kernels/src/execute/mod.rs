@@ -3,6 +3,7 @@
 pub mod access;
 mod cast;
 pub mod copy;
+mod gather;
 pub mod machine;
 mod reduce;
 mod shuffle;

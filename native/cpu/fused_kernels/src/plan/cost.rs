@@ -17,7 +17,10 @@ pub fn chunk_budget(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> usize {
     // Reductions have more steps to pay for: layer norm is 12% quicker with the larger chunk.
     let bytes = if only_loads || fused.reduced.contains(&true) { 16 << 10 } else { 8 << 10 };
     // Setting a chunk up is a tenth of a few quick ops on it.
-    (if is_quick_and_in_place(fused, inputs, outputs) { 32 << 10 } else { bytes }) / if is_wide { 8 } else { 4 }
+    let bytes = if is_quick_and_in_place(fused, inputs, outputs) { 32 << 10 } else { bytes };
+    // A long chain pays for its steps sooner, and then even a few elements make enough chunks for the threads.
+    let enough = if fused.reduced.contains(&true) { bytes } else { (512 << 10) / fused.instructions.len() };
+    bytes.min(enough.next_power_of_two().max(1 << 10)) / if is_wide { 8 } else { 4 }
 }
 
 /// Whether it is one short chain from its inputs to its outputs, with nothing in slots.

@@ -3,10 +3,13 @@
 //! Widening, narrowing and the arithmetic of lookups become nodes like any other, so that they are
 //! vectorised, and done only as often as they vary. Nodes that end up unused are left for the scheduler to drop.
 
-use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Register, Scalar, Store, Type};
+use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Lookup, Register, Scalar, Store, Type};
 
 use super::node::{Cast, Domain, Id, Node, Op, View, unsigned};
 use super::space::{Orientation, Space};
+
+/// Shorter runs are gathered as quickly one element at a time.
+const MIN_GATHERED_RUN: usize = 4;
 
 pub fn lower(fused: &Fused, space: &Space, inputs: &[Type], outputs: &[Type]) -> Vec<Node> {
     let count = fused.instructions.len();
@@ -237,10 +240,16 @@ impl Lowering<'_> {
         let (size, domain) = (input.dtype.size(), self.space.domain(&view.strides));
         let stored = match self.lookups(access, input.len) {
             Some((mut offsets, lane)) if self.nodes[offsets].domain != Domain::Uniform => {
-                // The offsets take over the layout, except along rows in which no lookup moves.
-                let copies_rows =
-                    self.nodes[offsets].domain == Domain::Kept && self.space.orientation != Orientation::Vertical;
-                let taken = if copies_rows { self.space.split } else { view.strides.len() };
+                // The offsets take over the layout, except along rows or runs in which no lookup moves.
+                let last = view.strides.len() - 1;
+                let is_still = |lookup: &Lookup| self.space.strides(&lookup.layout)[last] == 0;
+                let has_runs = view.strides[last] == 1
+                    && self.space.chunk[last] >= MIN_GATHERED_RUN
+                    && access.lookups.iter().all(is_still);
+                let taken = match (self.nodes[offsets].domain, self.space.orientation) {
+                    (Domain::Kept, Orientation::Map | Orientation::Horizontal) => self.space.split,
+                    _ => view.strides.len() - usize::from(has_runs),
+                };
                 let mut start = view.clone();
                 start.strides[taken..].fill(0);
                 view.strides[..taken].fill(0);

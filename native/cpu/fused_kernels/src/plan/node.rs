@@ -39,7 +39,8 @@ pub enum Op {
     Constant(u64),
     /// Elements as they are stored. An operand, if there is one, is a uniform offset.
     Load(View),
-    /// From the offsets that its operand gives. If those are one per row, the view walks along the row.
+    /// From the offsets that its operand gives. The view walks along each row if those are one per row, and else may
+    /// walk along the last axis.
     Gather(View),
     /// Of its first operand. A second is a uniform offset.
     Store(View),

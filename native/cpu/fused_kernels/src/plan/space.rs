@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use excubecl_ir::{Dims, Fused, Instruction, Layout, Level, Reduction, Strides};
+use excubecl_ir::{Access, Dims, Fused, Instruction, Layout, Level, Reduction, Strides};
 use smallvec::{SmallVec, smallvec};
 
 use super::node::Domain;
@@ -58,6 +58,7 @@ impl Space {
     /// Chunks have about `budget` elements. `lanes` only guides choices that leave results alone.
     pub fn new(fused: &Fused, revisits_rows: bool, budget: usize, lanes: usize) -> Space {
         let leader = leading_layout(fused);
+        let leader = leader.as_ref();
         let mut order: Dims = (0..fused.shape.len()).collect();
         excubecl_ir::sort_indices(&mut order, |axis| {
             Reverse((reach(leader.map_or(0, |layout| layout.strides[axis])), fused.reduced[axis]))
@@ -236,7 +237,9 @@ impl Space {
                 let inner = if axis < self.split { len / self.chunk[axis] } else { self.chunk_len(axis + 1..rank) };
                 let step = GRAIN >> inner.trailing_zeros().min(GRAIN.ilog2());
                 let step = step.min(1 << room.max(1).ilog2());
-                self.chunk[axis] = self.chunk[axis].max(room / step * step);
+                // A few chunks are shared among threads more evenly if they are alike.
+                let count = self.shape[axis].div_ceil((room / step * step).max(1));
+                self.chunk[axis] = self.chunk[axis].max(self.shape[axis].div_ceil(count).next_multiple_of(step));
                 break;
             }
             self.chunk[axis] = self.shape[axis];
@@ -271,9 +274,13 @@ fn reach(stride: isize) -> usize {
     stride.unsigned_abs().wrapping_sub(1)
 }
 
-/// Those of the stores, then those of the loads.
+/// The stores', then the loads'.
+fn accesses(fused: &Fused) -> impl Iterator<Item = &Access> {
+    fused.stores.iter().map(|store| &store.access).chain(fused.loads())
+}
+
 fn operand_layouts(fused: &Fused) -> impl Iterator<Item = &Layout> {
-    fused.stores.iter().map(|store| &store.access).chain(fused.loads()).flat_map(|access| access.layouts())
+    accesses(fused).flat_map(|access| access.layouts())
 }
 
 fn layouts(fused: &Fused) -> impl Iterator<Item = &Layout> {
@@ -287,13 +294,24 @@ fn layouts(fused: &Fused) -> impl Iterator<Item = &Layout> {
 /// The layout whose order in memory is followed: the first of the largest that move within a row.
 ///
 /// Short rows can be reduced with vectors along any kept axis, so then one that moves along the result's own wins.
-fn leading_layout(fused: &Fused) -> Option<&Layout> {
+fn leading_layout(fused: &Fused) -> Option<Layout> {
     let has_short_rows = (2..MIN_HORIZONTAL_RUN).contains(&fused.row_len());
     let stored = fused.stores[0].access.layout.strides.iter().position(|&stride| stride == 1);
     let stored = stored.filter(|&axis| has_short_rows && fused.shape[axis] >= TRANSPOSED_RUN);
-    let rank = |layout: &&Layout| (stored.is_some_and(|axis| layout.strides[axis] != 0), layout.distinct_len());
-    let moves_in_rows = |layout: &&Layout| fused.layout_level(layout) == Level::Element;
-    operand_layouts(fused).filter(moves_in_rows).min_by_key(|layout| Reverse(rank(layout)))
+    let rank = |layout: &Layout| (stored.is_some_and(|axis| layout.strides[axis] != 0), layout.distinct_len());
+    let moves_in_rows = |layout: &Layout| fused.layout_level(layout) == Level::Element;
+    accesses(fused).map(as_if_in_order).filter(moves_in_rows).min_by_key(|layout| Reverse(rank(layout)))
+}
+
+/// How the access would walk if its lookups counted upwards, which keeps the rows of a gathered table innermost.
+fn as_if_in_order(access: &Access) -> Layout {
+    let mut layout = access.layout.clone();
+    for lookup in &access.lookups {
+        for (stride, &step) in layout.strides.iter_mut().zip(&lookup.layout.strides) {
+            *stride = stride.saturating_add(step.saturating_mul(lookup.axis.stride as isize));
+        }
+    }
+    layout
 }
 
 /// `order` has the axes as they are in memory, innermost last.
