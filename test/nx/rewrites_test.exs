@@ -22,6 +22,8 @@ defmodule ExCubecl.RewritesTest do
     {a, b}
   end
 
+  defn taken_gradient(x, ids), do: grad(x, &Nx.sum(Nx.sin(Nx.take(&1, ids, axis: 2))))
+
   defp assert_as_nx(fun, args) do
     lists = fn results -> results |> Tuple.to_list() |> Enum.map(&Nx.to_flat_list/1) end
     expected = Nx.Defn.jit_apply(fun, args, compiler: Nx.Defn.Evaluator)
@@ -74,15 +76,51 @@ defmodule ExCubecl.RewritesTest do
     end
   end
 
-  test "64-bit quotients and remainders are exact on both sides of what f64 holds" do
-    for largest <- [2 ** 52 - 1, 2 ** 53 + 1, -(2 ** 40)],
-        divisor <- [3, 86_400, 2 ** 26 + 1, -7] do
-      values = for step <- 0..99, do: largest - step
-      divide = &{Nx.quotient(&1, divisor), Nx.remainder(&1, divisor)}
-      {quotients, remainders} = ExCubecl.jit_apply(divide, [Nx.s64(values)])
+  test "quotients and remainders are exact on both sides of what a float holds" do
+    for {type, bits} <- [s32: 23, u32: 23, s64: 52],
+        largest <- [2 ** bits - 1, 2 ** bits + 150, 2 ** (bits + 1) + 1, -(2 ** 20)],
+        divisor <- [1, 3, 86_400, 2 ** div(bits, 2) + 1, 2 ** bits - 1, -7],
+        type != :u32 or min(largest, divisor) > 0 do
+      values = for step <- 0..299, do: largest - step
+
+      divide = fn x ->
+        divisor = Nx.tensor(divisor, type: type)
+        {Nx.quotient(x, divisor), Nx.remainder(x, divisor)}
+      end
+
+      {quotients, remainders} = ExCubecl.jit_apply(divide, [Nx.tensor(values, type: type)])
       assert Nx.to_list(quotients) == Enum.map(values, &div(&1, divisor))
       assert Nx.to_list(remainders) == Enum.map(values, &rem(&1, divisor))
     end
+  end
+
+  test "gathered rows of any width reduce along any axes" do
+    for width <- [3, 4, 17, 130], type <- [:f32, :f64], axes <- [[0], [1], [0, 1], [1, 2]] do
+      ids = Nx.iota({9, 21}, backend: Nx.BinaryBackend) |> Nx.multiply(7) |> Nx.remainder(11)
+      assert_like_nx(&Nx.sum(Nx.take(&1, &2), axes: axes), [noise({11, width}, 1, type), ids])
+    end
+  end
+
+  test "the gradient of a take along the last axis adds up repeated indices" do
+    ids = Nx.tensor([2, 0, 2, 4], backend: Nx.BinaryBackend)
+
+    for shape <- [{3, 50, 5}, {1, 2, 5}],
+        do: assert_like_nx(&taken_gradient/2, [noise(shape), ids])
+  end
+
+  test "batches of tiny products take a transposed right operand" do
+    for size <- [2, 3, 7, 12], type <- [:f32, :f64] do
+      operands = for seed <- 1..2, do: noise({37, size, size}, seed, type)
+      assert_like_nx(&Nx.dot(&1, [2], [0], &2, [2], [0]), operands)
+    end
+  end
+
+  test "a transposed convolution with a large stride stores no zeros between its inputs" do
+    upsample = &Nx.conv(&1, &2, input_dilation: [9, 9], padding: [{8, 8}, {8, 8}])
+    assert_like_nx(upsample, [noise({1, 2, 2, 2}), noise({1, 2, 9, 9})])
+
+    [x, kernel] = [Nx.template({1, 64, 7, 7}, :f32), Nx.template({1, 64, 9, 9}, :f32)]
+    assert ExCubecl.explain(upsample, [x, kernel]).peak_bytes < 4 * Nx.byte_size(x)
   end
 
   test "a power of 2 is the product, whatever the powers beside it" do

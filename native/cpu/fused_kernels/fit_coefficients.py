@@ -57,11 +57,17 @@ def tables(double):
     unit = mp.ldexp(1, -53 if double else -24)
     half_ln2, quadrant = mp.log(2) / 2 + 0.001, mp.pi / 4 + 0.01
     erf_end = 6 if double else 4
+    pivot, erfc_end = (4, mp.mpf(27.5)) if double else (2, mp.mpf(10.5))
 
     def erf_tail(x):
         root = mp.root(mp.erfc(x), 4)
         slack = unit / 3 * min(1, erf_end - x + 0.3)
         return x - 1, root, unit / 3 / (mp.root(mp.erfc(x) + slack, 4) - root)
+
+    def erfc(u):
+        x = pivot * u / (1 - u)
+        scaled = (1 + 2 * x) * mp.erfc(x) * mp.exp(x * x)
+        return 2 * u - 1, (scaled - 1) / u, u / scaled
 
     def erf_inv(argument, w):
         x = mp.sqrt(-mp.expm1(-w))
@@ -82,6 +88,8 @@ def tables(double):
         ("ERF", "`erf(x) = x + x P(x²)`, for `|x| <= 1`", 0, ONE,
          lambda x: (x * x, mp.erf(x) / x - 1, x / mp.erf(x)), 0.6),
         ("ERF_TAIL", "`erf(x) = 1 - P(x - 1)⁴`, from 1 to where it rounds to 1", ONE, erf_end, erf_tail, 0.5),
+        ("ERFC", "`(1 + 2 x) e^(x²) erfc(x) = 1 + u P(2 u - 1)`, for `u = x / (x + 2)`, or in f64 `x / (x + 4)`",
+         0, erfc_end / (erfc_end + pivot), erfc, 0.4),
         ("ERF_INV", "`erf_inv(x) = x P(w - 1)`, for `w = -log(1 - x²) <= 5`", 0, 5 * ONE,
          lambda w: erf_inv(w - 1, w), 0.5),
         ("ERF_INV_TAIL", "`erf_inv(x) = x P(√w - 3.5)`, for `w >= 5`", mp.sqrt(5), mp.mpf(6.01 if double else 4),

@@ -21,7 +21,6 @@ pub enum Function {
 }
 
 /// Three runs that do not overlap, each with room for `len` elements rounded up to a pack.
-#[derive(Clone, Copy)]
 struct Arguments {
     x: *const u8,
     y: *const u8,
@@ -53,7 +52,8 @@ impl Function {
     /// The arguments are as [`Arguments`] says. They come one by one so that they travel in registers.
     #[inline(never)]
     pub unsafe fn call<S: Simd>(self, simd: S, x: *const u8, y: *const u8, result: *mut u8, len: usize) {
-        let arguments = Arguments { x, y, result, len };
+        // A copy would load two fields at once, and wait for every store of the tile before theirs.
+        let arguments = &Arguments { x, y, result, len };
         let (Function::Unary(_, lane) | Function::Binary(_, lane)) = self;
         // Without a fused multiply-add the formulas are long, and one vector at a time keeps them small.
         let is_sse2 = const { is_sse2::<S>() };
@@ -68,22 +68,24 @@ impl Function {
                 (_, Lane::F32) => self.call_float::<S, S::f32s, PACK>(simd, arguments),
                 (_, Lane::F64) => self.call_float::<S, S::f64s, PACK>(simd, arguments),
                 (Function::Binary(op @ (Binary::Divide | Binary::Remainder), _), Lane::S32 | Lane::U32) => {
-                    divide(simd, op, lane, arguments)
+                    if !divide_small::<S, f32>(simd, op, arguments) {
+                        divide(simd, op, lane, arguments)
+                    }
                 }
                 (Function::Binary(op @ (Binary::Divide | Binary::Remainder), _), _)
-                    if divide_wide(simd, op, arguments) => {}
+                    if divide_small::<S, f64>(simd, op, arguments) => {}
                 _ => with_lane!(lane, T => self.call_integer::<S, T>(simd, arguments)),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn call_float<S, V, const K: usize>(self, simd: S, arguments: Arguments)
+    unsafe fn call_float<S, V, const K: usize>(self, simd: S, arguments: &Arguments)
     where
         S: Simd,
         V: SimdFloat<S, Element: Float + Number>,
     {
-        let Arguments { x, y, result, len } = arguments;
+        let Arguments { x, y, result, len } = *arguments;
         let (x, y, result) = (x.cast::<Pack<S, V, K>>(), y.cast::<Pack<S, V, K>>(), result.cast::<Pack<S, V, K>>());
         macro_rules! packs {
             ($coverage:ident $function:ident($($operand:ident),*)) => {
@@ -94,7 +96,7 @@ impl Function {
                         is_complete &= packs!($coverage value);
                     }
                     if !is_complete {
-                        self.one_by_one::<V::Element>(Arguments { x: x.cast(), y: y.cast(), result: result.cast(), len }, true);
+                        self.one_by_one::<V::Element>(&Arguments { x: x.cast(), y: y.cast(), result: result.cast(), len }, true);
                     }
                 })
             };
@@ -111,11 +113,13 @@ impl Function {
                 Function::Unary(Unary::Sigmoid, _) => packs!(total sigmoid(x)),
                 Function::Unary(Unary::Tanh, _) => packs!(total tanh(x)),
                 Function::Unary(Unary::Erf, _) => packs!(total erf(x)),
+                Function::Unary(Unary::Erfc, _) => packs!(total erfc(x)),
                 Function::Unary(Unary::ErfInv, _) => packs!(total erf_inv(x)),
                 Function::Unary(Unary::Asin, _) => packs!(total asin(x)),
                 Function::Unary(Unary::Acos, _) => packs!(total acos(x)),
                 Function::Unary(Unary::Atan, _) => packs!(total atan(x)),
                 Function::Unary(Unary::Atanh, _) => packs!(total atanh(x)),
+                Function::Unary(Unary::Cbrt, _) => packs!(partial cbrt(x)),
                 Function::Unary(Unary::Sin, _) => packs!(partial sin(x)),
                 Function::Unary(Unary::Cos, _) => packs!(partial cos(x)),
                 Function::Unary(Unary::Tan, _) => packs!(partial tan(x)),
@@ -132,7 +136,7 @@ impl Function {
 
     /// Gives the ops that can be vectorised loops of their own.
     #[inline(always)]
-    unsafe fn call_integer<S: Simd, T: Number>(self, simd: S, arguments: Arguments) {
+    unsafe fn call_integer<S: Simd, T: Number>(self, simd: S, arguments: &Arguments) {
         // SAFETY: the caller vouches for the arguments.
         simd.vectorize(
             #[inline(always)]
@@ -141,6 +145,9 @@ impl Function {
                     Function::Unary(Unary::Sign, _) => arguments.map(|x: T, _| x.unary(Unary::Sign)),
                     Function::Unary(Unary::PopulationCount, _) => {
                         arguments.map(|x: T, _| x.unary(Unary::PopulationCount))
+                    }
+                    Function::Unary(Unary::CountLeadingZeros, _) => {
+                        arguments.map(|x: T, _| x.unary(Unary::CountLeadingZeros))
                     }
                     Function::Binary(Binary::LeftShift, _) => arguments.map(|x: T, y| x.binary(Binary::LeftShift, y)),
                     Function::Binary(Binary::RightShift, _) => arguments.map(|x: T, y| x.binary(Binary::RightShift, y)),
@@ -151,7 +158,7 @@ impl Function {
     }
 
     #[inline(never)]
-    unsafe fn one_by_one<T: Number>(self, arguments: Arguments, only_nans: bool) {
+    unsafe fn one_by_one<T: Number>(self, arguments: &Arguments, only_nans: bool) {
         let (x, y, result) = (arguments.x.cast::<T>(), arguments.y.cast::<T>(), arguments.result.cast::<T>());
         for at in 0..arguments.len {
             // SAFETY: the caller vouches for the arguments.
@@ -169,16 +176,17 @@ impl Function {
 
 impl Arguments {
     #[inline(always)]
-    unsafe fn map<T: Copy>(self, op: impl Fn(T, T) -> T) {
-        for at in 0..self.len {
+    unsafe fn map<T: Copy>(&self, op: impl Fn(T, T) -> T) {
+        let Arguments { x, y, result, len } = *self;
+        for at in 0..len {
             // SAFETY: the caller vouches for the arguments.
-            unsafe { *self.result.cast::<T>().add(at) = op(*self.x.cast::<T>().add(at), *self.y.cast::<T>().add(at)) }
+            unsafe { *result.cast::<T>().add(at) = op(*x.cast::<T>().add(at), *y.cast::<T>().add(at)) }
         }
     }
 }
 
 /// Gives false unless every power is `two`. An eager op has its power as an operand, where no rule can see it.
-unsafe fn square<S: Simd, T: Number>(simd: S, two: T, arguments: Arguments) -> bool {
+unsafe fn square<S: Simd, T: Number>(simd: S, two: T, arguments: &Arguments) -> bool {
     separately(
         simd,
         #[inline(always)]
@@ -194,7 +202,7 @@ unsafe fn square<S: Simd, T: Number>(simd: S, two: T, arguments: Arguments) -> b
     )
 }
 
-unsafe fn single_pow<S: Simd>(simd: S, Arguments { x, y, result, len }: Arguments) {
+unsafe fn single_pow<S: Simd>(simd: S, &Arguments { x, y, result, len }: &Arguments) {
     const K: usize = PACK;
     type Singles<S> = [<S as Simd>::f32s; K / 2];
     // SAFETY: the caller vouches for the arguments.
@@ -215,9 +223,9 @@ unsafe fn single_pow<S: Simd>(simd: S, Arguments { x, y, result, len }: Argument
 }
 
 /// No vector unit divides integers, but the f64 quotient of 32-bit ones truncates to the right answer.
-unsafe fn divide<S: Simd>(simd: S, op: Binary, lane: Lane, arguments: Arguments) {
+unsafe fn divide<S: Simd>(simd: S, op: Binary, lane: Lane, arguments: &Arguments) {
     #[inline(always)]
-    unsafe fn run<T: Number + Into<f64>>(op: Binary, arguments: Arguments) {
+    unsafe fn run<T: Number + Into<f64>>(op: Binary, arguments: &Arguments) {
         const ROUNDER: f64 = (3u64 << 51) as f64;
         let quotient = |x: T, y: T| {
             let whole = ((x.into() / y.into()).trunc() + ROUNDER).to_bits();
@@ -239,26 +247,30 @@ unsafe fn divide<S: Simd>(simd: S, op: Binary, lane: Lane, arguments: Arguments)
     )
 }
 
-/// As [`divide`] for 64-bit integers. Gives false unless all are positive and small enough for an f64, as times
-/// and counts are.
-unsafe fn divide_wide<S: Simd>(simd: S, op: Binary, arguments: Arguments) -> bool {
-    const BITS: u32 = f64::MANTISSA_DIGITS - 1;
-    /// A float whose low bits are an integer that has been added to it.
-    const CARRIER: f64 = (1u64 << BITS) as f64;
-    // SAFETY: the caller vouches for the arguments.
+/// As [`divide`], in floats of the integers' own width. Gives false unless all are positive and fit the mantissa, as
+/// pixels, indices and times do.
+unsafe fn divide_small<S: Simd, F: Float + Number>(simd: S, op: Binary, arguments: &Arguments) -> bool {
+    use Binary::{Add, Divide, Multiply, Subtract};
+    // SAFETY: the caller vouches for the arguments, which are read as floats only for their bits.
     separately(
         simd,
         #[inline(always)]
         move || unsafe {
             let [x, y] =
-                [arguments.x, arguments.y].map(|run| std::slice::from_raw_parts(run.cast::<u64>(), arguments.len));
-            let fits = x.iter().zip(y).fold(0, |bits, (&x, &y)| bits | x | y | y.wrapping_sub(1)) >> BITS == 0;
-            let float = |integer: u64| f64::from_bits(integer | CARRIER.to_bits()) - CARRIER;
+                [arguments.x, arguments.y].map(|run| std::slice::from_raw_parts(run.cast::<F::Word>(), arguments.len));
+            let one = F::Word::from_word(1);
+            let or = |a: F::Word, b| a.binary(Binary::BitwiseOr, b);
+            let bits = x.iter().zip(y).fold(one, |bits, (&x, &y)| or(or(bits, x), or(y, y.binary(Subtract, one))));
+            let fits = bits.to_word() >> F::MANTISSA_BITS == 0;
+            // A float whose low bits are an integer that has been added to it.
+            let carrier = F::rounded((1u64 << F::MANTISSA_BITS) as f64);
+            let float = |integer: F| F::from_word(integer.to_word() | carrier.to_word()).binary(Subtract, carrier);
             if fits {
-                arguments.map(|x: u64, y| {
-                    let quotient = (float(x) / float(y)).trunc();
-                    let result = if op == Binary::Divide { quotient } else { float(x) - quotient * float(y) };
-                    (result + CARRIER).to_bits() ^ CARRIER.to_bits()
+                arguments.map(|x: F, y| {
+                    let quotient = float(x).binary(Divide, float(y)).unary(Unary::Floor);
+                    let remainder = float(x).binary(Subtract, quotient.binary(Multiply, float(y)));
+                    let result = if op == Divide { quotient } else { remainder };
+                    F::from_word(result.binary(Add, carrier).to_word() ^ carrier.to_word())
                 });
             }
             fits

@@ -104,7 +104,6 @@ fn library_unary(op: Unary, x: f64) -> f64 {
                 libm::acosh(x)
             }
         }
-        Unary::Erfc => libm::erfc(x),
         _ => unreachable!("{op:?} has no scalar form for floats"),
     }
 }

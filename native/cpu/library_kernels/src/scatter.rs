@@ -13,6 +13,8 @@ use crate::work::{Done, GROUP, Room, Shared, TASK_COST, elements, for_ranges, ke
 
 /// How many slices are located at a time. Their offsets stay in L1.
 const BLOCK: usize = 256;
+/// Slices with spaced elements interleave, so all write this many before any goes on. Their lines stay in L1.
+const SPACED_TOGETHER: usize = 64;
 /// The offset of a slice that is not to be written.
 const SKIPPED: usize = usize::MAX;
 /// Threads that shared out shorter runs would fetch each other's lines: two were 1.5 to 4 times slower than one on 64.
@@ -25,9 +27,10 @@ const MAX_TABLES: usize = 8;
 pub struct ScatterPlan {
     count: usize,
     axes: Vec<DynamicAxis>,
-    /// Where each of a slice's dense runs starts.
+    /// Where each of a slice's runs along its last axis starts.
     runs: Layout,
     run_len: usize,
+    run_step: usize,
     /// Whether two slices either coincide or share no element.
     slices_are_disjoint: bool,
     /// Adds one task's table to the target, if sums of integers are crowded enough for such tables.
@@ -39,9 +42,9 @@ pub struct ScatterPlan {
 impl ScatterPlan {
     pub fn new(scatter: &Scatter, indices: DType, Type { dtype: target, len }: Type) -> ScatterPlan {
         let mut runs = scatter.slice.coalesced();
-        let mut run_len = 1;
-        if runs.strides.last() == Some(&1) {
-            run_len = runs.shape[runs.rank() - 1];
+        let (mut run_len, mut run_step) = (1, 1);
+        if let Some((len, step @ 1..)) = runs.axes().last() {
+            (run_len, run_step) = (len, step as usize);
             runs = runs.select(0..runs.rank() - 1);
         }
         let locate = match (indices.size(), indices.is_signed_integer()) {
@@ -69,11 +72,11 @@ impl ScatterPlan {
         let merge = if target.size() == 4 { merge::<u32> } else { merge::<u64> };
         let merge = (scatter.add && !target.is_float() && is_crowded).then_some(merge);
         let (count, axes) = (scatter.count, scatter.axes.clone());
-        ScatterPlan { count, axes, runs, run_len, slices_are_disjoint, merge, locate, write }
+        ScatterPlan { count, axes, runs, run_len, run_step, slices_are_disjoint, merge, locate, write }
     }
 
     pub fn cost(&self) -> usize {
-        self.count.saturating_mul(self.axes.len() + self.runs.len() * (1 + self.run_len / 4))
+        self.count.saturating_mul(self.axes.len() + self.runs.len() * (1 + self.run_len * self.run_step.min(4) / 4))
     }
 
     pub fn run(&self, context: &Context, indices: &Input, updates: &Input, target: &Output) -> Done {
@@ -99,7 +102,8 @@ impl ScatterPlan {
                 Ok(())
             });
         }
-        let tasks = if self.slices_are_disjoint && self.run_len >= MIN_SHARED_RUN { tasks } else { 1 };
+        let has_long_runs = self.run_step == 1 && self.run_len >= MIN_SHARED_RUN;
+        let tasks = if self.slices_are_disjoint && has_long_runs { tasks } else { 1 };
         context.for_each(tasks, &|task| apply(0..self.count, task, tasks, target));
         Ok(())
     }
@@ -194,8 +198,20 @@ fn write<T: Pod>(
         (0..offsets.len()).step_by(together).flat_map(|first| (0..plan.runs.len()).map(move |index| (first, index)))
     {
         let start = plan.runs.position(index);
-        for (at, &offset) in (first..).zip(&offsets[first..first + together]).filter(|(_, offset)| **offset != SKIPPED)
-        {
+        let slices = (first..).zip(&offsets[first..first + together]).filter(|(_, offset)| **offset != SKIPPED);
+        if plan.run_step > 1 {
+            // SAFETY: spaced runs are written by a single task.
+            let target = unsafe { target.whole() };
+            for done in (0..run_len).step_by(SPACED_TOGETHER) {
+                for (at, &offset) in slices.clone() {
+                    let new = &updates[at * slice_len + index * run_len..][done..run_len.min(done + SPACED_TOGETHER)];
+                    let old = target[offset + start + done * plan.run_step..].iter_mut().step_by(plan.run_step);
+                    old.zip(new).for_each(|(old, &new)| *old = combine(*old, new));
+                }
+            }
+            continue;
+        }
+        for (at, &offset) in slices {
             // SAFETY: when there are several tasks, slices are disjoint and each offset has one owner.
             let old = unsafe { target.part(offset + start, run_len) };
             let (old, old_rest) = old.as_chunks_mut::<8>();

@@ -77,6 +77,7 @@ pub struct Region {
 pub struct ReaderSpace {
     lines: Table,
     depth: Table,
+    stacked_depth: Vec<isize>,
     copied_lines: Steps,
     copied_depth: Steps,
     pub copy: Buffer,
@@ -171,6 +172,23 @@ impl<'a, T: Real> Reader<'a, T> {
         let fits = highest as usize + widths.padded(region.lines.len()) <= self.bytes.len() / size_of::<T>();
         let start = self.bytes.as_ptr().cast::<T>().cast_mut().wrapping_offset(first);
         fits.then(|| Panels::row_major(start, depth.stride, widths))
+    }
+
+    /// A copy of the region in `count` evenly spaced matrices from its own on, one below another. It has at most a
+    /// vector of lines.
+    pub fn stacked_panels(&mut self, region: &Region, count: usize) -> Result<Panels<T>, OutOfMemory> {
+        let (start, operand, space) = (self.operand.start(self.bytes, region.batch), self.operand, &mut *self.space);
+        let depth = space.depth.of(&operand.depth, &region.depth);
+        space.stacked_depth.clear();
+        for first in (0..count as isize).map(|batch| batch * operand.batch.stride) {
+            space.stacked_depth.extend(depth.iter().map(|offset| first + offset));
+        }
+        let (rows, columns) = (&space.stacked_depth[..], space.lines.of(&operand.lines, &region.lines));
+        let step = self.widths.vector;
+        let panels = Panels::row_major(space.copy.reserve(rows.len() * step)?, step as isize, self.widths);
+        // SAFETY: the regions are inside the input, and the copy has a vector for each of their rows.
+        unsafe { gather(self.level, self.widths, Source { start, dtype: operand.dtype, rows, columns }, panels) };
+        Ok(panels)
     }
 
     /// # Safety

@@ -9,8 +9,8 @@ use excubecl_ir::{DType, Dims, Layout};
 use super::movement::narrowed;
 use super::{Conv, MAX_ELEMENTS, Padding, Tensor, element_count};
 
-/// Each phase is a product of its own. This allows a stride of 8 in two dimensions.
-const MAX_PHASES: usize = 64;
+/// Each phase is a product of its own. This allows a stride of 32 in two dimensions, as for large patches.
+const MAX_PHASES: usize = 1024;
 
 /// Every `step`th output of one spatial axis.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
-//! The error function and its inverse.
+//! The error function, its complement and its inverse.
 
 use super::coefficients::Coefficients;
-use super::{Real, log};
+use super::{Real, exp, log};
 
 #[inline(always)]
 pub fn erf<R: Real>(x: R) -> R {
@@ -10,6 +10,19 @@ pub fn erf<R: Real>(x: R) -> R {
     let root = fourth_root * fourth_root;
     let near = (size * size).polynomial(R::Float::ERF).fma(size, size);
     near.when(size.less(one), (-root).fma(root, one)) | x.sign_bit()
+}
+
+#[inline(always)]
+pub fn erfc<R: Real>(x: R) -> R {
+    let (size, one, two) = (x.abs().at_most(x.either(10.5, 27.5)), x.of(1.0), x.of(2.0));
+    let u = size / (size + x.either(2.0, 4.0));
+    let excess = u.fma(two, -one).polynomial(R::Float::ERFC) * u;
+    // The exponential would magnify what the square loses in rounding.
+    let square = size * size;
+    let lost = (-size).fma(size, square);
+    let decay = exp(-square);
+    let tail = (excess.fma(lost, lost) + excess).fma(decay, decay) / size.fma(two, one);
+    (two - tail).when(x.less(x.of(0.0)), tail)
 }
 
 #[inline(always)]

@@ -144,6 +144,29 @@ pub fn atanh<R: Real>(x: R) -> R {
     (log1p((size + size) / (x.of(1.0) - size)) * x.of(0.5)) | x.sign_bit()
 }
 
+/// Partial.
+#[inline(always)]
+pub fn cbrt<R: Real>(x: R) -> R {
+    #[inline(always)]
+    fn third_of_bits<R: Real>(x: R) -> R {
+        let mut third = x.bits_right(2);
+        for shift in [2, 4, 8] {
+            third = third.add_bits(third.bits_right(shift));
+        }
+        third
+    }
+    let (size, one, third) = (x.abs(), x.of(1.0), x.of(1.0 / 3.0));
+    // A float's bits are roughly its logarithm. Newton's steps double the digits, and the last takes an exact residue.
+    let mut root = third_of_bits(size).add_bits(one.sub_bits(third_of_bits(one)));
+    for _ in 0..if R::IS_DOUBLE { 3 } else { 2 } {
+        root = (size / (root * root) - root).fma(third, root);
+    }
+    let square = root * root;
+    let residue = (-root).fma(root, square).fma(root, (-square).fma(root, size));
+    let root = (residue / square).fma(third, root) | x.sign_bit();
+    x.when(size.equals(x.of(0.0)), covering(x.either(1e-30, 1e-290), size, root))
+}
+
 /// Loses about ten bits, so it serves f32 operands that have been widened to f64.
 #[inline(always)]
 pub fn pow<R: Real>(base: R, power: R) -> R {

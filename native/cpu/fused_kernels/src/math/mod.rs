@@ -9,8 +9,8 @@ mod exponential;
 mod pack;
 mod trigonometric;
 
-pub use error_function::{erf, erf_inv};
-pub use exponential::{acosh, asinh, atanh, cosh, exp, expm1, log, log1p, pow, sigmoid, sinh, tanh};
+pub use error_function::{erf, erf_inv, erfc};
+pub use exponential::{acosh, asinh, atanh, cbrt, cosh, exp, expm1, log, log1p, pow, sigmoid, sinh, tanh};
 pub(crate) use pack::each;
 pub use pack::{Float, Pack, Real};
 pub use trigonometric::{acos, asin, atan, atan2, cos, remainder, sin, tan};

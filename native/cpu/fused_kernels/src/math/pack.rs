@@ -11,12 +11,15 @@ use fearless_simd::prelude::*;
 use super::coefficients::Coefficients;
 
 pub trait Float: SimdFloatElement + Coefficients {
+    /// The unsigned integer of its width.
+    type Word: crate::scalar::Number;
     const MANTISSA_BITS: u32;
     fn rounded(value: f64) -> Self;
     fn with_bits(bits: u64) -> Self;
 }
 
 impl Float for f32 {
+    type Word = u32;
     const MANTISSA_BITS: u32 = 23;
 
     #[inline(always)]
@@ -31,6 +34,7 @@ impl Float for f32 {
 }
 
 impl Float for f64 {
+    type Word = u64;
     const MANTISSA_BITS: u32 = 52;
 
     #[inline(always)]

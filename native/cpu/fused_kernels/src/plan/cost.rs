@@ -67,7 +67,7 @@ fn picoseconds_per_element(node: &Node, space: &Space) -> u64 {
         Op::Load(_) | Op::Store(_) | Op::Gather(_) if space.is_flat && space.split > 0 => 150,
         Op::Gather(ref view) if view.strides.iter().all(|&stride| stride == 0) => 800,
         Op::Load(_) | Op::Store(_) | Op::Gather(_) => 70,
-        Op::Unary(Unary::Cbrt | Unary::Erfc, _) | Op::Binary(Binary::Pow, Lane::F64) => 12_000,
+        Op::Binary(Binary::Pow, Lane::F64) => 12_000,
         Op::Binary(Binary::Pow, _) => 3000,
         Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => 400,
         Op::Binary(Binary::Divide, lane) | Op::Unary(Unary::Sqrt | Unary::Rsqrt, lane) if lane.is_float() => 150,

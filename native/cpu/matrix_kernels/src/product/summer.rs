@@ -89,7 +89,7 @@ impl<T: Real> Summer<'_, T> {
         }
     }
 
-    /// Gives false, unless the matrices can be read where they lie, and differ only in where they start.
+    /// Gives false, unless the matrices are small, and differ only in where they start.
     unsafe fn sum_small(
         &mut self,
         batches: &Range<usize>,
@@ -111,13 +111,17 @@ impl<T: Real> Summer<'_, T> {
         }
         let ends =
             [batches.start, batches.end - 1].map(|batch| self.right.panels_in_place(&region(batch, &piece.columns)));
-        let [Some(panels), Some(_)] = ends else { return Ok(false) };
+        let (panels, step) = match ends {
+            [Some(panels), Some(_)] => (panels, right.batch.stride),
+            _ => {
+                let panels = self.right.stacked_panels(&region(batches.start, &piece.columns), batches.len())?;
+                (panels, piece.depth.len() as isize * panels.step)
+            }
+        };
         let lines = self.left.lines(&region(batches.start, &piece.rows), false)?;
         let sums = Sums { start: to, stride, columns: piece.columns.len(), add: false };
-        // SAFETY: the first and last matrices can be read in place, and so can those between.
-        unsafe {
-            tile::multiply_each(self.level, lines, panels, sums, batches.len(), [left.batch.stride, right.batch.stride])
-        };
+        // SAFETY: the first and last matrices can be read, and so can those between.
+        unsafe { tile::multiply_each(self.level, lines, panels, sums, batches.len(), [left.batch.stride, step]) };
         Ok(true)
     }
 
