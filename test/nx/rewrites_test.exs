@@ -132,6 +132,28 @@ defmodule ExCubecl.RewritesTest do
     end
   end
 
+  test "a constant power gives what pow does, at the edges of the type too" do
+    edges = [0.0, -0.0, :infinity, :neg_infinity, :nan, 1.0e-30, -3.0e19, 1.0, -1.0]
+
+    for type <- [:f32, :f64], power <- [0.5, -0.5 | Enum.to_list(-5..13)] do
+      raise_to = &Nx.pow(&1, Nx.tensor(power, type: type))
+      x = Nx.tensor(edges, type: type, backend: ExCubecl.Backend)
+
+      [product, general] =
+        for optimize <- [true, false], do: ExCubecl.jit_apply(raise_to, [x], optimize: optimize)
+
+      for at <- 0..8, do: assert_close(product[at], general[at], 1.0e-6, {type, power, at})
+      assert Nx.to_binary(product[0..3]) == Nx.to_binary(general[0..3])
+      assert_like_nx(raise_to, [Nx.abs(noise({50}, 1, type))], 1.0e-6)
+    end
+
+    for power <- [5, 7, 31, 64],
+        do:
+          assert_like_nx(&Nx.pow(&1, power), [
+            Nx.tensor([-3, 0, 1, 2, 77], backend: Nx.BinaryBackend)
+          ])
+  end
+
   test "indices made of iotas read the same elements as any others" do
     for {hop, first} <- [{4, 0}, {-4, 16}, {3, 2}] do
       indices = fn ->

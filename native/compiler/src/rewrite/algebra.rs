@@ -1,7 +1,7 @@
 //! Rules on elementwise ops.
 
 use egg::Id;
-use excubecl_ir::{Binary, Compare, Layout, Op, Reduction, Scalar, Type};
+use excubecl_ir::{Binary, Compare, DType, Layout, Op, Reduction, Scalar, Type, Unary};
 use smallvec::SmallVec;
 
 use super::fold::fold;
@@ -15,6 +15,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("test-truth-once", test_truth_once),
     ("test-low-bits", test_low_bits),
     ("power-to-product", power_to_product),
+    ("power-to-root", power_to_root),
     ("divide-by-constant", divide_by_constant),
     ("divide-by-shifting", divide_by_shifting),
     ("add-slice-in-place", add_slice_in_place),
@@ -92,15 +93,39 @@ fn power_of_two(rw: &Rewriter, class: Id) -> Option<i128> {
 
 fn power_to_product(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Binary(Binary::Pow), &[base, exponent]) = (&term.op, &term.operands[..]) else { return None };
-    let exponent = rw.as_constant(exponent)?.to_float(term.ty.dtype.lane());
-    // An f8 rounds after every op, so a second product would round twice.
-    let is_f8 = term.ty.dtype.is_float() && term.ty.dtype.bits() == 8;
-    if exponent != 2.0 && (is_f8 || (exponent != 3.0 && exponent != 4.0)) {
-        return None;
+    let (dtype, exponent) = (term.ty.dtype, rw.as_constant(exponent)?);
+    // Each factor adds a rounding. An f8 rounds after every op, so even a second product would show.
+    let allowed = match dtype.is_float() {
+        true if dtype.bits() == 8 => 2.0..=2.0,
+        true => -4.0..=12.0,
+        false => 2.0..=64.0,
+    };
+    let exponent = Some(exponent.to_float(dtype.lane())).filter(|n| allowed.contains(n) && n.fract() == 0.0)? as i32;
+    let bits = exponent.unsigned_abs().checked_ilog2()?;
+    // Inverting first overflows or underflows only where the power does.
+    let mut factor = base;
+    if exponent < 0 {
+        let one = rw.constant(Scalar::from_float(1.0, dtype), term.ty);
+        factor = rw.add(Op::Binary(Binary::Divide), &[one, base], term.ty);
     }
     let mut multiply = |a, b| rw.add(Op::Binary(Binary::Multiply), &[a, b], term.ty);
-    let square = multiply(base, base);
-    Some(if exponent == 2.0 { square } else { multiply(square, if exponent == 3.0 { base } else { square }) })
+    Some((0..bits).rev().fold(factor, |power, bit| {
+        let square = multiply(power, power);
+        if exponent.unsigned_abs() >> bit & 1 == 1 { multiply(square, factor) } else { square }
+    }))
+}
+
+fn power_to_root(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let (Op::Binary(Binary::Pow), &[base, exponent]) = (&term.op, &term.operands[..]) else { return None };
+    let (ty, exponent) = (term.ty, rw.as_float(exponent)?);
+    (exponent.abs() == 0.5 && ty.dtype.bits() > 8).then_some(())?;
+    // A power, unlike a root, takes -0.0 and -infinity as positive.
+    let [least, greatest] =
+        [f64::NEG_INFINITY, f64::INFINITY].map(|value| rw.constant(Scalar::from_float(value, ty.dtype), ty));
+    let is_least = rw.add(Op::Compare(Compare::Equal), &[base, least], Type::new(DType::U8, ty.len));
+    let base = rw.add(Op::Select, &[is_least, greatest, base], ty);
+    let root = rw.add(Op::Unary(if exponent > 0.0 { Unary::Sqrt } else { Unary::Rsqrt }), &[base], ty);
+    Some(rw.add(Op::Unary(Unary::Abs), &[root], ty))
 }
 
 fn divide_by_constant(rw: &mut Rewriter, term: &Term) -> Option<Id> {

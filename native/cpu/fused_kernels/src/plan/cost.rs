@@ -32,18 +32,24 @@ fn is_quick_and_in_place(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> bo
         let is_per_row = access.layout.strides.last() == Some(&0);
         (is_run || is_per_row) && access.lookups.iter().all(|lookup| lookup.layout.is_uniform())
     };
-    let is_quick = |(instruction, lane): &(Instruction, Lane)| match *instruction {
-        Instruction::Load(ref access) => is_direct(access, inputs),
-        Instruction::Binary(op, ..) => !Function::Binary(op, *lane).is_approximated(),
-        Instruction::Unary(op, _) => !Function::Unary(op, *lane).is_approximated(),
-        Instruction::Constant(_) | Instruction::Compare(..) | Instruction::Select(..) | Instruction::Convert(_) => true,
-        _ => false,
-    };
     size >= 4
         && fused.shape.last().is_some_and(|&len| len >= 80)
         && fused.instructions.len() <= MAX_INSTRUCTIONS
-        && fused.instructions.iter().all(is_quick)
+        && quick_op_count(fused).is_some()
+        && fused.loads().all(|access| is_direct(access, inputs))
         && fused.stores.iter().all(|store| is_direct(&store.access, outputs))
+}
+
+/// The ops besides loads and constants, if each is a few instructions of the processor's.
+pub fn quick_op_count(fused: &Fused) -> Option<usize> {
+    let count = |(instruction, lane): &(Instruction, Lane)| match *instruction {
+        Instruction::Load(_) | Instruction::Constant(_) => Some(0),
+        Instruction::Binary(op, ..) => (!Function::Binary(op, *lane).is_approximated()).then_some(1),
+        Instruction::Unary(op, _) => (!Function::Unary(op, *lane).is_approximated()).then_some(1),
+        Instruction::Compare(..) | Instruction::Select(..) | Instruction::Convert(_) => Some(1),
+        _ => None,
+    };
+    fused.instructions.iter().map(count).sum()
 }
 
 /// Nanoseconds on one thread.

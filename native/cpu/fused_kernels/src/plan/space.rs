@@ -9,6 +9,7 @@ use std::ops::Range;
 use excubecl_ir::{Access, Dims, Fused, Instruction, Layout, Level, Reduction, Strides};
 use smallvec::{SmallVec, smallvec};
 
+use super::cost::quick_op_count;
 use super::node::Domain;
 use crate::chain::wastes_tiles;
 
@@ -92,7 +93,8 @@ impl Space {
         space.cut(fused, leader, revisits_rows, budget);
         let columns: usize = space.chunk[split..].iter().product();
         let is_one_row = space.chunk[..split].iter().all(|&extent| extent == 1);
-        space.is_flat = split == 0 || (!is_one_row && wastes_tiles(columns, lanes));
+        let is_better_in_place = columns >= 4 * lanes && space.copying_outweighs_work(fused);
+        space.is_flat = split == 0 || (!is_one_row && wastes_tiles(columns, lanes) && !is_better_in_place);
         space
     }
 
@@ -191,6 +193,16 @@ impl Space {
 
     pub fn chunk_len(&self, axes: Range<usize>) -> usize {
         self.chunk[axes].iter().product()
+    }
+
+    /// Whether closing the gaps between its operands' rows would take longer than its ops do on half-empty tiles, as
+    /// with a stencil.
+    fn copying_outweighs_work(&self, fused: &Fused) -> bool {
+        const OPS_PER_COPY: usize = 3;
+        let columns = self.chunk_len(self.split..self.shape.len()) as isize;
+        let row_stride = |layout| self.row_stride(&self.chunk, &self.strides(layout), Domain::Element);
+        let copies = || operand_layouts(fused).filter_map(row_stride).filter(|&stride| stride > columns).count();
+        self.orientation == Orientation::Map && quick_op_count(fused).is_some_and(|ops| ops < OPS_PER_COPY * copies())
     }
 
     fn cut(&mut self, fused: &Fused, leader: Option<&Layout>, revisits_rows: bool, budget: usize) {
