@@ -86,17 +86,16 @@ impl Function {
         V: SimdFloat<S, Element: Float + Number>,
     {
         let Arguments { x, y, result, len } = *arguments;
-        let (x, y, result) = (x.cast::<Pack<S, V, K>>(), y.cast::<Pack<S, V, K>>(), result.cast::<Pack<S, V, K>>());
         macro_rules! packs {
-            ($coverage:ident $function:ident($($operand:ident),*)) => {
+            ($count:tt $coverage:ident $function:ident($($operand:ident),*)) => {
                 separately(simd, #[inline(always)] move || { let mut is_complete = true;
-                    for at in 0..len.div_ceil(K * V::LEN) {
-                        let value = math::$function($($operand.add(at).read_unaligned()),*);
-                        result.add(at).write_unaligned(value);
+                    for at in 0..len.div_ceil($count * V::LEN) {
+                        let value = math::$function($($operand.cast::<Pack<S, V, $count>>().add(at).read_unaligned()),*);
+                        result.cast::<Pack<S, V, $count>>().add(at).write_unaligned(value);
                         is_complete &= packs!($coverage value);
                     }
                     if !is_complete {
-                        self.one_by_one::<V::Element>(&Arguments { x: x.cast(), y: y.cast(), result: result.cast(), len }, true);
+                        self.one_by_one::<V::Element>(&Arguments { x, y, result, len }, true);
                     }
                 })
             };
@@ -106,29 +105,31 @@ impl Function {
         // SAFETY: the caller vouches for the arguments.
         unsafe {
             match self {
-                Function::Unary(Unary::Exp, _) => packs!(total exp(x)),
-                Function::Unary(Unary::Expm1, _) => packs!(total expm1(x)),
-                Function::Unary(Unary::Log, _) => packs!(total log(x)),
-                Function::Unary(Unary::Log1p, _) => packs!(total log1p(x)),
-                Function::Unary(Unary::Sigmoid, _) => packs!(total sigmoid(x)),
-                Function::Unary(Unary::Tanh, _) => packs!(total tanh(x)),
-                Function::Unary(Unary::Erf, _) => packs!(total erf(x)),
-                Function::Unary(Unary::Erfc, _) => packs!(total erfc(x)),
-                Function::Unary(Unary::ErfInv, _) => packs!(total erf_inv(x)),
-                Function::Unary(Unary::Asin, _) => packs!(total asin(x)),
-                Function::Unary(Unary::Acos, _) => packs!(total acos(x)),
-                Function::Unary(Unary::Atan, _) => packs!(total atan(x)),
-                Function::Unary(Unary::Atanh, _) => packs!(total atanh(x)),
-                Function::Unary(Unary::Cbrt, _) => packs!(partial cbrt(x)),
-                Function::Unary(Unary::Sin, _) => packs!(partial sin(x)),
-                Function::Unary(Unary::Cos, _) => packs!(partial cos(x)),
-                Function::Unary(Unary::Tan, _) => packs!(partial tan(x)),
-                Function::Unary(Unary::Sinh, _) => packs!(partial sinh(x)),
-                Function::Unary(Unary::Cosh, _) => packs!(partial cosh(x)),
-                Function::Unary(Unary::Asinh, _) => packs!(partial asinh(x)),
-                Function::Unary(Unary::Acosh, _) => packs!(partial acosh(x)),
-                Function::Binary(Binary::Atan2, _) => packs!(partial atan2(x, y)),
-                Function::Binary(Binary::Remainder, _) => packs!(partial remainder(x, y)),
+                // Chains do these five in registers, except with SSE2, so here they mostly get one scalar.
+                Function::Unary(Unary::Exp, _) => packs!(1 total exp(x)),
+                Function::Unary(Unary::Log, _) => packs!(1 total log(x)),
+                Function::Unary(Unary::Sigmoid, _) => packs!(1 total sigmoid(x)),
+                Function::Unary(Unary::Tanh, _) => packs!(1 total tanh(x)),
+                Function::Unary(Unary::Erf, _) => packs!(1 total erf(x)),
+
+                Function::Unary(Unary::Expm1, _) => packs!(K total expm1(x)),
+                Function::Unary(Unary::Log1p, _) => packs!(K total log1p(x)),
+                Function::Unary(Unary::Erfc, _) => packs!(K total erfc(x)),
+                Function::Unary(Unary::ErfInv, _) => packs!(K total erf_inv(x)),
+                Function::Unary(Unary::Asin, _) => packs!(K total asin(x)),
+                Function::Unary(Unary::Acos, _) => packs!(K total acos(x)),
+                Function::Unary(Unary::Atan, _) => packs!(K total atan(x)),
+                Function::Unary(Unary::Atanh, _) => packs!(K total atanh(x)),
+                Function::Unary(Unary::Cbrt, _) => packs!(K partial cbrt(x)),
+                Function::Unary(Unary::Sin, _) => packs!(K partial sin(x)),
+                Function::Unary(Unary::Cos, _) => packs!(K partial cos(x)),
+                Function::Unary(Unary::Tan, _) => packs!(K partial tan(x)),
+                Function::Unary(Unary::Sinh, _) => packs!(K partial sinh(x)),
+                Function::Unary(Unary::Cosh, _) => packs!(K partial cosh(x)),
+                Function::Unary(Unary::Asinh, _) => packs!(K partial asinh(x)),
+                Function::Unary(Unary::Acosh, _) => packs!(K partial acosh(x)),
+                Function::Binary(Binary::Atan2, _) => packs!(K partial atan2(x, y)),
+                Function::Binary(Binary::Remainder, _) => packs!(K partial remainder(x, y)),
                 _ => self.one_by_one::<V::Element>(arguments, false),
             }
         }
