@@ -17,6 +17,7 @@ defmodule ExCubecl.Explanation do
   Inside a program a tensor is flat, so a kernel's `f32[2048]` may be a matrix of 64 x 32. The op
   `contract` is any `dot` or convolution. A `row` kernel reduces a row and goes over it again, as softmax
   does. In a drawing, `join` is a loop's state or a branch's result, and `branch` the test of either.
+  `parts` bundles many partial writes to one tensor.
   """
 
   alias ExCubecl.{Device, Format}

@@ -202,6 +202,17 @@ defmodule ExCubecl.RewritesTest do
     assert ExCubecl.explain(gradient, [x]).peak_bytes < 4 * Nx.byte_size(x)
   end
 
+  test "the drawing of many updates in place grows with their number" do
+    add_rows = fn x ->
+      Enum.reduce(0..298, x, fn row, sum ->
+        Nx.add(sum, Nx.pad(Nx.sin(sum[row..row]), 0.0, [{row + 1, 298 - row, 0}, {0, 0, 0}]))
+      end)
+    end
+
+    %{drawing: drawing} = ExCubecl.explain(add_rows, [Nx.template({300, 32}, :f32)])
+    assert length(drawing.edges) < 40 * 300
+  end
+
   test "argmax and argmin take the first NaN, even after an infinity" do
     rows =
       Nx.tensor([

@@ -15,6 +15,9 @@ pub struct Drawing {
 /// The nodes that a value may have come from: several, after partial writes.
 type Sources = Vec<usize>;
 
+/// More are bundled into one node, or updates that each read the value so far would need quadratically many edges.
+const MAX_SOURCES: usize = 16;
+
 impl Drawing {
     pub(super) fn new(function: &Function, program: &Program) -> Drawing {
         let mut drawing = Drawing::default();
@@ -53,6 +56,9 @@ impl Drawing {
                     slots[slot] = vec![join];
                 } else {
                     slots[slot].extend(sources);
+                    if slots[slot].len() > MAX_SOURCES {
+                        slots[slot] = drawing.add(format!("parts {}", program.slots[slot]), None, &slots[slot]);
+                    }
                 }
             }
         }
