@@ -189,17 +189,20 @@ defmodule ExCubecl.RewritesTest do
   end
 
   test "the gradient of many slices needs memory for the tensor, not for each slice's padding" do
-    gradient = fn x ->
-      Nx.Defn.grad(x, fn x ->
-        1..(Nx.axis_size(x, 0) - 1)
-        |> Enum.reduce(x[0], &Nx.tanh(Nx.add(&2, x[&1])))
-        |> Nx.sum()
-      end)
-    end
+    for rows <- [1, 3] do
+      gradient = fn x ->
+        Nx.Defn.grad(x, fn x ->
+          0..(Nx.axis_size(x, 0) - rows)
+          |> Enum.map(&Nx.slice_along_axis(x, &1, rows))
+          |> Enum.reduce(&Nx.tanh(Nx.add(&2, &1)))
+          |> Nx.sum()
+        end)
+      end
 
-    assert_like_nx(gradient, [noise({20, 3})])
-    x = Nx.template({200, 256}, :f32)
-    assert ExCubecl.explain(gradient, [x]).peak_bytes < 4 * Nx.byte_size(x)
+      assert_like_nx(gradient, [noise({30, 3})])
+      x = Nx.template({200, 256}, :f32)
+      assert ExCubecl.explain(gradient, [x]).peak_bytes < 4 * rows * Nx.byte_size(x)
+    end
   end
 
   test "the drawing of many updates in place grows with their number" do

@@ -11,6 +11,8 @@ use crate::compose::as_box;
 
 /// A larger share of the whole is better added by one kernel for all the terms.
 const MIN_WHOLES_PER_SLICE: usize = 8;
+/// Bounds the search for a term that misses a slice. Sliding windows of up to half this many steps find one.
+const MAX_SEARCHED: usize = 128;
 
 pub fn add_slice_in_place(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Binary(Binary::Add), &[a, b]) = (&term.op, &term.operands[..]) else { return None };
@@ -41,9 +43,9 @@ fn as_padded(rw: &Rewriter, class: Id) -> Option<(Layout, Id)> {
     })
 }
 
-/// Whether the class is, or has just had added, a padded slice with only zeros in this box. It then has no -0.0 there.
+/// Whether the class is a sum with a padded slice that has only zeros in this box. It then has no -0.0 there.
 fn has_zeros_added(rw: &Rewriter, class: Id, within: &Layout) -> bool {
-    let Term { op, operands, ty, .. } = rw.term(class);
+    let ty = rw.ty(class);
     let is_apart = |(layout, _): (Layout, Id)| {
         let ((shape, start), (other_shape, other_start)) = (as_box(&layout, ty.len)?, as_box(within, ty.len)?);
         let misses = |axis: usize| {
@@ -52,6 +54,15 @@ fn has_zeros_added(rw: &Rewriter, class: Id, within: &Layout) -> bool {
         };
         Some(shape == other_shape && (0..shape.len()).any(misses))
     };
-    let terms = if *op == Op::Binary(Binary::Add) { &operands[..] } else { &[class][..] };
-    terms.iter().any(|&term| as_padded(rw, term).and_then(is_apart) == Some(true))
+    let mut terms = vec![class];
+    for at in 0..MAX_SEARCHED {
+        let Some(&term) = terms.get(at) else { break };
+        if as_padded(rw, term).and_then(is_apart) == Some(true) {
+            return true;
+        }
+        if let Term { op: Op::Binary(Binary::Add), operands, .. } = rw.term(term) {
+            terms.extend(operands);
+        }
+    }
+    false
 }

@@ -164,7 +164,7 @@ impl Space {
             } else if strides[axis] != expected {
                 return None;
             }
-            expected *= extent[axis] as isize;
+            expected = expected.saturating_mul(extent[axis] as isize);
         }
         Some(row_stride.unwrap_or_else(|| extent[self.split..].iter().product::<usize>() as isize))
     }
