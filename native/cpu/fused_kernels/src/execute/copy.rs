@@ -22,6 +22,12 @@ pub struct Axis {
 /// From here on the system's `memcpy` is quicker than a plain loop.
 const LONG_RUN: usize = 2048;
 
+/// glibc's `memcpy` is seven times slower on Zen 3 when the target is just past the source in its page, as in a shift.
+#[inline(always)]
+fn suits_memcpy(from: *const u8, to: *mut u8) -> bool {
+    !(1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
+}
+
 /// A copy that is ready to be made between any two addresses.
 pub struct Copier {
     level: Level,
@@ -102,8 +108,8 @@ impl Copier {
         // SAFETY: the caller vouches for the boxes.
         unsafe {
             match self.run_bytes() {
-                Some(bytes) => to.copy_from_nonoverlapping(from, bytes),
-                None => self.copy_planes(&self.outer, from, to),
+                Some(bytes) if bytes < LONG_RUN || suits_memcpy(from, to) => to.copy_from_nonoverlapping(from, bytes),
+                _ => self.copy_planes(&self.outer, from, to),
             }
         }
     }
@@ -156,7 +162,7 @@ pub unsafe fn copy_run<Piece>(from: *const u8, moves: usize, to: *mut u8, bytes:
     };
     copy(0);
     if size_of::<Piece>() == 32 {
-        if moves == 1 && bytes >= LONG_RUN {
+        if moves == 1 && bytes >= LONG_RUN && suits_memcpy(from, to) {
             // SAFETY: the caller vouches for the run.
             return unsafe { to.copy_from_nonoverlapping(from, bytes) };
         }
