@@ -64,6 +64,7 @@ defmodule ExCubecl.MixProject do
       main: "readme",
       extras: ["README.md", "CHANGELOG.md" | Enum.flat_map(groups, &elem(&1, 1))],
       groups_for_extras: groups,
+      assets: %{"docs/images" => "images"},
       groups_for_modules: [
         "Looking inside": [ExCubecl.Explanation, ExCubecl.Profile, ExCubecl.Telemetry],
         Buffers: [ExCubecl.Buffer, ExCubecl.Command, ExCubecl.Pipeline, ExCubecl.NIF],
