@@ -1,9 +1,9 @@
-//! Drops dead nodes, and orders the rest so that more updates can be made in place.
+//! Follows what a graph reads: drops dead nodes, and orders the rest so that more updates can be made in place.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
-use excubecl_ir::{Graph, Node, Op, Routine, Value};
+use excubecl_ir::{Graph, Node, Op, Routine, Type, Value};
 
 /// The operand whose memory the node would take over.
 pub fn overwritten(node: &Node) -> Option<Value> {
@@ -12,6 +12,28 @@ pub fn overwritten(node: &Node) -> Option<Value> {
         op => matches!(op, Op::Place(_)),
     };
     in_place.then(|| node.operands[0])
+}
+
+/// How often each node is an operand or a result.
+pub fn read_counts(graph: &Graph) -> Vec<usize> {
+    let mut reads = vec![0; graph.nodes.len()];
+    graph.nodes.iter().flat_map(|node| &node.operands).chain(&graph.results).for_each(|&value| reads[value] += 1);
+    reads
+}
+
+/// Going back from the results, replaces each node that is still read with the parameter that `index` gives it, if any.
+pub fn replace_with_parameters(graph: &mut Graph, mut index: impl FnMut(Value, &Node) -> Option<usize>) {
+    let mut is_read = vec![false; graph.nodes.len()];
+    graph.results.iter().for_each(|&result| is_read[result] = true);
+    for (value, node) in graph.nodes.iter_mut().enumerate().rev() {
+        if is_read[value]
+            && let Some(index) = index(value, node)
+        {
+            *node = Node { op: Op::Parameter(index), operands: [][..].into(), ty: node.ty };
+        } else if is_read[value] || node.ty == Type::TUPLE {
+            node.operands.iter().for_each(|&operand| is_read[operand] = true);
+        }
+    }
 }
 
 /// Keeps the graph's order, except that an update waits for the other readers of its target.

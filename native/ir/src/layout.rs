@@ -106,6 +106,14 @@ impl Layout {
         Layout::from_axes(axes.into_iter().map(|axis| (self.shape[axis], self.strides[axis])), self.offset)
     }
 
+    /// `count` elements of `axis`, every `step` from `start`. They must exist.
+    pub fn narrowed(mut self, axis: usize, start: usize, count: usize, step: usize) -> Layout {
+        self.offset += start * self.strides[axis] as usize;
+        self.strides[axis] *= if count > 1 { step as isize } else { 1 };
+        self.shape[axis] = count;
+        self
+    }
+
     /// The same map with as few axes as possible. Equal maps have equal coalesced forms.
     pub fn coalesced(&self) -> Layout {
         let mut layout = self.clone();

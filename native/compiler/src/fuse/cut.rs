@@ -3,7 +3,7 @@
 //! A shift around a ring, or a stencil on padding, then costs a few small kernels for its edges instead of a copy.
 
 use excubecl_ir::{Dims, Layout, Op, Value};
-use petgraph::Direction::{Incoming, Outgoing};
+use petgraph::Direction::Outgoing;
 use rustc_hash::FxHashMap;
 
 use super::group::{Rank, first_row_axis};
@@ -207,12 +207,7 @@ impl Fuser<'_> {
                 self.requests[awaited].push(copies[&original]);
             }
         }
-        for producer in self.groups.neighbors_directed(id, Incoming).collect::<Vec<_>>() {
-            self.groups.add_edge(producer, copy, ());
-        }
-        for reader in self.groups.neighbors_directed(id, Outgoing).collect::<Vec<_>>() {
-            self.groups.add_edge(copy, reader, ());
-        }
+        self.copy_edges(id, copy);
         (copy, copies)
     }
 }

@@ -3,6 +3,7 @@
 use excubecl_ir::{Binary, Graph, Node, Op, Value};
 
 use crate::Options;
+use crate::order::read_counts;
 
 /// The most ops on single elements that each reader repeats rather than loads. Adam's bias correction has 5.
 const MAX_REPEATED_SCALAR_OPS: usize = 24;
@@ -70,8 +71,7 @@ fn free_nodes(graph: &Graph, reduced: &[Option<Reduced>]) -> Vec<bool> {
     // How many ops it takes to make each node again without loading anything as large as it.
     let mut remake: Vec<Option<usize>> = Vec::with_capacity(graph.nodes.len());
     let mut adjustments: Vec<usize> = Vec::with_capacity(graph.nodes.len());
-    let mut reads = vec![0; graph.nodes.len()];
-    graph.nodes.iter().flat_map(|node| &node.operands).chain(&graph.results).for_each(|&value| reads[value] += 1);
+    let reads = read_counts(graph);
     let mut free: Vec<bool> = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let Node { op, operands, ty } = node;

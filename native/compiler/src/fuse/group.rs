@@ -1,6 +1,7 @@
 //! A kernel in the making, and the moves that reshape its space of indices.
 
 use excubecl_ir::{Contraction, Dims, Lane, Layout, Op, Splits, Value};
+use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::stable_graph::NodeIndex;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -154,6 +155,16 @@ impl Fuser<'_> {
     pub(super) fn pin_all(&mut self, group: GroupId, values: &[Value]) {
         for &value in values {
             self.pin(group, value, Layout::uniform(&self.groups[group].shape, 0));
+        }
+    }
+
+    /// Gives one group the producers and readers of another.
+    pub(super) fn copy_edges(&mut self, from: GroupId, to: GroupId) {
+        for producer in self.groups.neighbors_directed(from, Incoming).collect::<Vec<_>>() {
+            self.groups.add_edge(producer, to, ());
+        }
+        for reader in self.groups.neighbors_directed(from, Outgoing).collect::<Vec<_>>() {
+            self.groups.add_edge(to, reader, ());
         }
     }
 

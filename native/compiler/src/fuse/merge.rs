@@ -95,12 +95,7 @@ impl Fuser<'_> {
 
         self.refine(host_id, &guest_rows.shape);
         self.set_layouts(guest_id, layouts);
-        for producer in self.groups.neighbors_directed(guest_id, Incoming).collect::<Vec<_>>() {
-            self.groups.add_edge(producer, host_id, ());
-        }
-        for reader in self.groups.neighbors_directed(guest_id, Outgoing).collect::<Vec<_>>() {
-            self.groups.add_edge(host_id, reader, ());
-        }
+        self.copy_edges(guest_id, host_id);
         let guest = self.groups.remove_node(guest_id)?;
         guest.members.iter().for_each(|&member| self.members[member].group = host_id);
         let host = &mut self.groups[host_id];

@@ -6,7 +6,7 @@ use excubecl_ir::{Graph, Layout, Node, Op, Place, Type, Value};
 
 use super::Rewriter;
 use super::trips::{Dependence, Slide, Trips, advanced, counter_step};
-use crate::order::tidy;
+use crate::order::{read_counts, tidy};
 
 /// By then a launch, of some tens of nanoseconds, is a small part of a batch.
 const MAX_TRIPS: usize = 64;
@@ -21,6 +21,10 @@ pub struct Batcher<'a> {
     trips: Trips<'a>,
     /// For each part of the state.
     outputs: Vec<Option<Output<'a>>>,
+    /// One trip, which leaves counters alone and gives an output's update in its stead.
+    trip: Graph,
+    /// The body's values that it is handed.
+    taken: Vec<Value>,
 }
 
 /// State of which each trip only writes the next slice.
@@ -33,8 +37,7 @@ impl<'a> Batcher<'a> {
     /// See [`Trips::reaches`].
     pub fn new(body: &'a Graph, reaches: Vec<Option<[i128; 2]>>) -> Self {
         let trips = Trips::new(body, reaches, MAX_BLOCK_LEN / MIN_TRIPS_IN_BLOCK);
-        let mut reads = vec![0; body.nodes.len()];
-        body.nodes.iter().flat_map(|node| &node.operands).chain(&body.results).for_each(|&value| reads[value] += 1);
+        let reads = read_counts(body);
         let output = |(state, &result): (usize, &Value)| {
             let Node { op: Op::Place(place), operands, .. } = &body.nodes[result] else { return None };
             let (&[target, update, start], &[axis]) = (&operands[..], &place.axes[..]) else { return None };
@@ -43,25 +46,19 @@ impl<'a> Batcher<'a> {
                 && place.layout.with_dynamic([axis]).is_injective();
             Some(Output { slide: trips.slide(&place.layout, axis, start).filter(|_| is_output)?, update })
         };
-        let outputs = body.results.iter().enumerate().map(output).collect();
-        Batcher { trips, outputs }
-    }
-
-    /// One trip, which leaves counters alone and gives an output's update in its stead. Also what it is to be handed.
-    fn one_trip(&self) -> (Graph, Vec<Value>) {
-        let body = self.trips.body;
+        let outputs: Vec<_> = body.results.iter().enumerate().map(output).collect();
         let result = |(state, output): (usize, &Option<Output>)| match output {
             Some(output) => output.update,
             None if counter_step(body, state).is_none() => body.results[state],
             None => body.nodes.iter().position(|node| node.op == Op::Parameter(state)).expect("a counter is read"),
         };
-        let (trip, taken) = self.trips.split(self.outputs.iter().enumerate().map(result).collect(), |_| true);
-        (tidy(&trip), taken)
+        let (trip, taken) = trips.split(outputs.iter().enumerate().map(result).collect(), |_| true);
+        Batcher { trips, outputs, trip: tidy(&trip), taken }
     }
 
     /// How many trips would fuse.
     pub fn size(&self) -> usize {
-        let (Trips { body, dependences, .. }, (trip, _)) = (&self.trips, self.one_trip());
+        let (Trips { body, dependences, .. }, trip) = (&self.trips, &self.trip);
         let fuses = |node: &Node| match node.op {
             Op::View(_) => match &trip.nodes[node.operands[0]] {
                 Node { op: Op::Parameter(index), .. } if *index >= trip.results.len() => true,
@@ -80,15 +77,15 @@ impl<'a> Batcher<'a> {
 
     /// A body that does two or more trips.
     pub fn batch(&self, count: usize) -> Graph {
-        let (parameters, (trip, taken)) = (&self.trips.body.parameters, self.one_trip());
+        let parameters = &self.trips.body.parameters;
         let mut rw = Box::<Rewriter>::default();
         let arguments = rw.parameters(parameters);
-        let blocks = self.trips.stack(&mut rw, &arguments, &taken, count);
+        let blocks = self.trips.stack(&mut rw, &arguments, &self.taken, count);
         let mut graph = rw.extract(parameters.clone(), &blocks);
 
         // The trips are rewritten apart, or the rules would move their slices into the work on the blocks.
         let blocks = std::mem::take(&mut graph.results);
-        let trips = self.unrolled(&trip, [parameters.clone(), graph.types(&blocks)].concat(), count);
+        let trips = self.unrolled([parameters.clone(), graph.types(&blocks)].concat(), count);
         let mut values = Vec::with_capacity(trips.nodes.len());
         for Node { op, operands, ty } in trips.nodes {
             values.push(match op {
@@ -101,8 +98,8 @@ impl<'a> Batcher<'a> {
     }
 
     /// The body's parameters are followed by the blocks.
-    fn unrolled(&self, trip: &Graph, parameters: Vec<Type>, count: usize) -> Graph {
-        let (body, mut rw) = (self.trips.body, Box::<Rewriter>::default());
+    fn unrolled(&self, parameters: Vec<Type>, count: usize) -> Graph {
+        let (body, trip, mut rw) = (self.trips.body, &self.trip, Box::<Rewriter>::default());
         let first = rw.parameters(&parameters);
         let slice = |len: usize, index: usize| Layout { offset: index * len, ..Layout::contiguous(&[len]) };
         let (mut arguments, mut history) = (first.clone(), Vec::with_capacity(count));

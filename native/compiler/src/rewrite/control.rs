@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::Rewriter;
 use super::fold::fold;
-use crate::order::tidy;
+use crate::order::{replace_with_parameters, tidy};
 
 /// Threefry is 5 trips of a loop of 4. Longer loops gain little, and cost compile time.
 const MAX_UNROLLED_TRIPS: usize = 8;
@@ -148,22 +148,15 @@ impl Rewriter {
                 _ => None,
             });
         }
-        let mut is_read = vec![false; graph.nodes.len()];
-        graph.results.iter().for_each(|&result| is_read[result] = true);
-        for (value, node) in graph.nodes.iter_mut().enumerate().rev() {
+        replace_with_parameters(graph, |value, node| {
+            let (class, source_len) = outside[value]?;
             let is_work = !node.operands.is_empty() && !matches!(node.op, Op::View(_));
-            match outside[value] {
-                // What is larger than its sources is better fused into its reader than stored.
-                Some((class, source_len)) if is_read[value] && is_work && node.ty.len <= source_len => {
-                    self.note("hoist-invariant");
-                    *node = Node { op: Op::Parameter(operands.capture(class)), operands: [][..].into(), ty: node.ty };
-                }
-                _ if is_read[value] || node.ty == Type::TUPLE => {
-                    node.operands.iter().for_each(|&at| is_read[at] = true)
-                }
-                _ => {}
-            }
-        }
+            // What is larger than its sources is better fused into its reader than stored.
+            (is_work && node.ty.len <= source_len).then(|| {
+                self.note("hoist-invariant");
+                operands.capture(class)
+            })
+        });
     }
 
     /// How often a short, small loop runs, if its constants say.

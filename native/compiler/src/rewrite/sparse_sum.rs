@@ -46,8 +46,9 @@ fn as_padded(rw: &Rewriter, class: Id) -> Option<(Layout, Id)> {
 /// Whether the class is a sum with a padded slice that has only zeros in this box. It then has no -0.0 there.
 fn has_zeros_added(rw: &Rewriter, class: Id, within: &Layout) -> bool {
     let ty = rw.ty(class);
+    let Some((other_shape, other_start)) = as_box(within, ty.len) else { return false };
     let is_apart = |(layout, _): (Layout, Id)| {
-        let ((shape, start), (other_shape, other_start)) = (as_box(&layout, ty.len)?, as_box(within, ty.len)?);
+        let (shape, start) = as_box(&layout, ty.len)?;
         let misses = |axis: usize| {
             start[axis] + layout.shape[axis] <= other_start[axis]
                 || other_start[axis] + within.shape[axis] <= start[axis]

@@ -5,6 +5,7 @@ use egg::Id;
 use excubecl_ir::{Binary, Contraction, DynamicAxis, Gather, Graph, Layout, Node, Op, Scalar, Type, Value};
 
 use super::Rewriter;
+use crate::order::replace_with_parameters;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Dependence {
@@ -98,18 +99,14 @@ impl<'a> Trips<'a> {
     /// counters. Also gives those values.
     pub fn split(&self, results: Vec<Value>, wanted: impl Fn(Value) -> bool) -> (Graph, Vec<Value>) {
         let (mut rest, mut taken) = (Graph { results, ..self.body.clone() }, Vec::new());
-        let mut is_read = vec![false; rest.nodes.len()];
-        rest.results.iter().for_each(|&result| is_read[result] = true);
-        for (value, node) in rest.nodes.iter_mut().enumerate().rev() {
+        replace_with_parameters(&mut rest, |value, node| {
             let is_work = !matches!(node.op, Op::View(_) | Op::Parameter(_));
-            if is_read[value] && is_work && self.dependences[value] == Dependence::Counters && wanted(value) {
-                *node = Node { op: Op::Parameter(rest.parameters.len()), operands: [][..].into(), ty: node.ty };
-                rest.parameters.push(node.ty);
+            (is_work && self.dependences[value] == Dependence::Counters && wanted(value)).then(|| {
                 taken.push(value);
-            } else if is_read[value] || node.ty == Type::TUPLE {
-                node.operands.iter().for_each(|&operand| is_read[operand] = true);
-            }
-        }
+                self.body.parameters.len() + taken.len() - 1
+            })
+        });
+        rest.parameters.extend(self.body.types(&taken));
         (rest, taken)
     }
 

@@ -174,14 +174,9 @@ fn fill_only_borders(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (shape, start) = as_box(&place.layout, term.ty.len).filter(|_| is_uniform && term.ty.size() >= MIN_BYTES)?;
     let (mut layouts, mut parts, mut inside) = (vec![place.layout.clone()], vec![update], Layout::contiguous(&shape));
     for (axis, &len) in place.layout.shape.iter().enumerate() {
-        let narrowed = |from: usize, to: usize| {
-            let mut layout = Layout { offset: inside.offset + from * inside.strides[axis] as usize, ..inside.clone() };
-            layout.shape[axis] = to - from;
-            layout
-        };
         let [before, middle, after] =
             [(0, start[axis]), (start[axis], start[axis] + len), (start[axis] + len, shape[axis])]
-                .map(|(from, to)| narrowed(from, to));
+                .map(|(from, to)| inside.clone().narrowed(axis, from, to - from, 1));
         for border in [before, after].into_iter().filter(|border| !border.is_empty()) {
             parts.push(rw.view(&Layout::uniform(&[border.len()], 0), fill));
             layouts.push(border);

@@ -2,7 +2,6 @@
 
 use excubecl_ir::{Dims, DynamicAxis, Gather, Layout, Op, Place, Routine, Scatter};
 
-use super::movement::narrowed;
 use super::{Tensor, are_axes, other_axes};
 
 /// The axis along which a run of `length` elements may start anywhere that it fits.
@@ -118,7 +117,7 @@ impl<'b> Tensor<'b> {
                 moving.push((start, dynamic));
             }
             let first = known.unwrap_or(0).clamp(0, dynamic.limit as i128) as usize;
-            layout = narrowed(layout, axis, first, lengths[axis].div_ceil(strides[axis]), strides[axis]);
+            layout = layout.narrowed(axis, first, lengths[axis].div_ceil(strides[axis]), strides[axis]);
         }
         Some((layout, moving))
     }

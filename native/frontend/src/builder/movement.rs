@@ -63,14 +63,6 @@ impl Window {
     }
 }
 
-/// `count` elements of `axis`, every `step` from `start`. They must exist.
-pub(super) fn narrowed(mut layout: Layout, axis: usize, start: usize, count: usize, step: usize) -> Layout {
-    layout.offset += start * layout.strides[axis] as usize;
-    layout.strides[axis] *= if count > 1 { step as isize } else { 1 };
-    layout.shape[axis] = count;
-    layout
-}
-
 impl<'b> Tensor<'b> {
     pub fn reshape(self, shape: &[usize]) -> Tensor<'b> {
         if element_count(shape) != self.len() {
@@ -129,7 +121,7 @@ impl<'b> Tensor<'b> {
             return self.reject("slice", (starts, lengths, strides));
         }
         self.view((0..shape.len()).fold(self.layout(), |layout, axis| {
-            narrowed(layout, axis, starts[axis], lengths[axis].div_ceil(strides[axis]), strides[axis])
+            layout.narrowed(axis, starts[axis], lengths[axis].div_ceil(strides[axis]), strides[axis])
         }))
     }
 
@@ -137,7 +129,7 @@ impl<'b> Tensor<'b> {
         if self.shape().get(axis).is_none_or(|&size| start.saturating_add(length) > size) {
             return self.reject("slice", (axis, start, length));
         }
-        self.view(narrowed(self.layout(), axis, start, length, 1))
+        self.view(self.layout().narrowed(axis, start, length, 1))
     }
 
     pub fn reverse(self, axes: &[usize]) -> Tensor<'b> {
@@ -168,8 +160,8 @@ impl<'b> Tensor<'b> {
 
         let (mut kept, mut inside) = (self.layout(), Layout::contiguous(&shape));
         for (axis, &Landing { first, count, start, step, .. }) in landings.iter().enumerate() {
-            kept = narrowed(kept, axis, first, count, 1);
-            inside = narrowed(inside, axis, start, count, step);
+            kept = kept.narrowed(axis, first, count, 1);
+            inside = inside.narrowed(axis, start, count, step);
         }
         let kept = self.view(kept);
         if kept.len() == element_count(&shape) {
@@ -214,7 +206,7 @@ impl Builder {
         let placed = parts.iter().map(|&part| {
             let size = part.shape()[axis];
             start += size;
-            (part, narrowed(Layout::contiguous(&shape), axis, start - size, size, 1))
+            (part, Layout::contiguous(&shape).narrowed(axis, start - size, size, 1))
         });
         self.assemble(placed, dtype, &shape)
     }

@@ -6,7 +6,6 @@
 
 use excubecl_ir::{DType, Dims, Layout};
 
-use super::movement::narrowed;
 use super::{Conv, MAX_ELEMENTS, Padding, Tensor, element_count};
 
 /// Each phase is a product of its own. This allows a stride of 32 in two dimensions, as for large patches.
@@ -86,9 +85,9 @@ impl<'b> Tensor<'b> {
             let (mut read, mut weights, mut written) = (padded.layout(), kernel.layout(), Layout::contiguous(&shape));
             for (spatial, phase) in phases.iter().enumerate() {
                 let [input, tap, output] = axes(spatial);
-                read = narrowed(read, input, (phase.first_input + padding[input].low) as usize, phase.inputs(), 1);
-                weights = narrowed(weights, tap, phase.first_tap, phase.taps, phase.step);
-                written = narrowed(written, output, phase.first_output, phase.outputs, phase.step);
+                read = read.narrowed(input, (phase.first_input + padding[input].low) as usize, phase.inputs(), 1);
+                weights = weights.narrowed(tap, phase.first_tap, phase.taps, phase.step);
+                written = written.narrowed(output, phase.first_output, phase.outputs, phase.step);
             }
             match weights.is_empty() {
                 true => (self.builder.full(0.0, dtype, &written.shape), written),
