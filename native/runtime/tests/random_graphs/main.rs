@@ -4,6 +4,9 @@
 //! the shortest beginning of its graph that still fails.
 #![cfg(all(feature = "jit", unix))]
 
+#[cfg(feature = "gpu")]
+#[path = "../../../gpu/tests/support/adapter.rs"]
+mod adapter;
 mod control;
 mod exported;
 mod fenced;
@@ -38,9 +41,8 @@ fn on_the_cpu() {
 #[cfg(feature = "gpu")]
 #[test]
 fn on_the_gpu() {
-    match Device::best_gpu() {
-        Ok(device) => check_many(device, 40),
-        Err(error) => eprintln!("no graph ran on a GPU: {error}"),
+    if adapter::is_present(Device::gpu_count()) {
+        check_many(Device::best_gpu().unwrap(), 40);
     }
 }
 
