@@ -29,7 +29,7 @@ defmodule Bench.Distilgpt2Test do
   test "a serving streams JAX's greedy text, from a padded prompt", context do
     chunks =
       context.model
-      |> Bumblebee.Text.generation(context.tokenizer, Pretrained.generation_config(),
+      |> Bumblebee.Text.generation(context.tokenizer, Pretrained.generation_config(:distilgpt2),
         compile: [batch_size: 1, sequence_length: 16],
         defn_options: [compiler: ExCubecl],
         stream: true
@@ -43,7 +43,7 @@ defmodule Bench.Distilgpt2Test do
 
   defp generate(%{model: model, prompt: prompt}, opts, seed) do
     model
-    |> Pretrained.new_tokens(Pretrained.generation_config(opts))
+    |> Pretrained.new_tokens(Pretrained.generation_config(:distilgpt2, opts))
     |> ExCubecl.jit_apply([model.params, prompt, Nx.s64([seed])])
     |> Nx.to_list()
   end

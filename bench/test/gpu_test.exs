@@ -20,7 +20,7 @@ defmodule Bench.GpuTest do
 
   test "distilgpt2's greedy tokens are the CPU's" do
     model = Pretrained.load(:distilgpt2)
-    generate = Pretrained.new_tokens(model, Pretrained.generation_config())
+    generate = Pretrained.new_tokens(model, Pretrained.generation_config(:distilgpt2))
     prompt = Nx.u32([[464, 1266, 1517, 546, 10_345, 8300, 318]])
     assert_like_cpu(generate, [model.params, prompt, Nx.s64([0])], 0)
   end

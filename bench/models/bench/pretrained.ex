@@ -7,13 +7,18 @@ defmodule Bench.Pretrained do
     minilm: "sentence-transformers/all-MiniLM-L6-v2",
     distilgpt2: "distilbert/distilgpt2",
     resnet50: "microsoft/resnet-50",
-    whisper: "openai/whisper-tiny"
+    whisper: "openai/whisper-tiny",
+    smollm2: "HuggingFaceTB/SmolLM2-135M-Instruct",
+    flan_t5: "google/flan-t5-small",
+    vit: "google/vit-base-patch16-224",
+    reranker: "cross-encoder/ms-marco-MiniLM-L6-v2"
   }
 
   # `peer/gpt2.py` generates as many.
   @new_tokens 24
 
-  @type name :: :minilm | :distilgpt2 | :resnet50 | :whisper
+  @type name ::
+          :minilm | :distilgpt2 | :resnet50 | :whisper | :smollm2 | :flan_t5 | :vit | :reranker
 
   @spec repository(name()) :: Bumblebee.repository()
   def repository(name), do: {:local, Bench.Peer.download(Map.fetch!(@repositories, name))}
@@ -40,14 +45,14 @@ defmodule Bench.Pretrained do
     &predict.(&1, %{"pixel_values" => &2}).logits
   end
 
-  @doc "distilgpt2's settings for generating #{@new_tokens} tokens, greedily by default."
-  @spec generation_config(keyword()) :: Bumblebee.Text.GenerationConfig.t()
-  def generation_config(opts \\ []) do
-    {:ok, config} = Bumblebee.load_generation_config(repository(:distilgpt2))
-    Bumblebee.configure(config, [max_new_tokens: @new_tokens] ++ opts)
+  @doc "A model's settings for generating, by default #{@new_tokens} tokens and greedily."
+  @spec generation_config(name(), keyword()) :: Bumblebee.Text.GenerationConfig.t()
+  def generation_config(name, opts \\ []) do
+    {:ok, config} = Bumblebee.load_generation_config(repository(name))
+    Bumblebee.configure(config, Keyword.put_new(opts, :max_new_tokens, @new_tokens))
   end
 
-  @doc "distilgpt2's new tokens as a function of parameters, a prompt's ids and a seed."
+  @doc "The new tokens as a function of parameters, a prompt's ids and a seed."
   @spec new_tokens(Bumblebee.model_info(), Bumblebee.Text.GenerationConfig.t()) :: fun()
   def new_tokens(%{model: model, spec: spec}, config) do
     generate = Generation.build_generate(model, spec, config)

@@ -72,7 +72,7 @@ defmodule Bench.Programs.Models do
       inputs: [integers({1, 32}, 0..50_000, :u32)],
       prepare: fn [prompt] ->
         model = Pretrained.load(:distilgpt2)
-        generate = Pretrained.new_tokens(model, Pretrained.generation_config())
+        generate = Pretrained.new_tokens(model, Pretrained.generation_config(:distilgpt2))
         Program.compiled_call(generate, [model.params, prompt, Nx.s64([0])])
       end,
       peers: [{Program.xla(), "gpt2.distilgpt2"}]
