@@ -1,15 +1,22 @@
-//! Complex functions in real arithmetic, with the principal branches. The inverse trigonometric functions
-//! and `tanh` use Kahan's forms, which do not cancel near 0 or overflow early.
+//! Complex functions in real arithmetic, with the principal branches.
+//!
+//! Infinities, NaNs and signed zeros give the values of C99's Annex G, in which a number with an infinite part is
+//! an infinity even if its other part is NaN. The exception is a product, which is the plain formula, as in NumPy:
+//! recovering an infinity from two NaNs would triple its ops.
 
-use excubecl_ir::{Binary, Unary};
+mod exponential;
+mod inverse;
 
+use excubecl_ir::{Binary, DType, Unary};
+
+use super::elementwise::is_nan;
 use crate::Tensor;
-
-/// Beyond this, `tanh` of the real part is 1 in f64, and `sinh` squared still fits an f32.
-const TANH_SATURATES: f64 = 20.0;
 
 /// Constant whole powers up to this are taken by multiplying, which is exact where the result is.
 const MAX_MULTIPLIED_POWER: f64 = 64.0;
+
+/// Sums of two parts up to this, and their reciprocals, are normal in f32.
+const MAX_UNSCALED: f64 = 1e37;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Complex<'b> {
@@ -21,85 +28,98 @@ fn atan2<'b>(y: Tensor<'b>, x: Tensor<'b>) -> Tensor<'b> {
     y.binary(Binary::Atan2, x)
 }
 
+fn abs(x: Tensor) -> Tensor {
+    x.unary(Unary::Abs)
+}
+
+fn is_infinite(x: Tensor) -> Tensor {
+    abs(x).equal(f64::INFINITY)
+}
+
+fn is_finite(x: Tensor) -> Tensor {
+    abs(x).less(f64::INFINITY)
+}
+
+/// -1 for a negative number or -0.0, and otherwise 1. A NaN's sign bit is arbitrary, so it is not read.
+fn direction(x: Tensor) -> Tensor {
+    let bits = x.bitcast(if x.dtype() == DType::F64 { DType::S64 } else { DType::S32 });
+    (bits.less(0.0) & x.equal(x)).select(x.full_like(-1.0), 1.0)
+}
+
 impl<'b> Complex<'b> {
     /// `None` for a function that complex numbers do not have. `Abs` is [`Complex::abs`].
     pub fn unary(self, op: Unary) -> Option<Complex<'b>> {
-        let Complex { re, im } = self;
-        let rotated = |op| Some(self.times_i().unary(op)?.times_i().negate());
+        let rotated = |function: fn(Complex<'b>) -> Complex<'b>| function(self.times_i()).times_i().negate();
         Some(match op {
             Unary::Negate => self.negate(),
-            Unary::Sign => {
-                let magnitude = self.abs();
-                let divisor = magnitude.select(magnitude, 1.0);
-                Complex { re: re / divisor, im: im / divisor }
-            }
+            Unary::Sign => self.sign(),
             Unary::Exp => self.exp(),
-            Unary::Expm1 => {
-                let half_sine = (im * 0.5).unary(Unary::Sin);
-                Complex {
-                    re: re.unary(Unary::Expm1) * im.unary(Unary::Cos) - 2.0 * half_sine * half_sine,
-                    ..self.exp()
-                }
-            }
+            Unary::Expm1 => self.expm1(),
             Unary::Log => self.log(),
             Unary::Log1p => self.log1p(),
             Unary::Sigmoid => self.one().divide(self.negate().exp().plus(1.0)),
             Unary::Sqrt => self.sqrt(),
             Unary::Rsqrt => self.one().divide(self.sqrt()),
-            Unary::Cbrt => Complex::polar(self.abs().unary(Unary::Cbrt), atan2(im, re) / 3.0),
-            Unary::Sinh => self.hyperbolic(Unary::Sinh, Unary::Cosh),
-            Unary::Cosh => self.hyperbolic(Unary::Cosh, Unary::Sinh),
-            Unary::Tanh => {
-                let (tangent, sinh) =
-                    (im.unary(Unary::Tan), re.max(-TANH_SATURATES).min(TANH_SATURATES).unary(Unary::Sinh));
-                let secant_squared = 1.0 + tangent * tangent;
-                let divisor = 1.0 + secant_squared * sinh * sinh;
-                let cosh = (1.0 + sinh * sinh).unary(Unary::Sqrt);
-                Complex { re: secant_squared / divisor * cosh * sinh, im: tangent / divisor }
-            }
-            Unary::Sin => rotated(Unary::Sinh)?,
-            Unary::Cos => self.times_i().unary(Unary::Cosh)?,
-            Unary::Tan => rotated(Unary::Tanh)?,
-            Unary::Asin | Unary::Acos => {
-                let (below, above) = (self.negate().plus(1.0).sqrt(), self.plus(1.0).sqrt());
-                let im = (below.re * above.im - below.im * above.re).unary(Unary::Asinh);
-                match op {
-                    Unary::Asin => Complex { re: atan2(re, below.re * above.re - below.im * above.im), im },
-                    _ => Complex { re: 2.0 * atan2(below.re, above.re), im: -im },
-                }
-            }
-            Unary::Acosh => {
-                let (below, above) = (self.plus(-1.0).sqrt(), self.plus(1.0).sqrt());
-                let re = (below.re * above.re + below.im * above.im).unary(Unary::Asinh);
-                Complex { re, im: 2.0 * atan2(below.im, above.re) }
-            }
-            Unary::Atanh => {
-                let (above, below) = (self.log1p(), self.negate().log1p());
-                Complex { re: (above.re - below.re) * 0.5, im: (above.im - below.im) * 0.5 }
-            }
-            Unary::Asinh => rotated(Unary::Asin)?,
-            Unary::Atan => rotated(Unary::Atanh)?,
+            Unary::Cbrt => self.cbrt(),
+            Unary::Sinh => self.sinh(),
+            Unary::Cosh => self.cosh(),
+            Unary::Tanh => self.tanh(),
+            Unary::Sin => rotated(Complex::sinh),
+            Unary::Cos => self.times_i().cosh(),
+            Unary::Tan => rotated(Complex::tanh),
+            Unary::Asin => self.asin(),
+            Unary::Acos => self.acos(),
+            Unary::Atan => rotated(Complex::atanh),
+            Unary::Asinh => rotated(Complex::asin),
+            Unary::Acosh => self.acosh(),
+            Unary::Atanh => self.atanh(),
             _ => return None,
         })
     }
 
-    /// Scaled, so that it overflows only when the result does.
     pub fn abs(self) -> Tensor<'b> {
-        let (a, b) = (self.re.unary(Unary::Abs), self.im.unary(Unary::Abs));
+        let (larger, ratio) = self.larger_and_ratio();
+        larger * (1.0 + ratio * ratio).unary(Unary::Sqrt)
+    }
+
+    /// The size of the larger part, and the smaller one's share of it. Neither overflows, as their squares may.
+    fn larger_and_ratio(self) -> (Tensor<'b>, Tensor<'b>) {
+        let (a, b) = (abs(self.re), abs(self.im));
         let (larger, smaller) = (a.max(b), a.min(b));
         // Equal parts may be two zeros or two infinities.
-        let ratio = larger.equal(smaller).select(a.full_like(1.0), smaller / larger);
-        larger * (1.0 + ratio * ratio).unary(Unary::Sqrt)
+        let ratio = smaller.less(larger).select(smaller / larger, 1.0);
+        (self.is_infinite().select(larger.full_like(f64::INFINITY), larger), ratio)
+    }
+
+    fn is_infinite(self) -> Tensor<'b> {
+        is_infinite(self.re) | is_infinite(self.im)
+    }
+
+    /// A finite number in the direction of an infinity, and any other number as it is.
+    fn bounded(self) -> Complex<'b> {
+        self.map(|part| direction(part) * is_infinite(part).cast(part.dtype())).when(self.is_infinite(), self)
+    }
+
+    fn sign(self) -> Complex<'b> {
+        let z = self.bounded();
+        let (larger, ratio) = z.larger_and_ratio();
+        z.map(|part| part / larger.select(larger, 1.0) / (1.0 + ratio * ratio).unary(Unary::Sqrt))
     }
 
     /// Smith's method, which does not square the divisor.
     pub fn divide(self, other: Complex<'b>) -> Complex<'b> {
-        let is_steep = other.re.unary(Unary::Abs).less(other.im.unary(Unary::Abs));
+        let [a, b] = [self, other].map(Complex::bounded);
+        let largest = abs(a.re).max(abs(a.im)).max(abs(b.re).max(abs(b.im)));
+        let scale = largest.greater(MAX_UNSCALED).select(largest.full_like(0.125), 1.0);
+        let [a, b] = [a, b].map(|z| z.map(|part| part * scale));
+        let is_steep = abs(b.re).less(abs(b.im));
         // Dividing both by i leaves a divisor whose real part is the larger.
-        let [a, b] = [self, other].map(|z| z.times_i().negate().when(is_steep, z));
+        let [a, b] = [a, b].map(|z| z.times_i().negate().when(is_steep, z));
         let ratio = b.re.select(b.im / b.re, 0.0);
-        let divisor = b.re + b.im * ratio;
-        Complex { re: (a.re + a.im * ratio) / divisor, im: (a.im - a.re * ratio) / divisor }
+        // Puts back the infinities that `bounded` took out.
+        let [above, below] = [self, other].map(|z| z.is_infinite().select(ratio.full_like(f64::INFINITY), 1.0));
+        let divisor = (b.re + b.im * ratio) * below;
+        Complex { re: a.re + a.im * ratio, im: a.im - a.re * ratio }.map(|part| part * above / divisor)
     }
 
     pub fn pow(self, exponent: Complex<'b>) -> Complex<'b> {
@@ -133,38 +153,36 @@ impl<'b> Complex<'b> {
         super::Value::from(self).bilinear(other.into(), |a, b| a * b).complex()
     }
 
-    fn exp(self) -> Complex<'b> {
-        Complex::polar(self.re.unary(Unary::Exp), self.im)
-    }
-
-    /// An angle of 0 gives a real result even from an infinite radius.
-    fn polar(radius: Tensor<'b>, angle: Tensor<'b>) -> Complex<'b> {
-        Complex { re: radius * angle.unary(Unary::Cos), im: angle.select(radius * angle.unary(Unary::Sin), angle) }
-    }
-
-    fn hyperbolic(self, with_cosine: Unary, with_sine: Unary) -> Complex<'b> {
-        let im = self.im.select(self.re.unary(with_sine) * self.im.unary(Unary::Sin), self.im);
-        Complex { re: self.re.unary(with_cosine) * self.im.unary(Unary::Cos), im }
-    }
-
-    fn log(self) -> Complex<'b> {
-        Complex { re: self.abs().unary(Unary::Log), im: atan2(self.im, self.re) }
-    }
-
-    fn log1p(self) -> Complex<'b> {
-        let Complex { re, im } = self;
-        let (far, near) = (self.plus(1.0).log(), 0.5 * (re * (2.0 + re) + im * im).unary(Unary::Log1p));
-        Complex { re: self.abs().less(0.5).select(near, far.re), im: far.im }
+    /// A power of 2 whose sixth power scales the number away from both overflow and the subnormals.
+    fn root_scale(self) -> Tensor<'b> {
+        abs(self.re).max(abs(self.im)).less(1.0).select(self.re.full_like(1024.0), 0.5)
     }
 
     fn sqrt(self) -> Complex<'b> {
-        let Complex { re, im } = self;
-        let larger = (0.5 * self.abs() + 0.5 * re.unary(Unary::Abs)).unary(Unary::Sqrt);
+        let (Complex { re, im }, scale) = (self, self.root_scale());
+        let cube = scale * scale * scale;
+        let scaled = self.map(|part| part * (cube * cube));
+        let larger = (0.5 * (scaled.abs() + abs(scaled.re))).unary(Unary::Sqrt) / cube;
         let smaller = larger.select(im / (2.0 * larger), im);
-        // The reciprocal tells -0.0, the lower side of the cut, from 0.0.
-        let is_below = im.less(0.0) | (1.0 / im).less(0.0);
-        let left = Complex { re: smaller.unary(Unary::Abs), im: is_below.select(-larger, larger) };
-        left.when(re.less(0.0), Complex { re: larger, im: smaller })
+        let left = Complex { re: abs(smaller), im: direction(im) * larger };
+        let root = left.when(re.less(0.0), Complex { re: larger, im: smaller });
+        Complex { re: abs(im), im }.when(is_infinite(im), root)
+    }
+
+    fn cbrt(self) -> Complex<'b> {
+        let scale = self.root_scale();
+        let cube = scale * scale * scale;
+        let radius = self.map(|part| part * (cube * cube)).abs().unary(Unary::Cbrt) / (scale * scale);
+        let angle = atan2(self.im, self.re) / 3.0;
+        // An infinity stays one whatever its angle, and an angle of 0 gives a real result.
+        Complex {
+            re: is_nan(angle).select(radius, radius * angle.unary(Unary::Cos)),
+            im: angle.select(radius * angle.unary(Unary::Sin), angle),
+        }
+    }
+
+    fn map(self, op: impl Fn(Tensor<'b>) -> Tensor<'b>) -> Complex<'b> {
+        Complex { re: op(self.re), im: op(self.im) }
     }
 
     fn one(self) -> Complex<'b> {
@@ -176,7 +194,7 @@ impl<'b> Complex<'b> {
     }
 
     fn negate(self) -> Complex<'b> {
-        Complex { re: -self.re, im: -self.im }
+        self.map(|part| -part)
     }
 
     fn times_i(self) -> Complex<'b> {
