@@ -4,7 +4,7 @@ defmodule Bench.ScholarTest do
   alias Bench.{Agreement, Peer}
   alias Scholar.Cluster.KMeans
   alias Scholar.Decomposition.PCA
-  alias Scholar.Linear.LogisticRegression
+  alias Scholar.Linear.{LinearRegression, LogisticRegression}
 
   test "KMeans finds scikit-learn's centres" do
     [x] = data("blobs")
@@ -28,6 +28,14 @@ defmodule Bench.ScholarTest do
     probabilities = LogisticRegression.predict_probability(model, x)
     reference = Peer.bind("scikit.logistic_regression", [x, labels, Nx.f32(0.125)])
     assert Agreement.check!(reference, probabilities, 1.0e-5) == :ok
+  end
+
+  test "linear regression fits a one-hot feature, whose columns are dependent" do
+    categories = Nx.tensor([0, 1, 2, 0, 1, 2, 0])
+    x = Nx.equal(Nx.new_axis(categories, 1), Nx.iota({3}))
+    model = LinearRegression.fit(x, Nx.add(Nx.multiply(categories, 4), 1))
+    predictions = Nx.to_flat_list(LinearRegression.predict(model, Nx.eye(3)))
+    assert Enum.map(predictions, &Float.round(&1, 4)) == [1.0, 5.0, 9.0]
   end
 
   defp data(name), do: "scikit.#{name}" |> Peer.bind([]) |> Peer.outputs()

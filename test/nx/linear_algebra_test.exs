@@ -90,6 +90,101 @@ defmodule ExCubecl.LinearAlgebraTest do
     end
   end
 
+  for device <- ExCubecl.TestDevices.all() do
+    describe "on #{inspect(device)}," do
+      @describetag device: device, capture_log: true
+      if device != :cpu, do: @describetag(:gpu)
+
+      test "pinv and least_squares leave out a direction that is only rounding", %{device: device} do
+        for type <- [:f32, :f64], scale <- [1, 1.0e12] do
+          a = Nx.tensor([[0.1, 0.3], [0.3, 0.9]], type: type)
+          scale = Nx.tensor(scale, type: type)
+          assert_gives(&Nx.multiply(LinAlg.pinv(Nx.multiply(&1, &2)), &2), [a, scale], a, device)
+        end
+
+        # The centred columns of a one-hot feature sum to zero.
+        categories = Nx.tensor([0, 1, 2, 0, 1, 2, 0])
+        x = Nx.equal(Nx.new_axis(categories, 1), Nx.iota({3}))
+        centred = &Nx.subtract(&1, Nx.mean(&1, axes: [0]))
+        fit = &LinAlg.least_squares(centred.(&1), centred.(&2))
+        assert_gives(fit, [x, Nx.multiply(categories, 4)], Nx.f32([-4, 0, 4]), device)
+      end
+
+      test "a singular matrix has no determinant and no inverse", %{device: device} do
+        for size <- 4..6 do
+          a = Nx.add(Nx.iota({size, size}), 1)
+          assert_gives(&LinAlg.determinant/1, [a], Nx.f32(0), device)
+          assert_gives(&Nx.all(Nx.is_nan(LinAlg.invert(&1))), [a], Nx.u8(1), device)
+        end
+
+        a = Nx.make_diagonal(Nx.f64([1.0e200, 1.0e200, 0, 1]))
+        assert_gives(&LinAlg.determinant/1, [a], Nx.f64(0), device)
+      end
+
+      test "a small determinant of integers is exact", %{device: device} do
+        a = Nx.tensor([[10_001, 10_000], [10_000, 9999]])
+        assert_gives(&LinAlg.determinant/1, [a], Nx.f32(-1), device)
+        a = Nx.multiply(Nx.eye(3), 2 ** 30)
+        assert_gives(&LinAlg.determinant/1, [a], Nx.f32(2 ** 90), device)
+      end
+    end
+  end
+
+  defp assert_gives(fun, args, expected, device) do
+    for {mode, actual} <- each_way(fun, args, device),
+        do: assert_close(actual, expected, 1.0e-5, mode)
+  end
+
+  test "the reduced SVD and eigh give exact zeros beyond the rank of each matrix" do
+    for type <- [:f32, :f64], {rows, columns} <- [{3, 3}, {9, 5}, {5, 9}, {20, 20}] do
+      scales = Nx.reshape(Nx.f64([1, 1.0e-9]), {2, 1, 1})
+      a = product(Nx.multiply(batch(rows, 2, :f64), scales), batch(2, columns, :f64, 1))
+      gram = product(a, LinAlg.adjoint(a))
+      rank = &Nx.sum(Nx.not_equal(&1, 0), axes: [1])
+      singular_values = &elem(LinAlg.svd(&1, full_matrices?: false), 1)
+      assert_gives(&rank.(singular_values.(&1)), [Nx.as_type(a, type)], Nx.u32([2, 2]), :cpu)
+
+      assert_gives(
+        &rank.(elem(LinAlg.eigh(&1), 0)),
+        [Nx.as_type(gram, type)],
+        Nx.u32([2, 2]),
+        :cpu
+      )
+    end
+  end
+
+  test "small values that are sound, or asked for, are kept" do
+    for {fun, values} <- [
+          {&elem(LinAlg.svd(&1), 1), Nx.f32([1, 1.0e-9])},
+          {&elem(LinAlg.svd(&1, full_matrices?: false), 1), Nx.f32([1, 1.0e-6])},
+          {&elem(LinAlg.svd(&1, full_matrices?: false), 1), Nx.f64([1, 1.0e-12])},
+          {&elem(LinAlg.eigh(&1), 0), Nx.f32([1, 1.0e-6])},
+          {&elem(LinAlg.eigh(&1), 0), Nx.f32([1.0e9, 1])},
+          {&elem(LinAlg.eigh(&1, eps: 0), 0), Nx.f32([1, 1.0e-9])}
+        ],
+        {mode, actual} <- each_way(fun, [Nx.make_diagonal(values)]),
+        do: assert_close(actual, values, 0.0, mode)
+
+    a = Nx.f32([[1, 1], [1.0e-30, 2.0e-30]])
+    assert_gives(&elem(LinAlg.lu(&1), 2)[1][1], [a], Nx.f32(1.0e-30), :cpu)
+  end
+
+  test "an eager solve raises for a singular matrix whose elimination rounds" do
+    a = Nx.tensor([[1, 2, 3], [4, 5, 6], [7, 8, 9]], backend: ExCubecl.Backend)
+    assert_raise ArgumentError, ~r/singular/, fn -> LinAlg.solve(a, Nx.tensor([1, 2, 4])) end
+  end
+
+  test "Cholesky gives a column of zeros for a zero pivot" do
+    for size <- [3, 40], type <- [:f32, :c128] do
+      kept = Nx.not_equal(Nx.iota({size}), 1)
+
+      factor =
+        1 |> Nx.broadcast({size, size}) |> Nx.tril() |> Nx.multiply(kept) |> Nx.as_type(type)
+
+      assert_gives(&LinAlg.cholesky/1, [Nx.dot(factor, [1], factor, [1])], factor, :cpu)
+    end
+  end
+
   test "integers, narrow floats and vectorized tensors are promoted as Nx does" do
     a = Nx.tensor([[[4, 1], [1, 3]], [[2, 0], [0, 5]]])
 

@@ -43,8 +43,6 @@ defmodule ExCubecl.Ops do
     {Block.LinAlg.QR, :qr},
     {Block.LinAlg.LU, :lu},
     {Block.LinAlg.Cholesky, :cholesky},
-    {Block.LinAlg.Eigh, :eigh},
-    {Block.LinAlg.SVD, :svd},
     {Block.LinAlg.Solve, :solve},
     {Block.LinAlg.Determinant, :determinant}
   ]
@@ -133,6 +131,8 @@ defmodule ExCubecl.Ops do
     def block(%unquote(module){}, _args), do: unquote(op)
   end
 
+  def block(%Block.LinAlg.Eigh{eps: eps}, _args), do: {:eigh, Nx.to_number(eps) / 1}
+  def block(%Block.LinAlg.SVD{full_matrices?: full?}, _args), do: {:svd, !!full?}
   def block(%Block.CumulativeProduct{}, [%{type: {:c, _bits}}]), do: nil
 
   for {module, reduction} <- @scans do

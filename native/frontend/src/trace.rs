@@ -123,8 +123,10 @@ pub enum TraceOp {
     Qr,
     Lu,
     Cholesky,
-    Eigh,
-    Svd,
+    /// The size above which no eigenvalue is taken for rounding error.
+    Eigh(f64),
+    /// Whether the full matrices were asked for, which square results do not tell.
+    Svd(bool),
     Determinant,
 
     /// The condition and the next state.

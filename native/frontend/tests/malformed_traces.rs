@@ -56,7 +56,7 @@ impl Dice {
             Cumulative(reduction, axis, flag), Sort(axis, flag), Argsort(axis, flag), TopK,
             Dot(a, b, c, d), Conv(window, axis, len, Box::new([in_order.clone(), in_order.clone(), in_order])),
             Fft(axis, flag), RealFft(axis, len, flag), TriangularSolve(flag, len == 1, Transform::Transpose),
-            Solve, Qr, Lu, Cholesky, Eigh, Svd, Determinant,
+            Solve, Qr, Lu, Cholesky, Eigh(1e-4), Svd(false), Svd(true), Determinant,
             While(value, one.clone()), Cond(one, other), Call(0, "call".into()), Show(0, "show".into()), After,
         ];
         self.pick(&ops)

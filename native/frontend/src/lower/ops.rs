@@ -16,7 +16,7 @@ pub fn lower<'b>(
 ) -> Option<Vec<Value<'b>>> {
     match (op, operands, types) {
         (TraceOp::TopK, &[a], [values, _]) => reduction::top_k(a.real()?, &values.shape),
-        (TraceOp::Qr | TraceOp::Lu | TraceOp::Cholesky | TraceOp::Eigh | TraceOp::Svd, &[a], _) => {
+        (TraceOp::Qr | TraceOp::Lu | TraceOp::Cholesky | TraceOp::Eigh(_) | TraceOp::Svd(_), &[a], _) => {
             linear_algebra::decompose(op, a, types)
         }
         (_, _, [ty]) => Some(vec![single(builder, op, operands, ty)?]),

@@ -11,6 +11,8 @@ use crate::work::{Done, for_both, keep_loop_as_written};
 const LEAF: usize = 16;
 /// Up to this size, updating a whole square costs less than keeping to its triangle.
 const MAX_SQUARE_UPDATE: usize = 96;
+/// Stands for the root of a zero pivot while it is a divisor. No true root is as small.
+const ZERO_ROOT: f64 = 1e-200;
 
 fn half(columns: usize) -> usize {
     (columns / 2).next_multiple_of(LEAF / 2)
@@ -32,6 +34,23 @@ pub fn lu<T: Number>(context: &Context, a: Block<T>, pivots: &mut [usize]) -> Do
     swap_rows(l21, second);
     second.iter_mut().for_each(|pivot| *pivot += half);
     Ok(())
+}
+
+/// Zeroes each pivot of the factors that is only what rounding left of the terms that made it. Otherwise a
+/// singular f32 matrix, such as that of 1 to 9, would get a huge inverse from the error of working in f64.
+pub fn zero_cancelled_pivots<T: Number>(mut a: Block<T>) {
+    /// Far below what f32 resolves, and 256 times the precision of f64.
+    const RESIDUE: f64 = 256.0 * f64::EPSILON;
+    for step in 1..a.columns() {
+        let (factors, pivot) = (a.view(), a.view().at(step, step).magnitude());
+        let above = &factors.column(step)[..step];
+        // No multiplier exceeds 1, so most pivots pass without a walk along their row.
+        let may_be_residue = above.iter().fold(false, |may, u| may | (pivot < RESIDUE * step as f64 * u.magnitude()));
+        let terms = above.iter().enumerate().map(|(at, &u)| (factors.at(step, at) * u).magnitude());
+        if may_be_residue && pivot < RESIDUE * terms.sum::<f64>() {
+            a.set(step, step, T::of(0.0));
+        }
+    }
 }
 
 /// Brings later columns up to date with factored ones. A thread takes its columns through all three steps.
@@ -110,18 +129,29 @@ fn swap_rows<T: Number>(mut a: Block<T>, pivots: &[usize]) {
     }
 }
 
-/// Replaces the lower triangle with its factor, which has NaNs if `a` is not positive definite.
-pub fn cholesky<T: Number>(context: &Context, a: Block<T>) -> Done {
+/// Replaces the lower triangle with its factor, which has NaNs if a pivot is negative. As in Nx, a zero pivot
+/// above zeros, as from a constant feature's covariances, gives a column of zeros.
+pub fn cholesky<T: Number>(context: &Context, mut a: Block<T>) -> Done {
+    cholesky_part(context, a.reborrow())?;
+    for at in 0..a.rows() {
+        if a.view().at(at, at) == T::of(ZERO_ROOT) {
+            a.set(at, at, T::of(0.0));
+        }
+    }
+    Ok(())
+}
+
+fn cholesky_part<T: Number>(context: &Context, a: Block<T>) -> Done {
     if a.columns() <= LEAF {
         cholesky_leaf(a);
         return Ok(());
     }
     let half = half(a.columns());
     let [mut l11, _, mut l21, mut rest] = a.split_both(half);
-    cholesky(context, l11.reborrow())?;
+    cholesky_part(context, l11.reborrow())?;
     solve_triangle(context, Triangle::Lower, l11.view().conjugated(), l21.reborrow().transposed())?;
     subtract_gram(context, rest.reborrow(), l21.view())?;
-    cholesky(context, rest)
+    cholesky_part(context, rest)
 }
 
 /// Works on a copy, because `a` may be transposed.
@@ -132,7 +162,7 @@ fn cholesky_leaf<T: Number>(mut a: Block<T>) {
         let column = &mut rest[0][step..size];
         column.iter_mut().zip(step..).for_each(|(element, row)| *element = a.view().at(row, step));
         done.iter().for_each(|earlier| subtract_multiple(column, earlier[step].conjugated(), &earlier[step..]));
-        let root = T::of(column[0].re().sqrt());
+        let root = T::of(if column[0].re() == 0.0 { ZERO_ROOT } else { column[0].re().sqrt() });
         column[0] = root;
         column[1..].iter_mut().for_each(|element| *element = element.over(root));
         column.iter().zip(step..).for_each(|(&element, row)| a.set(row, step, element));

@@ -107,7 +107,9 @@ impl DecompositionPlan {
                 let (a, pivots) = lu::<T>(context, operands, rows)?;
                 let signed = (0..rows).map(|at| if pivots[at] == at { a.at(at, at) } else { -a.at(at, at) });
                 let determinant = signed.fold(T::of(1.0), |product, factor| product * factor);
-                operands.write(0, [1, 1], &|_, _| determinant);
+                // The other pivots may have overflowed.
+                let is_singular = (0..rows).any(|at| a.at(at, at) == zero);
+                operands.write(0, [1, 1], &|_, _| if is_singular { zero } else { determinant });
             }
             Decomposition::Solve { width } => {
                 let (a, pivots) = lu::<T>(context, operands, rows)?;
@@ -131,6 +133,9 @@ impl DecompositionPlan {
 fn lu<T: Number>(context: &Context, operands: &Operands, size: usize) -> Result<(Matrix<T>, Room<usize>), OutOfMemory> {
     let (mut a, mut pivots) = (operands.read([size; 2])?, Room::new(size)?);
     elimination::lu(context, a.block(), &mut pivots)?;
+    if !operands.double {
+        elimination::zero_cancelled_pivots(a.block());
+    }
     Ok((a, pivots))
 }
 
