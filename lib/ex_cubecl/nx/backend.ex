@@ -6,9 +6,9 @@ defmodule ExCubecl.Backend do
       iex> tensor |> Nx.multiply(2) |> Nx.to_list()
       [2, 4, 6]
 
-  Each operation is a graph of one node, compiled and cached like any other, so its values differ
-  from those under `compiler: ExCubecl` only by rounding. It runs on a GPU if any operand is there, and
-  else on the CPU.
+  Each operation is a graph of one node, compiled and cached like any other, so on the CPU an
+  elementwise one gives the very bits that it gives under `compiler: ExCubecl`. It runs on a GPU if any
+  operand is there, and else on the CPU.
 
   The one option is `:device`, as in `{ExCubecl.Backend, device: :gpu}`. See `ExCubecl.Device`.
 
@@ -20,15 +20,25 @@ defmodule ExCubecl.Backend do
   # Nx types a tensor's data as a struct with no fields, and the three results of `lu` as one.
   @dialyzer [:no_behaviours, {:nowarn_function, solve: 2}]
 
+  import ExCubecl.Elements, only: [is_narrow_float: 1]
+
   alias ExCubecl.{Cache, Device, Elements, Error, Format, Ops, Program, Storage, Type, Versions}
   alias ExCubecl.Defn.Tracer
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
 
   @enforce_keys [:ref, :device]
-  defstruct @enforce_keys
+  defstruct [:unrounded | @enforce_keys]
 
-  @type t :: %__MODULE__{ref: reference(), device: Device.t()}
+  @typedoc """
+  `:unrounded` keeps what the next operation may need in order to do as compiled code does: the number
+  that an f32 constant was made from, or a sum of narrow floats in f32, for its mean.
+  """
+  @type t :: %__MODULE__{
+          ref: reference(),
+          device: Device.t(),
+          unrounded: number() | reference() | nil
+        }
 
   @impl true
   def init(opts) do
@@ -44,12 +54,16 @@ defmodule ExCubecl.Backend do
   end
 
   @impl true
+  def constant(%T{shape: {}, type: {:f, 32} = type} = out, number, opts) when is_number(number),
+    do: out |> from_binary(Elements.encode(number, type), opts) |> keeping(number)
+
   def constant(%T{shape: {}, type: {kind, bits} = type} = out, number, opts)
       when (kind == :f and bits >= 32) or (kind in [:s, :u] and bits >= 8 and is_integer(number)),
       do: from_binary(out, Elements.encode(number, type), opts)
 
   # The number is an argument, so that one program serves every value.
   def constant(out, number, opts) do
+    number = Elements.as_constant(number, out.type)
     type = Elements.number_type(number, out.type)
     arguments = [Elements.encode(number, type)]
     hd(launch(:constant, :as_type, [{type, {}}], arguments, [out], Device.resolve(opts)))
@@ -111,12 +125,15 @@ defmodule ExCubecl.Backend do
     if backend == __MODULE__ and node(ref) == node() and Device.resolve(opts) == device do
       tensor
     else
-      tap(backend_copy(tensor, backend, opts), fn _copy -> Storage.deallocate(ref) end)
+      tap(backend_copy(tensor, backend, opts), fn _copy -> backend_deallocate(tensor) end)
     end
   end
 
   @impl true
-  def backend_deallocate(%T{data: %{ref: ref}}), do: Storage.deallocate(ref)
+  def backend_deallocate(%T{data: %{ref: ref, unrounded: unrounded}}) do
+    if is_reference(unrounded), do: Storage.deallocate(unrounded)
+    Storage.deallocate(ref)
+  end
 
   @impl true
   def to_pointer(%T{data: %{ref: ref}, type: type}, opts) do
@@ -158,6 +175,44 @@ defmodule ExCubecl.Backend do
 
   @impl true
   def squeeze(out, tensor, _axes), do: reshape(out, tensor)
+
+  @impl true
+  def sum(out, tensor, opts), do: total(:sum, out, [tensor, opts])
+
+  @impl true
+  def window_sum(out, tensor, sizes, opts), do: total(:window_sum, out, [tensor, sizes, opts])
+
+  defp total(name, %T{type: type} = out, args) when is_narrow_float(type) do
+    wide = compute(name, %{out | type: {:f, 32}}, args)
+    :as_type |> compute(out, [wide]) |> keeping(wide.data.ref)
+  end
+
+  defp total(name, out, args), do: compute(name, out, args)
+
+  for name <- ~w(add subtract multiply divide pow remainder atan2 min max)a do
+    @impl true
+    def unquote(name)(%T{type: type} = out, a, b) when is_narrow_float(type),
+      do: compute(unquote(name), out, narrow_operands(unquote(name), a, b, type))
+
+    def unquote(name)(out, a, b), do: compute(unquote(name), out, [a, b])
+  end
+
+  # A mean divides its sum before rounding it, because the sum may overflow a type that holds the mean.
+  defp narrow_operands(:divide, %T{data: %{unrounded: sum}} = a, %T{shape: {}} = count, _type)
+       when is_reference(sum) and elem(count.type, 0) in [:s, :u],
+       do: [holding(%{a | type: {:f, 32}}, sum, a.data.device), count]
+
+  defp narrow_operands(_name, a, b, type), do: [as_constant(a, type), as_constant(b, type)]
+
+  # An f32 tensor would have made the result f32, so this one stands for a number.
+  defp as_constant(%T{type: {:f, 32}, shape: {}} = scalar, type) do
+    number = Map.get(scalar.data, :unrounded) || Nx.to_number(scalar)
+    Nx.tensor(number, type: type, backend: Nx.BinaryBackend)
+  end
+
+  defp as_constant(tensor, _type), do: tensor
+
+  defp keeping(tensor, unrounded), do: put_in(tensor.data.unrounded, unrounded)
 
   @impl true
   def reduce(out, tensor, initial, opts, fun) do

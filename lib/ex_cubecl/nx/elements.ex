@@ -9,6 +9,9 @@ defmodule ExCubecl.Elements do
   @typedoc "The type of the stored elements, whether they pair up as complex numbers, and the shape."
   @type tensor_type :: {atom(), boolean(), [non_neg_integer()]}
 
+  @doc "Whether it is a float type of under 32 bits."
+  defguard is_narrow_float(type) when elem(type, 0) not in [:s, :u] and elem(type, 1) < 32
+
   @doc "The shape with the vectorized axes in front."
   @spec shape(T.t(struct())) :: tuple()
   def shape(%T{vectorized_axes: [], shape: shape}), do: shape
@@ -47,6 +50,18 @@ defmodule ExCubecl.Elements do
     do: {:f, 64}
 
   def number_type(_number, type), do: widest(type)
+
+  @doc """
+  What is left of a number once it is a constant of `type`.
+
+  Nx truncates to bf16 and f8, where a cast rounds, and its own code relies on that: `Nx.Random`
+  keeps a bound just inside -1.
+  """
+  @spec as_constant(value, Nx.Type.t()) :: value when value: number() | Complex.t() | atom()
+  def as_constant(number, type) when is_number(number) and is_narrow_float(type),
+    do: number |> Nx.tensor(type: type, backend: Nx.BinaryBackend) |> Nx.to_number()
+
+  def as_constant(number, _type), do: number
 
   @doc "A number as an element of an integer type of whole bytes, f32, f64 or a complex type."
   @spec encode(number() | Complex.t() | atom(), Nx.Type.t()) :: binary()

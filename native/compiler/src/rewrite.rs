@@ -2,7 +2,8 @@
 //!
 //! Nodes enter an e-graph operands first, and the rules run on each as it enters, so the work is linear
 //! and needs no limit on time or size. Each class keeps every form that it had, and extraction picks
-//! among them. No rule loses a NaN, an infinity or the sign of a zero.
+//! among them. No rule loses a NaN, an infinity or the sign of a zero, and only those for constant powers
+//! change the bits of an elementwise op.
 
 mod affine;
 mod algebra;

@@ -3,12 +3,33 @@
 use excubecl_fused_kernels::FusedPlan;
 pub use excubecl_fused_kernels::{TILE_BYTES, Tape};
 pub use excubecl_host::*;
-use excubecl_ir::{Body, Kernel};
+use excubecl_ir::{Body, Kernel, Type, Verified};
 use excubecl_library_kernels::RoutinePlan;
 use excubecl_matrix_kernels::{AttentionPlan, ProductPlan};
 
 /// A kernel that is ready to run any number of times, from any number of threads at once.
-pub struct Prepared(Plan);
+pub struct Prepared {
+    plan: Plan,
+    inputs: Box<[Extent]>,
+    outputs: Box<[Extent]>,
+}
+
+/// What an operand's memory must be like.
+struct Extent {
+    size: usize,
+    alignment: usize,
+}
+
+impl Extent {
+    fn of(ty: &Type) -> Extent {
+        Extent { size: ty.size(), alignment: ty.dtype.size() }
+    }
+
+    #[inline]
+    fn admits(&self, start: *const u8, size: usize) -> bool {
+        size >= self.size && start.addr() & (self.alignment - 1) == 0
+    }
+}
 
 enum Plan {
     Fused(Box<FusedPlan>),
@@ -18,20 +39,24 @@ enum Plan {
 }
 
 impl Prepared {
-    /// The kernel must have passed [`Kernel::verify`].
-    pub fn new(kernel: &Kernel) -> Prepared {
-        let Kernel { inputs, outputs, body } = kernel;
-        Prepared(match body {
+    pub fn new(kernel: Verified) -> Prepared {
+        let Kernel { inputs, outputs, body } = kernel.kernel();
+        let plan = match body {
             Body::Fused(fused) => Plan::Fused(FusedPlan::new(fused, inputs, outputs).into()),
             Body::Product(product) => Plan::Product(ProductPlan::new(product, inputs, outputs).into()),
             Body::Attention(attention) => Plan::Attention(AttentionPlan::new(attention, inputs, outputs).into()),
             Body::Routine(routine) => Plan::Routine(RoutinePlan::new(routine, inputs, outputs).into()),
-        })
+        };
+        Prepared {
+            plan,
+            inputs: inputs.iter().map(Extent::of).collect(),
+            outputs: outputs.iter().map(Extent::of).collect(),
+        }
     }
 
     /// Roughly how many nanoseconds it takes on one thread.
     pub fn cost(&self) -> u64 {
-        match &self.0 {
+        match &self.plan {
             Plan::Fused(plan) => plan.cost(),
             Plan::Product(plan) => plan.cost(),
             Plan::Attention(plan) => plan.cost(),
@@ -39,20 +64,33 @@ impl Prepared {
         }
     }
 
-    /// The operands must have the kernel's types.
+    /// # Panics
+    /// If an operand is missing, too short for its type or not aligned to its elements.
     #[inline]
     pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
-        match &self.0 {
-            Plan::Fused(plan) => plan.run(context, inputs, outputs),
-            Plan::Product(plan) => plan.run(context, inputs, outputs),
-            Plan::Attention(plan) => plan.run(context, inputs, outputs),
-            Plan::Routine(plan) => plan.run(context, inputs, outputs),
+        self.check(inputs, outputs);
+        // SAFETY: `new` takes only verified kernels, and the operands have just been checked.
+        unsafe {
+            match &self.plan {
+                Plan::Fused(plan) => plan.run(context, inputs, outputs),
+                Plan::Product(plan) => plan.run(context, inputs, outputs),
+                Plan::Attention(plan) => plan.run(context, inputs, outputs),
+                Plan::Routine(plan) => plan.run(context, inputs, outputs),
+            }
         }
+    }
+
+    #[inline]
+    fn check(&self, inputs: &[Input], outputs: &[Output]) {
+        let fits = (inputs.len(), outputs.len()) == (self.inputs.len(), self.outputs.len())
+            && self.inputs.iter().zip(inputs).all(|(extent, input)| extent.admits(input.as_ptr(), input.size()))
+            && self.outputs.iter().zip(outputs).all(|(extent, output)| extent.admits(output.as_ptr(), output.size()));
+        assert!(fits, "the operands do not fit the kernel");
     }
 
     /// Whether it is small enough to record.
     pub fn fits_tape(&self) -> bool {
-        match &self.0 {
+        match &self.plan {
             Plan::Fused(plan) => plan.fits_tape(),
             Plan::Product(plan) => plan.fits_tape(),
             Plan::Attention(_) | Plan::Routine(_) => false,
@@ -60,8 +98,7 @@ impl Prepared {
     }
 
     /// # Safety
-    /// It fits a tape, and the operands have its types. An input that has `derived` forms does not change while
-    /// the tape lives.
+    /// It fits a tape. An input that has `derived` forms does not change while the tape lives.
     pub unsafe fn record<'a>(
         &'a self,
         tape: &mut Tape<'a>,
@@ -69,9 +106,10 @@ impl Prepared {
         inputs: &[Input<'a>],
         outputs: &[Output<'a>],
     ) -> Result<(), OutOfMemory> {
-        // SAFETY: the caller's promise.
+        self.check(inputs, outputs);
+        // SAFETY: as in `run`, and the caller keeps the inputs still.
         unsafe {
-            match &self.0 {
+            match &self.plan {
                 Plan::Fused(plan) => plan.record(tape, inputs, outputs),
                 Plan::Product(plan) => plan.record(tape, context, inputs, outputs),
                 Plan::Attention(_) | Plan::Routine(_) => unreachable!("it fits no tape"),

@@ -15,9 +15,9 @@ mod window;
 
 use std::cell::{Cell, OnceCell, RefCell};
 
-use excubecl_ir::{Function, TensorType};
+use excubecl_ir::{Binary, DType, Function, Reduction, TensorType};
 
-use crate::trace::{Trace, TraceNode, ValueId};
+use crate::trace::{Trace, TraceNode, TraceOp, ValueId};
 use crate::{Builder, Error};
 use control::Frame;
 use placement::{Placement, ROOT, RegionId};
@@ -149,12 +149,29 @@ impl<'b> Lowering<'b> {
             return node.results.iter().map(|ty| Value::zeros(self.builder, ty)).collect();
         }
         if let (true, [ty]) = (elementwise::is_elementwise(&node.op), &node.results[..]) {
+            let mean = self.unrounded_sum(node).map(|sum| [sum, operands[1]]);
+            let operands = mean.as_ref().map_or(operands, |operands| operands);
             let result = elementwise::lower(self.builder, &node.op, operands, ty).map(|result| result.convert(ty));
             let shaped = |result: Value<'b>| if frame.is_batched { result } else { result.broadcast(&ty.shape) };
             return result.map(shaped).into_iter().collect();
         }
         let results = ops::lower(self.builder, &node.op, operands, &node.results).unwrap_or_default();
         results.into_iter().zip(&node.results).map(|(result, ty)| result.convert(ty).reshape(&ty.shape)).collect()
+    }
+
+    /// The dividend in f32, if the node is the mean of narrow floats: a sum over a count. The sum may overflow a type
+    /// that holds the mean.
+    fn unrounded_sum(&self, node: &TraceNode) -> Option<Value<'b>> {
+        let (TraceOp::Binary(Binary::Divide), &[dividend, _]) = (&node.op, &node.operands[..]) else { return None };
+        let (sum, count) = (&self.trace.nodes[self.placement.producers[dividend]], self.operand_types(node).last()?);
+        let is_mean = matches!(sum.op, TraceOp::Reduce(Reduction::Sum, _) | TraceOp::Window(Reduction::Sum, _))
+            && sum.results[0].dtype.is_narrow_float()
+            && sum.results[0].flat().len > 0
+            && !count.dtype.is_float()
+            && count.shape.is_empty();
+        let terms = self.values[*sum.operands.first().filter(|_| is_mean)?].get()?;
+        let wide = TensorType::real(DType::F32, &sum.results[0].shape);
+        Some(ops::lower(self.builder, &sum.op, &[terms], std::slice::from_ref(&wide))?.pop()?.reshape(&wide.shape))
     }
 
     /// Such as `add(f32[2], s32[3]) -> f32[2]`.

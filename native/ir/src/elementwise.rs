@@ -93,9 +93,9 @@ op_table! {
         /// An integer to a negative power is 0, unless the base is 1 or -1.
         Pow = 5: any,
         Atan2 = 6: float,
-        /// NaN if either operand is.
+        /// NaN if either operand is. -0.0 is less than 0.0.
         Min = 7: any,
-        /// NaN if either operand is.
+        /// As for `Min`.
         Max = 8: any,
         BitwiseAnd = 9: integer,
         BitwiseOr = 10: integer,

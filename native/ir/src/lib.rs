@@ -26,4 +26,4 @@ pub use order::sort_indices;
 pub use print::variant_name;
 pub use program::{Literal, Move, Program, Slot, Step, Target};
 pub use routine::{Axis, Decomposition, Matrices, Routine, Scatter, SortOutput};
-pub use verify::Invalid;
+pub use verify::{Invalid, Verified};

@@ -4,6 +4,8 @@ mod graph;
 mod kernel;
 mod program;
 
+pub use kernel::Verified;
+
 use crate::{Attention, DType, DynamicAxis, Lane, Layout, Type};
 
 /// Says which rule a graph, kernel or program breaks.

@@ -38,7 +38,7 @@ libfuzzer_sys::fuzz_target!(init: excubecl_runtime::set_thread_count(1), |data: 
 });
 
 fn run_alone(kernel: &Kernel, fill: impl Fn(&mut [u8])) {
-    let (prepared, types) = (Prepared::new(kernel), || kernel.inputs.iter().chain(&kernel.outputs));
+    let (prepared, types) = (Prepared::new(kernel.verified().unwrap()), || kernel.inputs.iter().chain(&kernel.outputs));
     if prepared.cost() > MAX_COST || types().any(|ty| ty.size() > MAX_BYTES) {
         return;
     }
@@ -48,7 +48,7 @@ fn run_alone(kernel: &Kernel, fill: impl Fn(&mut [u8])) {
     let mut operands: Vec<_> = layouts.iter().map(allocate).collect();
     operands.iter_mut().for_each(|operand| fill(operand));
     let (inputs, outputs) = operands.split_at_mut(kernel.inputs.len());
-    let inputs: Vec<_> = inputs.iter().map(|bytes| Input { bytes, derived: None }).collect();
+    let inputs: Vec<_> = inputs.iter().map(|bytes| Input::new(bytes, None)).collect();
     let outputs: Vec<_> = outputs.iter_mut().map(|bytes| Output::new(bytes)).collect();
     let _ = prepared.run(&Context::serial(), &inputs, &outputs);
     for (operand, layout) in operands.into_iter().zip(layouts) {

@@ -199,7 +199,7 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn as_input(&self) -> Option<Input<'_>> {
-        Some(Input { bytes: self.host_bytes()?, derived: (!self.is_volatile()).then_some(&self.0.derived) })
+        Some(Input::new(self.host_bytes()?, (!self.is_volatile()).then_some(&self.0.derived)))
     }
 
     /// Forgets what was derived from the elements, and gives them for writing, if it is reusable.

@@ -77,7 +77,7 @@ impl Executable {
         device: Device,
         mut for_gpu: impl FnMut(&Kernel) -> Result<Option<Result<gpu::Kernel, String>>>,
     ) -> Result<Arc<Executable>> {
-        let kernels = program.kernels.iter().map(|kernel| Ok(place(kernel, for_gpu(kernel)?)));
+        let kernels = program.kernels.iter().map(|kernel| place(kernel, for_gpu(kernel)?));
         let kernels = kernels.collect::<Result<Vec<_>>>()?;
         let costs = program.steps.iter().map(|step| match step {
             Step::Launch { kernel, .. } => kernels[*kernel].cost,
@@ -208,16 +208,16 @@ impl Executable {
     }
 }
 
-fn place(kernel: &Kernel, for_gpu: Option<Result<gpu::Kernel, String>>) -> Placed {
+fn place(kernel: &Kernel, for_gpu: Option<Result<gpu::Kernel, String>>) -> Result<Placed> {
     let fallback = match for_gpu {
         None => None,
-        Some(Ok(kernel)) => return Placed { code: Code::Gpu(kernel), cost: GPU_LAUNCH_COST },
+        Some(Ok(kernel)) => return Ok(Placed { code: Code::Gpu(kernel), cost: GPU_LAUNCH_COST }),
         Some(Err(reason)) => Some(reason.into()),
     };
-    let prepared = excubecl_cpu::Prepared::new(kernel);
+    let prepared = excubecl_cpu::Prepared::new(kernel.verified()?);
     let writes = kernel.outputs.iter().map(|output| output.size() as u64 / BYTES_PER_NANOSECOND);
     let cost = writes.fold(prepared.cost().saturating_add(STEP_COST), u64::saturating_add);
-    Placed { code: Code::Cpu { prepared, fallback }, cost }
+    Ok(Placed { code: Code::Cpu { prepared, fallback }, cost })
 }
 
 fn has_loops(program: &Program) -> bool {

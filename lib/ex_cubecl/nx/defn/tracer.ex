@@ -6,7 +6,7 @@ defmodule ExCubecl.Defn.Tracer do
   # Each node is visited once per closed scope, so sharing survives. Branches share their parent's
   # scope; the frontend decides which branch each node belongs to.
 
-  alias ExCubecl.Defn.Callbacks
+  alias ExCubecl.Defn.{Callbacks, Twins}
   alias ExCubecl.{Elements, Ops, Versions}
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
@@ -26,20 +26,35 @@ defmodule ExCubecl.Defn.Tracer do
         }
 
   # `scope` is `:function`, `:body` in a loop or fold, or the arguments of an inlined block.
-  defstruct [:hooks, :inputs, scope: :function, memo: %{}, nodes: [], count: 0, callbacks: %{}]
+  # `twinned` gathers the blocks that may have twins, and `originals` has them in a second pass.
+  defstruct [
+    :hooks,
+    :inputs,
+    :block,
+    scope: :function,
+    memo: %{},
+    nodes: [],
+    count: 0,
+    callbacks: %{},
+    twinned: [],
+    originals: []
+  ]
 
   @doc """
   Traces `fun` on the parameters `vars`.
 
   Named hooks with no default are left out unless `:hooks` lists them. The inputs are the arguments
-  that are read, or with `all_inputs: true` every one in order.
+  that are read, or with `all_inputs: true` every one in order. `:block` takes a block's struct,
+  arguments and default expression, and gives its op in place of `ExCubecl.Ops.block/2`.
   """
   @spec trace(([term()] -> term()), [term()], keyword()) :: traced()
   def trace(fun, vars, opts) do
     expr = fun.(vars)
     given = if opts[:all_inputs], do: Composite.flatten_list(vars), else: []
     inputs = given |> Enum.with_index(&{&2, {&2, Elements.tensor_type(&1)}}) |> Map.new()
-    {results, state} = values(expr, %__MODULE__{hooks: opts[:hooks] || [], inputs: inputs})
+    block = opts[:block] || fn struct, args, _default -> Ops.block(struct, args) end
+    state = %__MODULE__{hooks: opts[:hooks] || [], inputs: inputs, block: block}
+    {results, state} = values_without_twins(expr, state)
 
     {positions, types} =
       state.inputs
@@ -66,6 +81,14 @@ defmodule ExCubecl.Defn.Tracer do
     {inputs, parameters ++ [node], numbers(length(inputs), outputs)}
   end
 
+  # A twin may come before its block.
+  defp values_without_twins(expr, state) do
+    case values(expr, state) do
+      {_results, %{twinned: []}} = traced -> traced
+      {_results, %{twinned: blocks}} -> values(expr, %{state | originals: blocks})
+    end
+  end
+
   defp values(container, state), do: value_list(Composite.flatten_list([container]), state)
   defp value_list(tensors, state), do: Enum.map_reduce(tensors, state, &value/2)
 
@@ -79,7 +102,7 @@ defmodule ExCubecl.Defn.Tracer do
         {value, state}
 
       %{} ->
-        {value, state} = visit(op, args, tensor, state)
+        {value, state} = from_original(tensor, state) || visit(op, args, tensor, state)
         {value, %{state | memo: Map.put(state.memo, id, value)}}
     end
   end
@@ -92,6 +115,13 @@ defmodule ExCubecl.Defn.Tracer do
   end
 
   defp value(other, state), do: value(Expr.tensor(other), state)
+
+  defp from_original(tensor, state) do
+    with {block, index} <- Twins.find(state.originals, tensor) do
+      {results, state} = value(block, state)
+      emit(:reshape, [elem(results, index)], tensor, state)
+    end
+  end
 
   defp visit(:parameter, [position], _tensor, %{scope: arguments} = state)
        when is_tuple(arguments),
@@ -139,7 +169,10 @@ defmodule ExCubecl.Defn.Tracer do
   defp visit(:block, [struct, args, default, _fun], tensor, state) do
     {operands, state} = value_list(Enum.take_while(args, &(not is_list(&1))), state)
 
-    if op = Ops.block(struct, args) do
+    if op = state.block.(struct, args, default) do
+      state =
+        if Twins.possible?(struct), do: update_in(state.twinned, &[tensor | &1]), else: state
+
       {results, state} = emit_all(op, operands, default, state)
       {group(results, tensor), state}
     else
@@ -231,9 +264,10 @@ defmodule ExCubecl.Defn.Tracer do
     {id, %{state | callbacks: Map.put(callbacks, id, callback)}}
   end
 
-  defp constant(number, type, shape, state),
-    do:
-      emit({:constant, Elements.encode(number, Elements.widest(type))}, [], {type, shape}, state)
+  defp constant(number, type, shape, state) do
+    bytes = number |> Elements.as_constant(type) |> Elements.encode(Elements.widest(type))
+    emit({:constant, bytes}, [], {type, shape}, state)
+  end
 
   defp emit(op, operands, like, %{nodes: nodes, count: count} = state) do
     node = {op, operands, [Elements.tensor_type(like)]}

@@ -3,7 +3,6 @@
 use excubecl_ir::{Binary, Graph, Node, Op, Value};
 
 use crate::Options;
-use crate::order::read_counts;
 
 /// The most ops on single elements that each reader repeats rather than loads. Adam's bias correction has 5.
 const MAX_REPEATED_SCALAR_OPS: usize = 24;
@@ -71,12 +70,10 @@ fn free_nodes(graph: &Graph, reduced: &[Option<Reduced>]) -> Vec<bool> {
     // How many ops it takes to make each node again without loading anything as large as it.
     let mut remake: Vec<Option<usize>> = Vec::with_capacity(graph.nodes.len());
     let mut adjustments: Vec<usize> = Vec::with_capacity(graph.nodes.len());
-    let reads = read_counts(graph);
     let mut free: Vec<bool> = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let Node { op, operands, ty } = node;
-        let is_steady = !may_round_two_ways(graph, node, &free, &reads);
-        let cost = remaking_cost(node, &remake).filter(|_| is_steady);
+        let cost = remaking_cost(node, &remake);
         remake.push(cost);
 
         // Statistics over leading axes take a pass of their own, so what they adjust is in memory already.
@@ -95,27 +92,10 @@ fn free_nodes(graph: &Graph, reduced: &[Option<Reduced>]) -> Vec<bool> {
             let source = &graph.nodes[operands[0]];
             is_stored(source) && source.ty.dtype.size() <= ty.dtype.size()
         };
-        // A shader's compiler chooses its own multiply-adds, so a sum with a product in it is left to one kernel.
-        let has_product =
-            operands.iter().any(|&operand| free[operand] && graph.nodes[operand].op == Op::Binary(Binary::Multiply));
-        let adjusts = adjusts && (!has_product || *op == Op::Binary(Binary::Multiply));
         let is_cheap = cost.is_some() || adjusts || is_outer || widens_stored;
-        free.push((is_steady && is_cheap) || matches!(op, Op::View(_) | Op::Gather(_)));
+        free.push(is_cheap || matches!(op, Op::View(_) | Op::Gather(_)));
     }
     free
-}
-
-/// Whether one kernel might do this sum as a multiply-add and another not, as when only one has a second use for
-/// the product. The two would differ in the last place, and the value might then not equal its own maximum.
-fn may_round_two_ways(graph: &Graph, Node { op, operands, ty }: &Node, free: &[bool], reads: &[usize]) -> bool {
-    let is_free_product = |value: Value| {
-        free[value] && graph.nodes[value].op == Op::Binary(Binary::Multiply) && graph.nodes[value].ty.len > 1
-    };
-    let is_unsure = |&operand: &Value| match &graph.nodes[operand] {
-        Node { op: Op::View(_), operands, .. } => is_free_product(operands[0]),
-        _ => is_free_product(operand) && reads[operand] > 1,
-    };
-    matches!(op, Op::Binary(Binary::Add | Binary::Subtract)) && ty.dtype.is_float() && operands.iter().any(is_unsure)
 }
 
 fn remaking_cost(Node { op, operands, ty }: &Node, known: &[Option<usize>]) -> Option<usize> {

@@ -1,7 +1,6 @@
 //! Writes an op on any element type as instructions on the six lanes, so that no device has to.
 //!
-//! A narrow integer always fits its type. An f16 or bf16 may carry f32's extra digits until it is cast,
-//! compared or stored.
+//! Every register holds a value of its op's own type, so a value is the same whether or not it was stored on the way.
 
 use excubecl_ir::{Binary, DType, Instruction, Lane, Op, Register, Scalar, Unary};
 use rustc_hash::FxHashMap;
@@ -28,11 +27,7 @@ impl Code {
             Op::Cast => return self.cast(a, from, dtype),
             Op::Bitcast => return self.bitcast(a, from, dtype),
             Op::Select => return self.push(Instruction::Select(a, operands[1], operands[2]), lane),
-            Op::Compare(op) => {
-                // Otherwise a value could differ from its own stored copy.
-                let [a, b] = [a, operands[1]].map(|operand| self.round(operand, from));
-                return self.push(Instruction::Compare(op, a, b), lane);
-            }
+            Op::Compare(op) => return self.push(Instruction::Compare(op, a, operands[1]), lane),
             Op::Unary(op @ (Unary::CountLeadingZeros | Unary::PopulationCount)) if dtype.is_narrow() => {
                 let bits = self.with_constant(Binary::BitwiseAnd, a, (1 << dtype.bits()) - 1);
                 let count = self.push(Instruction::Unary(op, bits), lane);
@@ -44,35 +39,23 @@ impl Code {
             Op::Reduce(op, _) => self.push(Instruction::Reduce(op, a), lane),
             _ => unreachable!("{} is not computed from registers", op.name()),
         };
-        let binary = match *op {
-            Op::Binary(op) => Some(op),
-            Op::Reduce(op, _) => Some(op.binary()),
-            _ => None,
-        };
-        use Binary::{BitwiseAnd, BitwiseOr, BitwiseXor, Max, Min, RightShift};
-        let stays_in_range = matches!(binary, Some(Min | Max | BitwiseAnd | BitwiseOr | BitwiseXor | RightShift));
-        if stays_in_range { result } else { self.settle(result, dtype) }
+        if stays_in_type(op, dtype) { result } else { self.settle(result, dtype) }
     }
 
-    /// Brings a computed value back into its type, as far as is due after every op.
+    /// Brings a computed value back into its type.
     pub fn settle(&mut self, value: Register, dtype: DType) -> Register {
-        match dtype {
-            DType::F16 | DType::BF16 => value,
-            _ if dtype.is_float() => self.round(value, dtype),
-            _ => self.wrap(value, dtype),
-        }
+        if dtype.is_float() { self.round(value, dtype) } else { self.wrap(value, dtype) }
     }
 
     pub fn cast(&mut self, mut value: Register, from: DType, to: DType) -> Register {
         if to.is_float() {
             let value = self.convert(value, to.lane());
             // Every byte is exact in f16 and bf16.
-            let is_exact = !from.is_float() && from.bits() <= 8 && to.bits() == 16;
+            let is_exact = from == to || (from.bits() <= 8 && to.bits() == 16);
             return if is_exact { value } else { self.round(value, to) };
         }
         let (least, greatest) = to.integer_range();
         if from.is_float() {
-            value = self.round(value, from);
             if to.is_narrow() && !self.is_clipped(value, least, greatest) {
                 value = self.with_constant(Binary::Max, value, least);
                 value = self.with_constant(Binary::Min, value, greatest);
@@ -142,5 +125,17 @@ impl Code {
         let lane = self.instructions[value].1;
         let constant = self.push(Instruction::Constant(Scalar::from_integer(constant, lane.dtype())), lane);
         self.push(Instruction::Binary(op, value, constant), lane)
+    }
+}
+
+/// Whether the op's exact result is always a value of its operands' type.
+fn stays_in_type(op: &Op, dtype: DType) -> bool {
+    use Binary::{BitwiseAnd, BitwiseOr, BitwiseXor, Max, Min, Remainder, RightShift};
+    use Unary::{Abs, Ceil, Floor, Negate, Round, Sign};
+    match *op {
+        Op::Unary(op) => dtype.is_float() && matches!(op, Abs | Negate | Sign | Ceil | Floor | Round),
+        Op::Binary(op) => matches!(op, Min | Max | Remainder | BitwiseAnd | BitwiseOr | BitwiseXor | RightShift),
+        Op::Reduce(op, _) => matches!(op.binary(), Min | Max),
+        _ => false,
     }
 }

@@ -16,7 +16,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("test-low-bits", test_low_bits),
     ("power-to-product", power_to_product),
     ("power-to-root", power_to_root),
-    ("divide-by-constant", divide_by_constant),
+    ("divide-by-power-of-two", divide_by_power_of_two),
     ("divide-by-shifting", divide_by_shifting),
     ("add-slice-in-place", add_slice_in_place),
     ("compute-before-broadcast", compute_before_broadcast),
@@ -33,9 +33,7 @@ fn fold_constants(rw: &mut Rewriter, term: &Term) -> Option<Id> {
 fn drop_identity(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let is = |class, value| rw.as_constant(class) == Some(Scalar::from_float(value, term.ty.dtype));
     match (&term.op, &term.operands[..]) {
-        // A cast to a narrow float's own type still rounds.
-        (Op::Cast | Op::Bitcast, &[a]) if rw.ty(a) == term.ty && !term.ty.dtype.is_narrow_float() => Some(a),
-        (Op::Reduce(..), &[a]) if rw.ty(a) == term.ty => Some(a),
+        (Op::Cast | Op::Bitcast | Op::Reduce(..), &[a]) if rw.ty(a) == term.ty => Some(a),
         (Op::Select, &[predicate, a, b]) => Some(if rw.as_constant(predicate)?.0 != 0 { a } else { b }),
         (Op::Binary(Binary::Multiply | Binary::Divide | Binary::Pow), &[a, b]) if is(b, 1.0) => Some(a),
         (Op::Binary(Binary::Multiply), &[a, b]) if is(a, 1.0) => Some(b),
@@ -94,14 +92,13 @@ fn power_of_two(rw: &Rewriter, class: Id) -> Option<i128> {
 fn power_to_product(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Binary(Binary::Pow), &[base, exponent]) = (&term.op, &term.operands[..]) else { return None };
     let (dtype, exponent) = (term.ty.dtype, rw.as_constant(exponent)?);
-    // Each factor adds a rounding. An f8 rounds after every op, so even a second product would show.
-    let allowed = match dtype.is_float() {
-        true if dtype.bits() == 8 => 2.0..=2.0,
-        true => -4.0..=12.0,
-        false => 2.0..=64.0,
-    };
+    // Each factor adds a rounding.
+    let allowed = if dtype.is_float() { -4.0..=12.0 } else { 2.0..=64.0 };
     let exponent = Some(exponent.to_float(dtype.lane())).filter(|n| allowed.contains(n) && n.fract() == 0.0)? as i32;
     let bits = exponent.unsigned_abs().checked_ilog2()?;
+    if dtype.is_narrow_float() && exponent != 2 {
+        return Some(in_f32(rw, term));
+    }
     // Inverting first overflows or underflows only where the power does.
     let mut factor = base;
     if exponent < 0 {
@@ -113,6 +110,14 @@ fn power_to_product(rw: &mut Rewriter, term: &Term) -> Option<Id> {
         let square = multiply(power, power);
         if exponent.unsigned_abs() >> bit & 1 == 1 { multiply(square, factor) } else { square }
     }))
+}
+
+/// The op on a narrow float's wider lane, so that whatever it is rewritten to rounds to the narrow type only once.
+fn in_f32(rw: &mut Rewriter, term: &Term) -> Id {
+    let wide = Type::new(DType::F32, term.ty.len);
+    let operands: Vec<_> = term.operands.iter().map(|&operand| rw.add(Op::Cast, &[operand], wide)).collect();
+    let result = rw.add(term.op.clone(), &operands, wide);
+    rw.add(Op::Cast, &[result], term.ty)
 }
 
 fn power_to_root(rw: &mut Rewriter, term: &Term) -> Option<Id> {
@@ -128,13 +133,14 @@ fn power_to_root(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     Some(rw.add(Op::Unary(Unary::Abs), &[root], ty))
 }
 
-fn divide_by_constant(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+/// No other divisor has an exact reciprocal.
+fn divide_by_power_of_two(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Binary(Binary::Divide), &[dividend, divisor]) = (&term.op, &term.operands[..]) else { return None };
-    let exact = 1.0 / rw.as_float(divisor)?;
-    let reciprocal = Scalar::from_float(exact, term.ty.dtype);
-    let loses_digits = term.ty.dtype.is_narrow_float() && reciprocal.to_float(term.ty.dtype.lane()) != exact;
-    // For a single element there is no time to gain, so it stays exact.
-    if !(exact as f32).is_normal() || loses_digits || term.ty.len == 1 {
+    let (dtype, divisor) = (term.ty.dtype, rw.as_float(divisor)?);
+    let reciprocal = Scalar::from_float(1.0 / divisor, dtype);
+    let is_exact = divisor.to_bits() << 12 == 0 && reciprocal.to_float(dtype.lane()) == 1.0 / divisor;
+    // A GPU may flush a subnormal factor to 0.
+    if !is_exact || !((1.0 / divisor) as f32).is_normal() {
         return None;
     }
     let reciprocal = rw.constant(reciprocal, term.ty);

@@ -93,19 +93,10 @@ impl Rewriter {
         let mut values = initial.to_vec();
         for _ in 0..trips {
             let state = self.insert(body, &values);
-            for (value, next) in values.iter_mut().zip(state).filter(|(value, next)| **value != *next) {
-                *value = self.as_state(next);
-            }
+            values[..state.len()].copy_from_slice(&state);
         }
         values.truncate(body.results.len());
         values
-    }
-
-    /// An f16 or bf16 rounds between trips, as when it is stored, however many trips share a kernel.
-    fn as_state(&mut self, class: Id) -> Id {
-        let (op, ty) = (&self.term(class).op, self.ty(class));
-        let may_have_extra_digits = ty.dtype.is_narrow_float() && op.is_elementwise() && *op != Op::Cast;
-        if may_have_extra_digits { self.add(Op::Cast, &[class], ty) } else { class }
     }
 
     pub(super) fn types(&self, classes: &[Id]) -> Vec<Type> {

@@ -53,7 +53,7 @@ fn algebra_keeps_special_values() {
     check("drop-identity", |b, hit| input(b, &[8]) * pick(hit, 1.0, 0.0));
     check("power-to-product", |b, hit| input(b, &[8]).binary(Binary::Pow, pick(hit, 3.0, 0.5)));
     check("power-to-root", |b, hit| input(b, &[8]).binary(Binary::Pow, pick(hit, -0.5, 1.5)));
-    check("divide-by-constant", |b, hit| input(b, &[8]) / pick(hit, 3.0, 3e38));
+    check("divide-by-power-of-two", |b, hit| input(b, &[8]) / pick(hit, -4.0, 3.0));
     check("divide-by-shifting", |b, hit| b.parameter(DType::S32, &[8]) % pick(hit, 4.0, -4.0));
     check("test-low-bits", |b, hit| (b.parameter(DType::S32, &[8]) % 4.0).equal(pick(hit, 0.0, 1.0)));
     check("test-truth-once", |b, hit| {

@@ -5,13 +5,12 @@ use std::ops::Range;
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 use excubecl_ir::{Access, Fused, Instruction, Type};
 
+use crate::Tape;
 use crate::execute::machine::Machine;
 use crate::plan::Plan;
-use crate::{Signature, Tape};
 
 pub struct EpiloguePlan {
     plan: Plan,
-    signature: Signature,
     plain_store: Option<Access>,
 }
 
@@ -45,7 +44,7 @@ impl EpiloguePlan {
             _ => None,
         };
         let plan = Plan::for_epilogue(fused, inputs, outputs, columns);
-        EpiloguePlan { plan, signature: Signature::new(inputs, outputs), plain_store }
+        EpiloguePlan { plan, plain_store }
     }
 
     /// Roughly how many nanoseconds all the blocks take on one thread.
@@ -58,17 +57,16 @@ impl EpiloguePlan {
         self.plain_store.as_ref()
     }
 
-    /// # Panics
-    /// If the operands do not have the kernel's types.
-    pub fn bind<'a>(
+    /// # Safety
+    /// The kernel has passed verification, and each operand is aligned and as long as its type says.
+    pub unsafe fn bind<'a>(
         &'a self,
         context: &Context,
         inputs: &'a [Input],
         outputs: &'a [Output],
     ) -> Result<Epilogue<'a>, OutOfMemory> {
-        self.signature.check(inputs, outputs);
         let scratch = Scratch::new(self.plan.scratch.size)?;
-        // SAFETY: the operands have just been checked, and the scratch memory stays with the machine.
+        // SAFETY: the operands fit the plan, and the scratch memory stays with the machine.
         let machine = unsafe { Machine::new(&self.plan, context.level, inputs, outputs, scratch.start()) };
         Ok(Epilogue { machine, _scratch: scratch, size: self.plan.product_size() })
     }
@@ -87,8 +85,7 @@ impl EpiloguePlan {
         outputs: &[Output<'a>],
         product: *const u8,
     ) -> Result<(), OutOfMemory> {
-        self.signature.check(inputs, outputs);
-        // SAFETY: the caller's promise, and the operands have just been checked.
+        // SAFETY: the operands and the product fit the plan, which has one chunk.
         unsafe { tape.kernel(&self.plan, inputs, outputs, product) }
     }
 }

@@ -24,13 +24,11 @@ pub use tape::Tape;
 
 pub struct FusedPlan {
     plan: plan::Plan,
-    signature: Signature,
 }
 
 impl FusedPlan {
-    /// The kernel must have passed verification.
     pub fn new(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> FusedPlan {
-        FusedPlan { plan: plan::Plan::new(fused, inputs, outputs), signature: Signature::new(inputs, outputs) }
+        FusedPlan { plan: plan::Plan::new(fused, inputs, outputs) }
     }
 
     /// Roughly how many nanoseconds it takes on one thread.
@@ -38,11 +36,10 @@ impl FusedPlan {
         self.plan.cost
     }
 
-    /// # Panics
-    /// If the operands do not have the kernel's types.
-    pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
-        self.signature.check(inputs, outputs);
-        // SAFETY: the kernel is verified, and the operands have just been checked.
+    /// # Safety
+    /// The kernel has passed verification, and each operand is aligned and as long as its type says.
+    pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
+        // SAFETY: verification keeps every access inside operands of those types.
         unsafe { execute::run(&self.plan, context, inputs, outputs) }
     }
 
@@ -51,15 +48,14 @@ impl FusedPlan {
     }
 
     /// # Safety
-    /// It fits a tape. An input that has `derived` forms does not change while the tape lives.
+    /// As for [`FusedPlan::run`], and it fits a tape. An input that has `derived` forms does not change while the tape lives.
     pub unsafe fn record<'a>(
         &'a self,
         tape: &mut Tape<'a>,
         inputs: &[Input<'a>],
         outputs: &[Output<'a>],
     ) -> Result<(), OutOfMemory> {
-        self.signature.check(inputs, outputs);
-        // SAFETY: the caller's promise, and the operands have just been checked.
+        // SAFETY: the operands fit the plan, which has one chunk.
         unsafe { tape.kernel(&self.plan, inputs, outputs, std::ptr::null()) }
     }
 }
@@ -68,21 +64,4 @@ impl FusedPlan {
 #[inline(always)]
 pub fn exp<S: Simd>(x: S::f32s) -> S::f32s {
     math::exp(math::Pack::<S, _, 1>::new([x])).0[0]
-}
-
-/// The bytes in each input, then in each output.
-struct Signature(Box<[usize]>);
-
-impl Signature {
-    fn new(inputs: &[Type], outputs: &[Type]) -> Signature {
-        Signature(inputs.iter().chain(outputs).map(|operand| operand.size()).collect())
-    }
-
-    #[inline]
-    fn check(&self, inputs: &[Input], outputs: &[Output]) {
-        let fits = self.0.len() == inputs.len() + outputs.len()
-            && inputs.iter().zip(&self.0).all(|(input, &size)| input.bytes.len() >= size)
-            && outputs.iter().zip(&self.0[inputs.len()..]).all(|(output, &size)| output.size() >= size);
-        assert!(fits, "the operands do not fit the kernel");
-    }
 }

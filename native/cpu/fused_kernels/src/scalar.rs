@@ -77,6 +77,9 @@ macro_rules! floats {
                     Binary::Subtract => self - other,
                     Binary::Multiply => self * other,
                     Binary::Divide => self / other,
+                    // Equal values differ only in the sign of a zero, and -0.0 is the lesser.
+                    Binary::Min if self == other => Self::from_bits(self.to_bits() | other.to_bits()),
+                    Binary::Max if self == other => Self::from_bits(self.to_bits() & other.to_bits()),
                     Binary::Min => if self < other || self.is_nan() { self } else { other },
                     Binary::Max => if self > other || self.is_nan() { self } else { other },
                     _ => library_binary(op, self.into(), other.into()) as Self,

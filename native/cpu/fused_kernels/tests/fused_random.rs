@@ -46,12 +46,13 @@ fn epilogues_agree_with_the_reference_however_they_are_cut_into_blocks() {
         let plan = EpiloguePlan::new(&case.fused, &case.inputs, &case.outputs, pitch);
         for context in contexts().filter(|context| context.threads == 1) {
             let actual = case.with_operands(|inputs, outputs| {
-                let mut epilogue = plan.bind(&context, inputs, outputs).unwrap();
+                // SAFETY: the kernel is valid, and the operands are made from its types.
+                let mut epilogue = unsafe { plan.bind(&context, inputs, outputs) }.unwrap();
                 for row in (0..len / pitch).step_by(height) {
                     for column in (0..pitch).step_by(width) {
                         let (first, rows, columns) =
                             (row * pitch + column, height.min(len / pitch - row), width.min(pitch - column));
-                        let product = inputs[inputs.len() - 1].bytes[first * lane.size()..].as_ptr();
+                        let product = inputs[inputs.len() - 1].bytes()[first * lane.size()..].as_ptr();
                         // SAFETY: the last input holds the whole product.
                         unsafe { epilogue.apply(Block { product, row_stride: pitch, first, rows, columns, pitch }) };
                     }
@@ -78,7 +79,7 @@ fn tapes_agree_with_the_reference_on_data_that_arrives_after_recording() {
         for context in contexts().filter(|context| context.threads == 1) {
             let actual = case.with_operands(|inputs, outputs| {
                 let changes = |at: usize| seed >> (2 + at % 4) & 1 == 0;
-                let marked = |(at, input): (usize, &Input<'_>)| (input.bytes.as_ptr(), input.bytes.len(), changes(at));
+                let marked = |(at, input): (usize, &Input<'_>)| (input.as_ptr(), input.size(), changes(at));
                 let places: Vec<_> = inputs.iter().enumerate().map(marked).collect();
                 let mut inputs = inputs.to_vec();
                 let mut tape = Tape::new(context.level);
@@ -179,7 +180,7 @@ fn a_long_epilogue_that_ignores_its_one_product_stays_inside_its_scratch() {
     case.store(total, DType::F32, Layout::contiguous(&[]));
     let plan = EpiloguePlan::new(&case.fused, &case.inputs, &case.outputs, 1);
     let actual = case.with_operands(|inputs, outputs| {
-        let product = inputs[0].bytes.as_ptr();
+        let product = inputs[0].as_ptr();
         let block = Block { product, row_stride: 1, first: 0, rows: 1, columns: 1, pitch: 1 };
         // SAFETY: the input stands in for the product's one element.
         unsafe { plan.bind(&Context::serial(), inputs, outputs).unwrap().apply(block) };

@@ -1,4 +1,4 @@
-//! A kernel's inputs and outputs. Each is aligned to its element, and as long as its type says.
+//! A kernel's inputs and outputs.
 
 use std::any::Any;
 use std::marker::PhantomData;
@@ -10,11 +10,49 @@ use parking_lot::Mutex;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OutOfMemory(pub usize);
 
+/// Memory that a kernel reads. It is an address, not a slice, because a loop's tape keeps it while the bytes change.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
-    pub bytes: &'a [u8],
+    start: *const u8,
+    size: usize,
     /// `None` if someone else can change the bytes, so that nothing may be remembered about them.
     pub derived: Option<&'a Derived>,
+}
+
+// SAFETY: it stands for a shared borrow of bytes.
+unsafe impl Send for Input<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Input<'_> {}
+
+impl<'a> Input<'a> {
+    #[inline]
+    pub fn new(bytes: &'a [u8], derived: Option<&'a Derived>) -> Self {
+        Input { start: bytes.as_ptr(), size: bytes.len(), derived }
+    }
+
+    /// # Safety
+    /// The bytes are valid for `'a`, and nothing writes them while a kernel that has the input runs.
+    #[inline]
+    pub unsafe fn from_raw(bytes: *const [u8]) -> Self {
+        Input { start: bytes.cast(), size: bytes.len(), derived: None }
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.start
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// For use during one run of a kernel.
+    #[inline]
+    pub fn bytes(&self) -> &'a [u8] {
+        // SAFETY: both constructors ensure that the bytes are valid, and stand still while a kernel runs.
+        unsafe { std::slice::from_raw_parts(self.start, self.size) }
+    }
 }
 
 /// Memory that a kernel's threads write, each to elements of its own.

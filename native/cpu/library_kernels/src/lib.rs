@@ -30,7 +30,6 @@ enum Plan {
 }
 
 impl RoutinePlan {
-    /// Plans the body of a verified kernel.
     pub fn new(routine: &Routine, inputs: &[Type], outputs: &[Type]) -> RoutinePlan {
         let dtype = inputs[0].dtype;
         let double = dtype == DType::F64;
@@ -64,7 +63,9 @@ impl RoutinePlan {
         cost as u64
     }
 
-    pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
+    /// # Safety
+    /// The kernel has passed verification, and each operand is aligned and as long as its type says.
+    pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         match &self.0 {
             Plan::Scatter(plan) => plan.run(context, &inputs[0], &inputs[1], &outputs[0]),
             Plan::Scan(plan) => plan.run(context, &inputs[0], &outputs[0]),

@@ -24,7 +24,7 @@ pub fn keep_loop_as_written() {
 }
 
 pub fn elements<'a, T: Pod>(input: &Input<'a>) -> &'a [T] {
-    bytemuck::cast_slice(input.bytes)
+    bytemuck::cast_slice(input.bytes())
 }
 
 /// An output whose elements are divided among tasks.

@@ -80,8 +80,9 @@ impl AttentionPlan {
         if bytes <= MAX_UNCHECKED_BYTES { Ok(()) } else { Memory::new(bytes).map(drop) }
     }
 
-    /// The operands have the types that it was planned for.
-    pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
+    /// # Safety
+    /// The kernel has passed verification, and each operand is aligned and as long as its type says.
+    pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         let (threads, batch) = (threads_for(context, self.cost), self.query.batch.len);
         self.check_room(threads)?;
         let mut blocks = Parts::within(self.query.lines.len, GROUP_QUERIES, BLOCK_QUERIES);
@@ -173,11 +174,11 @@ impl<'a> Worker<'a> {
             for (group, next) in groups.from(0).zip(next.from(first)) {
                 if groups.count > 1 {
                     plan.key.prefetch(
-                        self.inputs[1].bytes,
+                        self.inputs[1].bytes(),
                         &Region { batch: next_batch, lines: next.clone(), depth: 0..depth },
                     );
                     plan.value
-                        .prefetch(self.inputs[2].bytes, &Region { batch: next_batch, lines: 0..width, depth: next });
+                        .prefetch(self.inputs[2].bytes(), &Region { batch: next_batch, lines: 0..width, depth: next });
                 }
                 let scores = Sums { start: scores, stride, columns: keys.len(), add: false };
                 let start = sums.wrapping_add(group.start * sum_stride);

@@ -44,7 +44,8 @@ impl FinishPlan {
         Ok(match self.plain_target(outputs) {
             Some(target) => Finisher { epilogue: None, target, element_size: self.element_size },
             None => {
-                let epilogue = Some(self.epilogue.bind(context, inputs, outputs)?);
+                // SAFETY: only `ProductPlan::run` comes here, with the operands that it was given.
+                let epilogue = Some(unsafe { self.epilogue.bind(context, inputs, outputs)? });
                 Finisher { epilogue, target: std::ptr::null_mut(), element_size: self.element_size }
             }
         })

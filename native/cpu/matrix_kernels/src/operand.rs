@@ -90,7 +90,7 @@ pub struct Reader<'a, T> {
     widths: Widths,
     lane: PhantomData<T>,
     operand: &'a Operand,
-    bytes: &'a [u8],
+    input: Input<'a>,
     space: &'a mut ReaderSpace,
 }
 
@@ -101,7 +101,7 @@ impl<'a, T: Real> Reader<'a, T> {
     pub unsafe fn new(level: Level, operand: &'a Operand, input: &Input<'a>, space: &'a mut ReaderSpace) -> Self {
         space.lines.reset();
         space.depth.reset();
-        Reader { level, widths: Widths::of::<T>(level), lane: PhantomData, operand, bytes: input.bytes, space }
+        Reader { level, widths: Widths::of::<T>(level), lane: PhantomData, operand, input: *input, space }
     }
 
     /// The region as lines, which are contiguous if that is asked for.
@@ -109,7 +109,8 @@ impl<'a, T: Real> Reader<'a, T> {
     pub fn lines(&mut self, region: &Region, contiguous: bool) -> Result<Lines<'_, T>, OutOfMemory> {
         let in_place =
             self.operand.dtype == T::DTYPE && (!contiguous || self.operand.depth.is_contiguous(&region.depth));
-        let (start, operand, space) = (self.operand.start(self.bytes, region.batch), self.operand, &mut *self.space);
+        let (start, operand, space) =
+            (self.operand.start(self.input.bytes(), region.batch), self.operand, &mut *self.space);
         let lines = space.lines.of(&operand.lines, &region.lines);
         let depth = space.depth.of(&operand.depth, &region.depth);
         if in_place {
@@ -131,7 +132,7 @@ impl<'a, T: Real> Reader<'a, T> {
         if !is_readable(self.operand.dtype, T::DTYPE) || !self.operand.depth.is_contiguous(&region.depth) {
             return self.lines(region, true).map(Source::from);
         }
-        let (start, operand) = (self.operand.start(self.bytes, region.batch), self.operand);
+        let (start, operand) = (self.operand.start(self.input.bytes(), region.batch), self.operand);
         let rows = self.space.lines.of(&operand.lines, &region.lines);
         Ok(Source { start, dtype: operand.dtype, rows, columns: self.space.depth.of(&operand.depth, &region.depth) })
     }
@@ -139,7 +140,7 @@ impl<'a, T: Real> Reader<'a, T> {
     /// The region where it lies, with a row for each step of the depth.
     #[inline]
     pub fn stored_rows(&mut self, region: &Region) -> Source<'_> {
-        let (start, operand) = (self.operand.start(self.bytes, region.batch), self.operand);
+        let (start, operand) = (self.operand.start(self.input.bytes(), region.batch), self.operand);
         let rows = self.space.depth.of(&operand.depth, &region.depth);
         Source { start, dtype: operand.dtype, rows, columns: self.space.lines.of(&operand.lines, &region.lines) }
     }
@@ -169,15 +170,16 @@ impl<'a, T: Real> Reader<'a, T> {
             self.operand.position(region.batch) + lines.offset(region.lines.start) + depth.offset(region.depth.start);
         let highest = first + ((region.depth.len() - 1) as isize * depth.stride).max(0);
         // The last vector of a row may take in other elements of the input, whose products are ignored.
-        let fits = highest as usize + widths.padded(region.lines.len()) <= self.bytes.len() / size_of::<T>();
-        let start = self.bytes.as_ptr().cast::<T>().cast_mut().wrapping_offset(first);
+        let fits = highest as usize + widths.padded(region.lines.len()) <= self.input.size() / size_of::<T>();
+        let start = self.input.as_ptr().cast::<T>().cast_mut().wrapping_offset(first);
         fits.then(|| Panels::row_major(start, depth.stride, widths))
     }
 
     /// A copy of the region in `count` evenly spaced matrices from its own on, one below another. It has at most a
     /// vector of lines.
     pub fn stacked_panels(&mut self, region: &Region, count: usize) -> Result<Panels<T>, OutOfMemory> {
-        let (start, operand, space) = (self.operand.start(self.bytes, region.batch), self.operand, &mut *self.space);
+        let (start, operand, space) =
+            (self.operand.start(self.input.bytes(), region.batch), self.operand, &mut *self.space);
         let depth = space.depth.of(&operand.depth, &region.depth);
         space.stacked_depth.clear();
         for first in (0..count as isize).map(|batch| batch * operand.batch.stride) {
@@ -257,7 +259,9 @@ impl<T: Real> Reader<'_, T> {
         let start = space.halves.reserve(rows.len() * step)?;
         let halves = Halves { start, rows: rows.len(), columns: range.len(), step };
         // SAFETY: the region is inside the input, and the halves have its shape.
-        unsafe { halves.fill(self.level, self.operand.start(self.bytes, region.batch), *dtype, rows, axes, range) };
+        unsafe {
+            halves.fill(self.level, self.operand.start(self.input.bytes(), region.batch), *dtype, rows, axes, range)
+        };
         Ok((halves, is_along_depth))
     }
 }

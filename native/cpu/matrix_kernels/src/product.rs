@@ -85,7 +85,6 @@ impl Blocks {
 }
 
 impl ProductPlan {
-    /// The kernel has passed verification.
     pub fn new(product: &Product, inputs: &[Type], outputs: &[Type]) -> ProductPlan {
         let roles = |lines| [Role::Batch, lines, Role::Depth].map(|role| product.axes(role));
         // Integers travel as the f32 with their bits, and only the micro-kernel knows better.
@@ -121,8 +120,9 @@ impl ProductPlan {
         self.cost
     }
 
-    /// The operands have the types that it was planned for.
-    pub fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
+    /// # Safety
+    /// The kernel has passed verification, and each operand is aligned and as long as its type says.
+    pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         if let Some(winograd) = &self.winograd
             && winograd.run(context, &self.finish, inputs, outputs)?
         {

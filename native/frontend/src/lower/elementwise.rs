@@ -22,8 +22,11 @@ pub fn lower<'b>(builder: &'b Builder, op: &TraceOp, operands: &[Value<'b>], ty:
     Some(match (op, operands) {
         (TraceOp::Constant(bytes), []) => constant(builder, &bytes.0, ty)?,
         (TraceOp::Unary(op), &[a]) => unary(*op, promoted(a))?,
-        (TraceOp::Binary(op), &[a, b]) => binary(*op, promoted(a), promoted(b))?,
-        (TraceOp::Compare(op, dtype), &[a, b]) => compare(*op, a, b, *dtype)?.into(),
+        (TraceOp::Binary(op), &[a, b]) => {
+            let dtype = working_type(ty.dtype, [a, b]);
+            binary(*op, a.cast(dtype), b.cast(dtype))?
+        }
+        (TraceOp::Compare(op, dtype), &[a, b]) => compare(*op, a, b, working_type(*dtype, [a, b]))?.into(),
         (TraceOp::Logical(op), &[a, b]) => a.truth().binary(*op, b.truth()).into(),
         (TraceOp::Conjugate, &[a]) => a.convert(ty).conjugate(),
         (TraceOp::Imag, &[a]) => a.complex().im.into(),
@@ -37,6 +40,20 @@ pub fn lower<'b>(builder: &'b Builder, op: &TraceOp, operands: &[Value<'b>], ty:
         }
         _ => return None,
     })
+}
+
+/// The type in which to combine operands that Nx promotes to `dtype`. A narrow float would lose an operand that it
+/// cannot hold, as f16 makes a count of 65,520 infinite, so then only the result is rounded to it.
+fn working_type(dtype: DType, operands: [Value; 2]) -> DType {
+    let is_held = |operand: Value| {
+        let own = operand.re.dtype();
+        match operand.re.as_constant().map(|scalar| scalar.to_float(own.lane())) {
+            _ if own == dtype => true,
+            Some(value) => Scalar::from_float(value, dtype).to_float(dtype.lane()) == value,
+            None => own.bits() <= 8 && dtype.bits() == 16,
+        }
+    };
+    if dtype.is_narrow_float() && !operands.into_iter().all(is_held) { DType::F32 } else { dtype }
 }
 
 fn constant<'b>(builder: &'b Builder, bytes: &[u8], ty: &TensorType) -> Option<Value<'b>> {

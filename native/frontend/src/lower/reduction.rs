@@ -39,11 +39,9 @@ pub fn index_type(len: usize) -> DType {
     if i32::try_from(len).is_ok() { DType::S32 } else { DType::S64 }
 }
 
-/// A narrow float, rounded and widened. Otherwise one kernel might see it unrounded and another rounded,
-/// and no element would equal the extreme.
-pub fn settled(a: Tensor) -> Tensor {
-    let (dtype, wide) = (a.dtype(), a.dtype().lane().dtype());
-    if dtype.is_float() { a.cast(wide).cast(dtype).cast(wide) } else { a }
+/// A type that has infinities, if it is a float, and every value of this one.
+pub fn widened(dtype: DType) -> DType {
+    if dtype.is_float() { dtype.lane().dtype() } else { dtype }
 }
 
 /// Gives `count` positions. The first NaN wins over any number.
@@ -54,7 +52,7 @@ pub fn arg_extreme(extreme: Reduction, a: Tensor, axis: Option<usize>, last: boo
         Some(axis) if !takes_the_rest(axis) => (a, axis),
         _ => (a.reshape(&[count, a.len().checked_div(count)?]), 1),
     };
-    let (a, shape) = (settled(a), a.shape());
+    let (a, shape) = (a.cast(widened(a.dtype())), a.shape());
     let len = shape.get(axis).copied().filter(|&len| len > 0)?;
     let positions = a.builder().iota(index_type(2 * len), &shape, Some(axis));
     let best = a.reduce_keeping(extreme, &[axis]);

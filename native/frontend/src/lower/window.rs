@@ -6,7 +6,7 @@
 use excubecl_ir::{Dims, Layout, Reduction, Scalar};
 
 use super::elementwise::is_nan;
-use super::reduction::{self, index_type, settled};
+use super::reduction::{self, index_type, widened};
 use super::value::Value;
 use crate::trace::WindowAxis;
 use crate::{Padding, Tensor, Window};
@@ -62,7 +62,7 @@ pub fn scatter<'b>(
     initial: Tensor<'b>,
     axes: &[WindowAxis],
 ) -> Option<Tensor<'b>> {
-    let (builder, a, index) = (a.builder(), settled(a), index_type(a.len()));
+    let (builder, a, index) = (a.builder(), a.cast(widened(a.dtype())), index_type(a.len()));
     let (elements, inside) = windows(a.into(), identity(extreme, a), axes);
     let (positions, _) =
         windows(builder.iota(index, &a.shape(), None).into(), builder.full(-1.0, index, &[]).into(), axes);

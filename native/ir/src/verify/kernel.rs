@@ -8,7 +8,21 @@ use crate::{
 /// Far more than fusion makes. It bounds the time to plan a kernel, which may grow as the square.
 const MAX_CODE_LEN: usize = 16 * Target::CPU.max_nodes;
 
+/// A kernel that has passed [`Kernel::verify`].
+#[derive(Clone, Copy)]
+pub struct Verified<'a>(&'a Kernel);
+
+impl<'a> Verified<'a> {
+    pub fn kernel(self) -> &'a Kernel {
+        self.0
+    }
+}
+
 impl Kernel {
+    pub fn verified(&self) -> Result<Verified<'_>, Invalid> {
+        self.verify().map(|()| Verified(self))
+    }
+
     /// Passing means that no access, whatever the inputs hold, leaves its operand.
     pub fn verify(&self) -> Result<(), Invalid> {
         let is_sized = |operand: &Type| (1..=MAX_INDICES).contains(&operand.len);

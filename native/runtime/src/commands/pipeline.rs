@@ -168,7 +168,7 @@ impl Recipe {
         let builder = Builder::new();
         let mut values: Vec<Option<Tensor>> = vec![None; self.types.len()];
         let mut reads = Vec::new();
-        for (number, stage) in (1..).zip(&self.stages) {
+        for stage in &self.stages {
             let inputs = stage.inputs.iter().map(|&index| {
                 *values[index].get_or_insert_with(|| {
                     reads.push(index);
@@ -177,10 +177,7 @@ impl Recipe {
             });
             let inputs: Vec<_> = inputs.collect();
             let result = named::build(&stage.name, &inputs, &self.types[stage.output], &stage.parameters)?;
-            // Later stages read what the buffer holds, without the extra digits of a fused f16 or bf16.
-            let dtype = result.dtype();
-            let rounds = dtype.is_float() && number < self.stages.len();
-            values[stage.output] = Some(if rounds { result.cast(dtype.lane().dtype()).cast(dtype) } else { result });
+            values[stage.output] = Some(result);
         }
         let mut writes: Vec<_> = self.stages.iter().map(|stage| stage.output).collect();
         writes.sort_unstable();

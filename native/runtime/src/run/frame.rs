@@ -33,8 +33,6 @@ struct Launch<'a> {
     step: usize,
     kernel: &'a Prepared,
     cost: u64,
-    /// The inputs' bytes, which are borrowed afresh each time because they change in between.
-    sources: Vec<*const [u8]>,
     inputs: Vec<Input<'a>>,
     outputs: Vec<Output<'a>>,
 }
@@ -44,7 +42,7 @@ struct Frame<'a> {
     executable: &'a Executable,
     context: &'a Context,
     slots: &'a Slots,
-    /// Of the slots that the loop changes. Those in the frame are followed by room to read past their ends.
+    /// Of the slots that the loop changes. Those in the frame are followed by room of their own to read past their ends.
     addresses: FxHashMap<Slot, *mut [u8]>,
     actions: Vec<Action<'a>>,
     /// The first action of each step that is jumped to.
@@ -58,7 +56,7 @@ impl SmallLoop {
     #[inline(never)]
     pub(super) fn run(&self, executable: &Executable, state: &mut State, budget: &mut Budget) -> Result<bool> {
         let State { slots, counts, context, next, .. } = state;
-        let mut memory = Memory::zeroed(self.size + TILE_BYTES)?;
+        let mut memory = Memory::zeroed(self.size)?;
         for (&slot, place) in &self.places {
             slots.get(slot).map_or(Ok(()), |buffer| buffer.read(&mut memory[place.clone()]))?;
         }
@@ -112,9 +110,7 @@ impl<'a> Frame<'a> {
                             continue;
                         }
                         Action::Launch(ref launch) if !budget.spend(launch.cost) => return Ok(launch.step),
-                        Action::Launch(ref mut launch) => {
-                            let inputs = launch.inputs.iter_mut().zip(&launch.sources);
-                            inputs.for_each(|(input, &bytes)| input.bytes = &*bytes);
+                        Action::Launch(ref launch) => {
                             launch.kernel.run(self.context, &launch.inputs, &launch.outputs)?;
                             continue;
                         }
@@ -153,10 +149,11 @@ impl<'a> Frame<'a> {
             Step::Assign(ref moves) => return self.add_moves(moves),
             Step::Release(_) | Step::Callback { .. } => return Ok(()),
             Step::Jump(to) => Action::Jump(to),
-            Step::JumpIfZero { predicate, to } => {
-                Action::JumpIfZero { predicate: self.input(predicate)?.bytes.as_ptr(), to }
-            }
-            Step::StartCount(trips) => Action::StartCount(&self.input(trips)?.bytes[..program.slots[trips].size()]),
+            Step::JumpIfZero { predicate, to } => Action::JumpIfZero { predicate: self.input(predicate)?.as_ptr(), to },
+            Step::StartCount(trips) => Action::StartCount(std::ptr::slice_from_raw_parts(
+                self.input(trips)?.as_ptr(),
+                program.slots[trips].size(),
+            )),
             Step::CountDown(to) => Action::CountDown(to),
         };
         self.actions.push(action);
@@ -184,8 +181,7 @@ impl<'a> Frame<'a> {
                 return Ok(prepared.record(tape, context, &inputs, &outputs)?);
             }
         }
-        let sources = inputs.iter().map(|input| std::ptr::from_ref(input.bytes)).collect();
-        self.actions.push(Action::Launch(Box::new(Launch { step, kernel: prepared, cost, sources, inputs, outputs })));
+        self.actions.push(Action::Launch(Box::new(Launch { step, kernel: prepared, cost, inputs, outputs })));
         Ok(())
     }
 
@@ -195,7 +191,7 @@ impl<'a> Frame<'a> {
         // Of two moves to one slot the first wins, as it does outside a frame.
         let is_first = |&(at, moved): &(usize, &Move)| moves[..at].iter().all(|earlier| earlier.to != moved.to);
         for (at, moved) in moves.iter().enumerate().filter(is_first) {
-            let (from, mut to) = (self.input(moved.from)?.bytes.as_ptr(), self.addresses[&moved.to].cast::<u8>());
+            let (from, mut to) = (self.input(moved.from)?.as_ptr(), self.addresses[&moved.to].cast::<u8>());
             let ty = self.executable.program().slots[moved.to];
             let tape = self.tape(ty.size() as u64 / 16);
             if moves[at + 1..].iter().any(|later| later.from == moved.to) {
@@ -220,8 +216,8 @@ impl<'a> Frame<'a> {
 
     fn input(&self, slot: Slot) -> Result<Input<'a>> {
         match self.addresses.get(&slot) {
-            // SAFETY: the place lives as long as the frame. Tapes take only its address.
-            Some(&address) => Ok(Input { bytes: unsafe { &*address }, derived: None }),
+            // SAFETY: the place lives as long as the frame, overlaps no other, and is no output of a launch that reads it.
+            Some(&address) => Ok(unsafe { Input::from_raw(address) }),
             None => self.slots.get(slot)?.as_input().ok_or_else(|| Error::invalid("a buffer is on a GPU")),
         }
     }

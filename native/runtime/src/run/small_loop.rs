@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use excubecl_cpu::TILE_BYTES;
 use excubecl_ir::{Program, Slot, Step};
 use rustc_hash::FxHashMap;
 
@@ -20,7 +21,7 @@ const ALIGNMENT: usize = 64;
 /// A loop of a CPU program that has no callback, and fills and empties only small slots.
 pub struct SmallLoop {
     pub steps: Range<usize>,
-    /// Where in the frame each such slot lies.
+    /// Where in the frame each such slot lies. The [`TILE_BYTES`] after it are its own too, for kernels to read.
     pub(super) places: FxHashMap<Slot, Range<usize>>,
     /// Slots that it only writes into, and which stay where they are.
     pub(super) updated: Vec<Slot>,
@@ -67,12 +68,32 @@ impl SmallLoop {
             let len = program.slots[slot].size();
             places.entry(slot).or_insert_with(|| {
                 let start = size;
-                size += len.next_multiple_of(ALIGNMENT);
+                size += len.next_multiple_of(ALIGNMENT) + TILE_BYTES;
                 start..start + len
             });
-            (size <= MAX_FRAME_BYTES).then_some(())?;
+            (size - places.len() * TILE_BYTES <= MAX_FRAME_BYTES).then_some(())?;
         }
         updated.retain(|slot| !places.contains_key(slot));
         Some(SmallLoop { steps, places, updated, size })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use excubecl_ir::{DType, Move, Type};
+
+    use super::*;
+
+    #[test]
+    fn no_slot_is_read_into_its_neighbour() {
+        let slots = [1, 1, 100, 100].map(|len| Type::new(DType::F32, len)).to_vec();
+        let swaps = (0..4).map(|from| Move { from, to: from ^ 1, keep: false }).collect();
+        let steps = vec![Step::Assign(swaps), Step::Jump(0)];
+        let program = Program { slots, parameters: vec![], results: vec![], steps, kernels: vec![], literals: vec![] };
+        let found = SmallLoop::find_all(&program).remove(0);
+        let mut places: Vec<_> = found.places.into_values().chain(std::iter::once(found.size..found.size)).collect();
+        places.sort_by_key(|place| place.start);
+        assert_eq!(places.len(), 5);
+        assert!(places.is_sorted_by(|a, b| a.end + TILE_BYTES <= b.start), "{places:?}");
     }
 }

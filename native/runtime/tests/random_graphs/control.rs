@@ -3,7 +3,7 @@
 use excubecl_frontend::Tensor;
 use excubecl_ir::{Callback, DType, Scalar, TensorType};
 
-use crate::generator::Generator;
+use crate::generator::{Generator, Kind};
 use crate::value::{SMALL, Value};
 
 const MAX_DEPTH: usize = 3;
@@ -84,7 +84,7 @@ impl<'b> Generator<'b> {
     /// Sometimes its product with a square matrix.
     fn projected(&self, x: Value<'b>) -> Option<Value<'b>> {
         let shape = x.tensor.shape();
-        let width = *shape.last().filter(|&&width| width <= 32 && self.one_in(3))?;
+        let width = *shape.last().filter(|&&width| self.kind == Kind::Any && width <= 32 && self.one_in(3))?;
         let weights = Some(self.source(x.dtype(), &[width, width])).filter(|weights| weights.is_exact())?.tamed();
         let product = x.tensor.reshape(&[x.tensor.len() / width, width]).matmul(weights.tensor).reshape(&shape);
         Some(x.product(weights, product)?.total(width, product)).filter(|product| product.is_exact()).map(Value::tamed)
@@ -122,6 +122,7 @@ impl<'b> Generator<'b> {
                 1 => self.update(old),
                 2 => Some(self.like(dtype, &shape)),
                 3 => self.recent().resized(&shape).cast(dtype),
+                _ if self.kind == Kind::Bitwise => self.arithmetic(old).and_then(|new| self.arithmetic(new)),
                 _ => self.binary(old),
             };
             new.filter(|new| new.is_exact()).unwrap_or(old).tamed().tensor

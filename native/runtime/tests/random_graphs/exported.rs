@@ -7,13 +7,13 @@ use std::path::Path;
 use excubecl_runtime::file::{ExportOptions, Exported, export};
 use excubecl_runtime::{Buffer, Device, jit};
 
-use crate::generator::generate;
+use crate::generator::{Kind, generate};
 
 #[test]
 fn files_run_as_their_graphs_do() {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("exported-graphs");
     std::fs::create_dir_all(&folder).unwrap();
-    let cases = (0..300).map(|seed| (seed, generate(seed, 1 + seed as usize % 12)));
+    let cases = (0..300).map(|seed| (seed, generate(Kind::Any, seed, 1 + seed as usize % 12)));
     for (seed, case) in cases.filter(|(_, case)| !case.function.graph.has_effects()) {
         let arguments = case.function.graph.parameters.iter().zip(&case.arguments);
         let arguments: Vec<_> =

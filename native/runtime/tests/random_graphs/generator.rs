@@ -7,6 +7,7 @@ use excubecl_frontend::{Builder, Tensor};
 use excubecl_ir::{DType, Dims, Function, Scalar};
 use fastrand::Rng;
 
+use crate::bitwise::EVERY_FLOAT;
 use crate::value::{SMALL, Value};
 
 /// Around the widths of vectors and tiles.
@@ -22,7 +23,17 @@ pub const INTEGERS: [DType; 11] = {
     [S32, S32, U32, U8, U8, S64, U64, S8, S16, U16, U4]
 };
 
+/// What a graph is made of.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// Every op, with a bound on how far rounding may move each result.
+    Any,
+    /// Only the ops whose bits compiling must keep, on inexact values.
+    Bitwise,
+}
+
 pub struct Case {
+    pub kind: Kind,
     pub function: Function,
     pub arguments: Vec<Vec<u8>>,
     /// For each result, how far two right programs may differ.
@@ -31,7 +42,8 @@ pub struct Case {
 
 pub struct Generator<'b> {
     pub builder: &'b Builder,
-    random: RefCell<Rng>,
+    pub kind: Kind,
+    pub random: RefCell<Rng>,
     /// The values in scope, oldest first.
     pub values: RefCell<Vec<Value<'b>>>,
     arguments: RefCell<Vec<Vec<u8>>>,
@@ -42,14 +54,18 @@ pub struct Generator<'b> {
 }
 
 /// With fewer `steps`, a seed gives the beginning of the same graph.
-pub fn generate(seed: u64, steps: usize) -> Case {
+pub fn generate(kind: Kind, seed: u64, steps: usize) -> Case {
     let builder = Builder::new();
     let mut random = Rng::with_seed(seed);
-    // One graph in eight is large enough for threads.
-    let max_len = if random.u8(..8) == 0 { 150_000 } else { 2_000 };
+    // One graph in eight is large enough for threads, and a few pass the compiler's highest thresholds.
+    let max_len = match random.u8(..8) {
+        0 if kind == Kind::Bitwise && random.u8(..4) == 0 => 300_000,
+        0 => 150_000,
+        _ => 2_000,
+    };
     let (values, arguments, depth, callbacks) = Default::default();
     let generator =
-        Generator { builder: &builder, random: random.into(), values, arguments, depth, callbacks, max_len };
+        Generator { builder: &builder, kind, random: random.into(), values, arguments, depth, callbacks, max_len };
     let first = generator.source(generator.dtype(), &generator.shape());
     generator.values.borrow_mut().push(first);
     generator.grow(steps);
@@ -58,6 +74,7 @@ pub fn generate(seed: u64, steps: usize) -> Case {
     results.extend(generator.values.borrow().last());
     let tensors: Vec<_> = results.iter().map(|result| result.tensor).collect();
     Case {
+        kind,
         function: builder.finish(&tensors).unwrap_or_else(|error| panic!("seed {seed} builds no graph: {error}")),
         arguments: generator.arguments.take(),
         tolerances: results.iter().map(|result| 2.0 * result.error).collect(),
@@ -69,8 +86,15 @@ impl<'b> Generator<'b> {
     pub fn grow(&self, steps: usize) {
         for _ in 0..steps {
             let is_useful = |value: &Value| value.is_informative() && (1..=self.max_len).contains(&value.tensor.len());
-            let made = (0..10).find_map(|_| self.op(self.recent()).filter(is_useful));
+            let made = (0..10).find_map(|_| self.any_op(self.recent()).filter(is_useful));
             self.values.borrow_mut().extend(made);
+        }
+    }
+
+    fn any_op(&self, x: Value<'b>) -> Option<Value<'b>> {
+        match self.kind {
+            Kind::Any => self.op(x),
+            Kind::Bitwise => self.bitwise_op(x),
         }
     }
 
@@ -101,7 +125,11 @@ impl<'b> Generator<'b> {
     }
 
     pub fn dtype(&self) -> DType {
-        if self.one_in(4) { self.pick(&INTEGERS) } else { self.pick(&FLOATS) }
+        match self.kind {
+            Kind::Bitwise if !self.one_in(10) => self.pick(&EVERY_FLOAT),
+            Kind::Any if !self.one_in(4) => self.pick(&FLOATS),
+            _ => self.pick(&INTEGERS),
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -113,6 +141,9 @@ impl<'b> Generator<'b> {
     }
 
     pub fn shape(&self) -> Dims {
+        if self.kind == Kind::Bitwise && self.one_in(2) {
+            return self.shape_at_threshold();
+        }
         let shapes =
             std::iter::repeat_with(|| (0..self.pick(&[0, 1, 2, 2, 2, 3, 3, 4])).map(|_| self.size()).collect());
         shapes.into_iter().find(|shape: &Dims| self.fits(shape)).expect("it goes on until one fits")
@@ -163,6 +194,9 @@ impl<'b> Generator<'b> {
 
     /// A new constant, iota, literal or parameter.
     pub fn source(&self, dtype: DType, shape: &[usize]) -> Value<'b> {
+        if self.kind == Kind::Bitwise && dtype.is_float() && !self.one_in(8) {
+            return self.inexact(dtype, shape);
+        }
         let least = if dtype.is_float() || dtype.is_signed_integer() { -SMALL } else { 0.0 };
         let small = || Scalar::from_float(least + self.between(0..=(SMALL - least) as usize) as f64, dtype);
         let special = || Scalar::from_float(self.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0]), dtype);
@@ -193,7 +227,7 @@ impl<'b> Generator<'b> {
     /// A parameter with its argument, or sometimes a literal.
     pub fn data(&self, dtype: DType, shape: &[usize], element: impl Fn() -> Scalar) -> Tensor<'b> {
         let stored = |Scalar(bits)| match dtype {
-            DType::F16 | DType::BF16 => dtype.encode(f32::from_bits(bits as u32)).into(),
+            _ if dtype.is_narrow_float() => dtype.encode(f32::from_bits(bits as u32)).into(),
             _ => bits,
         };
         let mut bytes = vec![];

@@ -7,6 +7,7 @@
 #[cfg(feature = "gpu")]
 #[path = "../../../gpu/tests/support/adapter.rs"]
 mod adapter;
+mod bitwise;
 mod control;
 mod exported;
 mod fenced;
@@ -21,7 +22,7 @@ use excubecl_ir::{Scalar, Type};
 use excubecl_runtime::jit::{self, Compiled, Options};
 use excubecl_runtime::{Buffer, Context, Device, Error, Executable, External, Result, Run, Status};
 use fenced::Fenced;
-use generator::{Case, generate};
+use generator::{Case, Kind, generate};
 
 const MAX_STEPS: u64 = 24;
 const MAX_REPORTS: usize = 5;
@@ -35,22 +36,29 @@ struct Observation {
 
 #[test]
 fn on_the_cpu() {
-    check_many(Device::Cpu, 2_000);
+    check_many(Kind::Any, Device::Cpu, 2_000);
+}
+
+/// With `optimize: false` each op is a kernel of its own, as it is eagerly.
+#[test]
+fn bit_for_bit_on_the_cpu() {
+    check_many(Kind::Bitwise, Device::Cpu, 3_000);
 }
 
 #[cfg(feature = "gpu")]
 #[test]
 fn on_the_gpu() {
     if adapter::is_present(Device::gpu_count()) {
-        check_many(Device::best_gpu().unwrap(), 40);
+        check_many(Kind::Any, Device::best_gpu().unwrap(), 40);
+        check_many(Kind::Bitwise, Device::best_gpu().unwrap(), 40);
     }
 }
 
-fn check_many(device: Device, default_count: u64) {
+fn check_many(kind: Kind, device: Device, default_count: u64) {
     let setting = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().expect("a number"));
     let (first, count) = (setting("EXCUBECL_SEED").unwrap_or(0), setting("EXCUBECL_GRAPHS").unwrap_or(default_count));
     let failure = |seed, steps| {
-        let case = generate(seed, steps);
+        let case = generate(kind, seed, steps);
         let outcome = catch_unwind(AssertUnwindSafe(|| check(&case, device))).map_err(Error::from_panic).flatten();
         outcome.err().map(|error| format!("seed {seed}, {steps} steps: {error}\n{}", case.function.graph))
     };
@@ -69,8 +77,15 @@ fn check(case: &Case, device: Device) -> Result<()> {
         let arguments = function.graph.parameters.iter().zip(&case.arguments);
         arguments.map(|(&ty, bytes)| Buffer::from_bytes(device, ty, bytes)).collect::<Result<Vec<_>>>()
     };
-    let plain = Compiled::new(function.clone(), Options { optimize: false, ..Options::default() })?.executable;
-    let expected = observe(&plain, upload(Device::Cpu)?, Context::serial())?;
+    // A GPU's functions have other last bits than the CPU's, so its bits are held to its own.
+    let reference = if case.kind == Kind::Bitwise { device } else { Device::Cpu };
+    let plain = Options { optimize: false, device: reference, ..Options::default() };
+    let plain = Compiled::new(function.clone(), plain)?.executable;
+    if reference != Device::Cpu && uses_f64(&plain) {
+        return Ok(());
+    }
+    let expected = observe(&plain, upload(reference)?, Context::serial())?;
+    let same = |what, found: &[_], expected: &[_]| compare(what, found, expected, case.kind, &[]);
 
     let (options, arguments) = (Options { device, ..Options::default() }, upload(device)?);
     let fresh = Compiled::new(function.clone(), options)?.executable;
@@ -79,24 +94,25 @@ fn check(case: &Case, device: Device) -> Result<()> {
         return Err(Error::invalid(format!("a kernel fell back to the CPU: {reason}")));
     }
     let found = observe(&fresh, arguments.clone(), Context::serial())?;
-    compare("optimised against unoptimised", &found, &expected, &case.tolerances)?;
+    let tolerances = if case.kind == Kind::Any { &case.tolerances[..] } else { &[] };
+    compare("optimised against unoptimised", &found, &expected, case.kind, tolerances)?;
 
     if device == Device::Cpu && !function.graph.has_effects() {
-        compare("fenced against plain", &observe_fenced(&plain, case)?, &expected, &[])?;
-        compare("fenced against plain", &observe_fenced(&fresh, case)?, &found, &[])?;
+        same("fenced against plain", &observe_fenced(&plain, case)?, &expected)?;
+        same("fenced against plain", &observe_fenced(&fresh, case)?, &found)?;
     }
 
     // By the third run, whatever is derived from the arguments is kept and used. The last owns its arguments.
     let cached = jit::compile(case.function.clone(), options)?.executable.clone();
     let many = |threads| Context { threads, ..Context::parallel() };
-    compare("many threads against one", &observe(&fresh, arguments.clone(), many(3))?, &found, &[])?;
-    compare("cached against fresh", &observe(&cached, arguments.clone(), many(2))?, &found, &[])?;
+    same("many threads against one", &observe(&fresh, arguments.clone(), many(3))?, &found)?;
+    same("cached against fresh", &observe(&cached, arguments.clone(), many(2))?, &found)?;
     for (argument, original) in arguments.iter().zip(&case.arguments) {
         if read(argument)? != *original {
             return Err(Error::invalid("an argument was overwritten"));
         }
     }
-    compare("donated against shared", &observe(&cached, arguments, many(8))?, &found, &[])
+    same("donated against shared", &observe(&cached, arguments, many(8))?, &found)
 }
 
 /// No GPU computes in f64.
@@ -148,8 +164,8 @@ fn observe_fenced(executable: &Arc<Executable>, case: &Case) -> Result<Vec<Obser
     Ok(executable.result_types().zip(&results).map(observation).collect())
 }
 
-/// What has no tolerance must be equal. All NaNs are equal, and so are the zeros.
-fn compare(what: &str, found: &[Observation], expected: &[Observation], tolerances: &[f64]) -> Result<()> {
+/// What has no tolerance must be equal. All NaNs are equal, and unless the graph is bitwise so are the zeros.
+fn compare(what: &str, found: &[Observation], expected: &[Observation], kind: Kind, tolerances: &[f64]) -> Result<()> {
     let outline = |all: &[Observation]| all.iter().map(|one| (one.callback, one.ty)).collect::<Vec<_>>();
     if outline(found) != outline(expected) {
         return Err(Error::invalid(format!("{what}: {:?} is not {:?}", outline(found), outline(expected))));
@@ -159,7 +175,8 @@ fn compare(what: &str, found: &[Observation], expected: &[Observation], toleranc
         let pairs = found.bytes.chunks(dtype.size()).zip(expected.bytes.chunks(dtype.size()));
         for (at, (a, b)) in pairs.enumerate().filter(|(_, (a, b))| a != b) {
             let [a, b] = [a, b].map(|bytes| Scalar::read(bytes, dtype).to_float(dtype.lane()));
-            if !dtype.is_float() || !((a - b).abs() <= tolerance || (a.is_nan() && b.is_nan())) {
+            let is_near = kind == Kind::Any && (a - b).abs() <= tolerance;
+            if !dtype.is_float() || !(is_near || (a.is_nan() && b.is_nan())) {
                 return Err(Error::invalid(format!("{what}: output {index}[{at}] is {a}, not {b} ± {tolerance:.1e}")));
             }
         }

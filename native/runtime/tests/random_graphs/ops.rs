@@ -92,7 +92,7 @@ impl<'b> Generator<'b> {
         Some(x.merged(y, predicate.select(x.tensor, y.tensor)))
     }
 
-    fn view(&self, x: Value<'b>) -> Option<Value<'b>> {
+    pub fn view(&self, x: Value<'b>) -> Option<Value<'b>> {
         let (tensor, shape, rank) = (x.tensor, x.tensor.shape(), x.tensor.rank());
         Some(x.moved(match self.below(8) {
             0..2 => tensor.transpose(&self.permutation(rank)),
@@ -178,7 +178,7 @@ impl<'b> Generator<'b> {
         Padding { low: edge(), high: edge(), interior: self.pick(&[0, 0, 0, 1]) }
     }
 
-    fn join(&self, x: Value<'b>) -> Option<Value<'b>> {
+    pub fn join(&self, x: Value<'b>) -> Option<Value<'b>> {
         let mut shape = x.tensor.shape();
         if shape.is_empty() || self.one_in(2) {
             let fill = self.source(x.dtype(), &[]);
@@ -199,7 +199,7 @@ impl<'b> Generator<'b> {
     }
 
     /// A stencil on a ring, or on padding.
-    fn neighbours(&self, x: Value<'b>) -> Option<Value<'b>> {
+    pub fn neighbours(&self, x: Value<'b>) -> Option<Value<'b>> {
         let shape = Some(x.tensor.shape()).filter(|shape| !shape.is_empty())?;
         (0..self.between(1..=3)).try_fold(x, |total, _| {
             let axis = self.below(shape.len());
@@ -215,7 +215,7 @@ impl<'b> Generator<'b> {
         })
     }
 
-    fn gather(&self, x: Value<'b>) -> Option<Value<'b>> {
+    pub fn gather(&self, x: Value<'b>) -> Option<Value<'b>> {
         let mut shape = Some(x.tensor.shape()).filter(|shape| !shape.is_empty())?;
         let (axis, count) = (self.below(shape.len()), self.between(1..=6));
         let size = shape[axis];

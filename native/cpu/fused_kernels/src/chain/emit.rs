@@ -133,6 +133,8 @@ impl Emitter<'_> {
                 [Code::MultiplySubtract, Code::SubtractFromProduct][at / 2]
             }
             node::Op::MultiplyAdd { .. } => [Code::MultiplyAdd, Code::AddProduct][at / 2],
+            node::Op::RoundTo(DType::BF16) => Code::RoundToBf16,
+            node::Op::RoundTo(_) => Code::RoundToF16,
             node::Op::Rotate => Code::Rotate,
             node::Op::Resize(cast) => resize(cast).expect("it was chained"),
             node::Op::Fold(op, lane) => {
@@ -353,8 +355,8 @@ fn binary(op: Binary, lane: Lane, is_swapped: bool, other_is_scalar: bool) -> Op
         (Binary::Subtract, true) => [SubtractFrom, SubtractIntegerFrom, SubtractIntegerFrom],
         (Binary::Multiply, _) => [Multiply, MultiplyInteger, MultiplyInteger],
         (Binary::Divide, _) if lane.is_float() => [if is_swapped { DivideInto } else { Divide }; 3],
-        (Binary::Min, _) => [if is_swapped { MinSwapped } else { Min }, MinSigned, MinUnsigned],
-        (Binary::Max, _) => [if is_swapped { MaxSwapped } else { Max }, MaxSigned, MaxUnsigned],
+        (Binary::Min, _) => [Min, MinSigned, MinUnsigned],
+        (Binary::Max, _) => [Max, MaxSigned, MaxUnsigned],
         (Binary::BitwiseAnd, _) => [And; 3],
         (Binary::BitwiseOr, _) => [Or; 3],
         (Binary::BitwiseXor, _) => [Xor; 3],

@@ -122,6 +122,8 @@ enum Code {
     Floor,
     Ceil,
     Round,
+    RoundToBf16,
+    RoundToF16,
     FromSigned,
     FromUnsigned,
     ToSigned,
@@ -137,9 +139,7 @@ enum Code {
     Divide,
     DivideInto,
     Min,
-    MinSwapped,
     Max,
-    MaxSwapped,
     /// `Min` and `Max` with a constant that is neither a NaN nor a zero, and `Max` with +0.
     AtMost,
     AtLeast,
@@ -202,7 +202,7 @@ enum Code {
     TotalProducts,
     TotalInteger,
 
-    /// Two common ops for the price of one jump, each rounded: `(x + a) + b`, and so on.
+    /// Two common ops for the price of one jump, each rounded as it is alone: `(x + a) + b`, and so on.
     AddThenAdd,
     AddThenMultiply,
     SubtractThenMultiply,

@@ -1,4 +1,4 @@
-//! A chain's loads and stores of elements that are narrower than its 32-bit lanes.
+//! A chain's loads, stores and roundings of elements that are narrower than its 32-bit lanes.
 
 use excubecl_host::encode_bf16;
 use fearless_simd::prelude::*;
@@ -81,4 +81,37 @@ pub unsafe fn store<S: Simd, W: Width<S>, T: Narrow, const N: usize>(simd: S, at
             }
         }
     }
+}
+
+/// The nearest bf16 to each f32, with ties to even.
+#[inline(always)]
+pub fn round_to_bf16<S: Simd, W: Width<S>>(x: W::Float) -> W::Unsigned {
+    let (simd, bits) = (x.token(), x.bitcast::<W::Unsigned>());
+    let carried = bits + word::<S, W>(simd, 0x7fff) + ((bits >> 16) & word::<S, W>(simd, 1));
+    x.is_nan().select(bits | word::<S, W>(simd, 0x40_0000), carried) & word::<S, W>(simd, 0xffff_0000)
+}
+
+/// The nearest f16 to each f32, with ties to even.
+#[inline(always)]
+pub fn round_to_f16<S: Simd, W: Width<S>>(x: W::Float) -> W::Float {
+    let (simd, size) = (x.token(), x.abs());
+    let exponent = size.bitcast::<W::Unsigned>() & word::<S, W>(simd, 0x7f80_0000);
+    let exponent = exponent.max(power_of_two::<S, W>(simd, -14)).min(power_of_two::<S, W>(simd, 15));
+    // Adding a number 2^13 times as large pushes out the 13 bits that an f16 lacks.
+    let large: W::Float = (exponent + word::<S, W>(simd, 13 << 23)).bitcast();
+    let rounded = (size + large) - large;
+    // Only what is too large for an f16 overflows on the way up.
+    let raised = rounded * power_of_two::<S, W>(simd, 112).bitcast::<W::Float>();
+    (raised * power_of_two::<S, W>(simd, -112).bitcast::<W::Float>()).copysign(x)
+}
+
+#[inline(always)]
+fn word<S: Simd, W: Width<S>>(simd: S, bits: u64) -> W::Unsigned {
+    W::Unsigned::splat(simd, Number::from_word(bits))
+}
+
+/// The bits of an f32.
+#[inline(always)]
+fn power_of_two<S: Simd, W: Width<S>>(simd: S, exponent: i64) -> W::Unsigned {
+    word::<S, W>(simd, ((127 + exponent) as u64) << 23)
 }

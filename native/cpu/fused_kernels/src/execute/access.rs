@@ -130,7 +130,7 @@ impl Machine<'_> {
     #[inline(always)]
     fn input_start(&self, id: Id, view: &View) -> *const u8 {
         let node = &self.plan.nodes[id];
-        self.inputs[view.operand].bytes.as_ptr().wrapping_add(self.offset(view, node.operands.first()) * node.size)
+        self.inputs[view.operand].as_ptr().wrapping_add(self.offset(view, node.operands.first()) * node.size)
     }
 
     #[inline(always)]
@@ -142,7 +142,7 @@ impl Machine<'_> {
     /// Puts the load's place in its input, and gives true, if it can be read there.
     #[inline(always)]
     pub fn load_in_place(&self, id: Id, view: &View) -> bool {
-        let (start, end) = (self.input_start(id, view), self.inputs[view.operand].bytes.as_ptr_range().end);
+        let (start, end) = (self.input_start(id, view), self.inputs[view.operand].bytes().as_ptr_range().end);
         let stride = self.row_stride(id, view).filter(|&stride| self.can_read_in_place(id, start, stride, end));
         stride.map(|stride| self.set_place(id, start.cast_mut(), stride)).is_some()
     }

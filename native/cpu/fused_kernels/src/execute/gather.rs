@@ -40,7 +40,7 @@ impl Machine<'_> {
     pub(super) unsafe fn gather(&self, id: Id, view: &View) {
         let (plan, node) = (self.plan, &self.plan.nodes[id]);
         let (index, size) = (&plan.nodes[node.operands[0]], node.size);
-        let source = self.inputs[view.operand].bytes.as_ptr().wrapping_add(self.offset(view, None).wrapping_mul(size));
+        let source = self.inputs[view.operand].as_ptr().wrapping_add(self.offset(view, None).wrapping_mul(size));
         let (offsets, place) = (self.place(node.operands[0]), self.claim(plan.homes[id].owner));
         let (rows, columns) = self.size(node.domain);
         let one_per_row = Runs {

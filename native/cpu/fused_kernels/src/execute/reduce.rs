@@ -32,11 +32,15 @@ trait Combine<S: Simd, V: SimdBase<S>> {
     fn across(vector: V) -> V::Element;
 }
 
+trait Floats<S: Simd>: SimdFloat<S, Element: PartialEq, ByteVector = S::u8s> {}
+
+impl<S: Simd, V: SimdFloat<S, Element: PartialEq, ByteVector = S::u8s>> Floats<S> for V {}
+
 macro_rules! combinations {
-    ($($name:ident: $op:ident, $bound:ident, |$a:ident, $b:ident| $vectors:expr, $across:expr;)*) => {$(
+    ($($name:ident: $op:ident, $bound:path, |$a:ident, $b:ident| $vectors:expr, $across:expr;)*) => {$(
         struct $name;
 
-        impl<S: Simd, V: $bound<S>> Combine<S, V> for $name {
+        impl<S: Simd, V: $bound> Combine<S, V> for $name {
             const OP: Reduction = Reduction::$op;
 
             #[inline(always)]
@@ -53,12 +57,12 @@ macro_rules! combinations {
 }
 
 combinations! {
-    Sum: Sum, SimdBase, |a, b| a + b, a.reduce_sum();
-    Product: Product, SimdBase, |a, b| a * b, a.reduce_product();
-    Min: Min, SimdInt, |a, b| a.min(b), a.reduce_min();
-    Max: Max, SimdInt, |a, b| a.max(b), a.reduce_max();
-    FloatMin: Min, SimdFloat, |a, b| math::min(a, b), if a.is_nan().any_true() { a.reduce_sum() } else { a.reduce_min() };
-    FloatMax: Max, SimdFloat, |a, b| math::max(a, b), if a.is_nan().any_true() { a.reduce_sum() } else { a.reduce_max() };
+    Sum: Sum, SimdBase<S>, |a, b| a + b, a.reduce_sum();
+    Product: Product, SimdBase<S>, |a, b| a * b, a.reduce_product();
+    Min: Min, SimdInt<S>, |a, b| a.min(b), a.reduce_min();
+    Max: Max, SimdInt<S>, |a, b| a.max(b), a.reduce_max();
+    FloatMin: Min, Floats<S>, |a, b| math::min(a, b), math::extreme(a, #[inline(always)] |a| a.reduce_min());
+    FloatMax: Max, Floats<S>, |a, b| math::max(a, b), math::extreme(a, #[inline(always)] |a| a.reduce_max());
 }
 
 /// The bits of the result of reducing nothing.

@@ -22,10 +22,9 @@ pub unsafe fn evaluate(level: Level, nodes: &[Node], inputs: &[Input], outputs: 
             let operand = |at: usize| operands.get(at).map_or(0, |&id| *words.add(id));
             *words.add(id) = match node.op {
                 Op::Constant(word) => word,
-                Op::Load(ref view) => read(
-                    inputs[view.operand].bytes.as_ptr().add((view.offset + operand(0) as usize) * node.size),
-                    node.size,
-                ),
+                Op::Load(ref view) => {
+                    read(inputs[view.operand].as_ptr().add((view.offset + operand(0) as usize) * node.size), node.size)
+                }
                 Op::Store(ref view) => {
                     let target = outputs[view.operand].as_ptr().add((view.offset + operand(1) as usize) * node.size);
                     write(target, node.size, operand(0));
@@ -45,6 +44,7 @@ pub fn compute(level: Level, node: &Node, operand: impl Fn(usize) -> u64) -> u64
     match node.op {
         Op::Cast(cast) | Op::Resize(cast) => cast.of_scalar(level, operand(0)),
         Op::Convert(from, to) => convert(from, to, operand(0)),
+        Op::RoundTo(dtype) => dtype.decode(dtype.encode(f32::from_word(operand(0)))).to_word(),
         Op::Select => operand(if operand(0) != 0 { 1 } else { 2 }),
         Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => call(Function::Unary(op, lane)),
         Op::Binary(op, lane) if Function::Binary(op, lane).is_approximated() => call(Function::Binary(op, lane)),

@@ -32,19 +32,42 @@ fn covering<R: Real>(size: R, limit: R, result: R) -> R {
     result.when(size.less(limit), size.of(f64::NAN))
 }
 
-/// NaN if either is.
+/// NaN if either is, and -0.0 is less than 0.0.
 #[inline(always)]
-pub fn min<S: Simd, V: SimdFloat<S>>(x: V, y: V) -> V {
-    x.is_nan().select(x, if PASSES_SECOND_NAN { x.min(y) } else { x.simd_lt(y).select(x, y) })
+pub fn min<S: Simd, V: SimdFloat<S, ByteVector = S::u8s>>(x: V, y: V) -> V {
+    if cfg!(target_arch = "aarch64") {
+        return x.min(y);
+    }
+    // The two orders disagree only on zeros and NaNs, and an or keeps both a minus sign and a NaN.
+    (at_most(x, y).bitcast::<S::u8s>() | at_most(y, x).bitcast::<S::u8s>()).bitcast()
 }
 
 /// As [`min`].
 #[inline(always)]
-pub fn max<S: Simd, V: SimdFloat<S>>(x: V, y: V) -> V {
-    x.is_nan().select(x, if PASSES_SECOND_NAN { x.max(y) } else { y.simd_lt(x).select(x, y) })
+pub fn max<S: Simd, V: SimdFloat<S, ByteVector = S::u8s>>(x: V, y: V) -> V {
+    if cfg!(target_arch = "aarch64") {
+        return x.max(y);
+    }
+    let (a, b) = (at_least(x, y).bitcast::<S::u8s>(), at_least(y, x).bitcast::<S::u8s>());
+    let sign = (-V::splat(x.token(), false.into())).bitcast::<S::u8s>();
+    ((a | b) ^ ((a ^ b) & sign)).bitcast()
 }
 
-/// Keeps a NaN. The bound must not be one.
+/// The least or greatest of the lanes, given `pick`, which does the same but ignores NaNs and the signs of zeros.
+#[inline(always)]
+pub fn extreme<S: Simd, V: SimdFloat<S, Element: PartialEq>>(x: V, pick: impl Fn(V) -> V::Element) -> V::Element {
+    if x.is_nan().any_true() {
+        return x.reduce_sum();
+    }
+    let (simd, extreme) = (x.token(), pick(x));
+    if extreme != false.into() {
+        return extreme;
+    }
+    let sign = pick(V::splat(simd, true.into()).copysign(x));
+    V::splat(simd, extreme).copysign(V::splat(simd, sign))[0]
+}
+
+/// Keeps a NaN in `x`. On x86, it gives `x` too if the two are equal or the bound is a NaN.
 #[inline(always)]
 pub fn at_most<S: Simd, V: SimdFloat<S>>(x: V, bound: V) -> V {
     if PASSES_SECOND_NAN { bound.min(x) } else { bound.simd_lt(x).select(bound, x) }

@@ -107,6 +107,12 @@ impl Lowering<'_> {
                 let stored = self.narrow(self.ids[a], dtype);
                 self.widen(stored, bits_of(dtype))
             }
+            Instruction::Decode(dtype @ (DType::F16 | DType::BF16), a)
+                if let Instruction::Encode(encoded, value) = self.fused.instructions[a].0
+                    && encoded == dtype =>
+            {
+                self.apply(Op::RoundTo(dtype), [self.ids[value]], size)
+            }
             Instruction::Decode(dtype, a) => {
                 let stored = self.narrow(self.ids[a], bits_of(dtype));
                 self.widen(stored, dtype)
@@ -130,7 +136,7 @@ impl Lowering<'_> {
         self.apply(Op::Binary(op, lane), [a, b], lane.size())
     }
 
-    /// Takes in a product that nothing else reads. A square is quicker left alone.
+    /// Does a product that nothing else reads in the same step. A square is quicker left alone.
     fn multiply_add(&mut self, op: Binary, lane: Lane, a: Register, b: Register) -> Option<Id> {
         let domain = self.nodes[self.ids[a]].domain.max(self.nodes[self.ids[b]].domain);
         if !lane.is_float() || !matches!(op, Binary::Add | Binary::Subtract) || domain == Domain::Uniform {
@@ -211,6 +217,8 @@ impl Lowering<'_> {
             Op::Cast(Cast::Widen(stored)) | Op::Resize(Cast::Widen(stored)) if stored == dtype => {
                 self.nodes[id].operands[0]
             }
+            // Narrowing rounds anyway.
+            Op::RoundTo(rounded) if rounded == dtype => self.narrow(self.nodes[id].operands[0], dtype),
             _ if dtype.is_narrow() => {
                 self.resize(id, Cast::Narrow(dtype), dtype.size(), self.nodes[id].op.is_chained())
             }

@@ -59,7 +59,9 @@ pub enum Op {
     Select,
     /// Between a float and an integer of one width.
     Convert(Lane, Lane),
-    /// `± a b ± c`, with at most one minus.
+    /// An f32 to the nearest f16 or bf16, which stays an f32.
+    RoundTo(DType),
+    /// `± a b ± c`, with at most one minus. The product is rounded, as it would be alone.
     MultiplyAdd {
         negates_product: bool,
         negates_term: bool,

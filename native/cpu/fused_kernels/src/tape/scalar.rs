@@ -40,8 +40,7 @@ registers! { u32: u32, 0; i32: u32, 0; u64: u64, 0; i64: u64, 0; f32: u32, 1; f6
 
 /// The code for `$value`, which reads the named operands as `$T`, with operand `$held` in a register.
 macro_rules! code {
-    ($(#[$attribute:meta])* $T:ty, $held:expr, |$($name:ident = $at:literal),*| $value:expr) => {{
-        $(#[$attribute])*
+    ($T:ty, $held:expr, |$($name:ident = $at:literal),*| $value:expr) => {{
         unsafe fn run<const HELD: usize>(entry: *const Entry, word: u64, single: f32, double: f64) {
             let mut registers = (word, single, double);
             // SAFETY: whoever runs the tape vouches for its addresses, and an entry follows.
@@ -164,26 +163,14 @@ impl<'a> Tape<'a> {
         code.map(|code| self.push(Entry { code, target, operands: [a; 3] }, Some(lane))).is_some()
     }
 
-    /// Rounds as a chain does on this instruction set.
     fn multiply_add(&mut self, lane: Lane, negates: [bool; 2], operands: [*const u8; 3], target: *mut u8) {
-        #[cfg(target_arch = "x86_64")]
-        if self.level.as_avx2().is_none() {
-            let product = self.keep(0u64).cast::<u8>();
-            let terms = if negates[0] { [operands[2], product] } else { [product, operands[2]] };
-            self.binary(Binary::Multiply, lane, [operands[0], operands[1]], product);
-            self.binary(if negates == [false; 2] { Binary::Add } else { Binary::Subtract }, lane, terms, target);
-            return;
-        }
         macro_rules! choose {
             ($T:ty, $held:expr) => {
                 match negates {
-                    [true, _] => choose!($T, $held, |a, b, c| (-a).mul_add(b, c)),
-                    [_, true] => choose!($T, $held, |a, b, c| a.mul_add(b, -c)),
-                    _ => choose!($T, $held, |a, b, c| a.mul_add(b, c)),
+                    [true, _] => code!($T, $held, |a = 0, b = 1, c = 2| c - a * b),
+                    [_, true] => code!($T, $held, |a = 0, b = 1, c = 2| a * b - c),
+                    _ => code!($T, $held, |a = 0, b = 1, c = 2| a * b + c),
                 }
-            };
-            ($T:ty, $held:expr, |$a:ident, $b:ident, $c:ident| $value:expr) => {
-                code!(#[cfg_attr(target_arch = "x86_64", target_feature(enable = "fma"))] $T, $held, |$a = 0, $b = 1, $c = 2| $value)
             };
         }
         self.compute(lane, lane, operands, target, |held| match lane {

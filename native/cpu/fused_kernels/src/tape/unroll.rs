@@ -63,7 +63,7 @@ impl<'a> Tape<'a> {
                     Op::Expand => operands[0].0,
                     Op::Product => memory.product.wrapping_add(index * size),
                     Op::Load(ref view) | Op::Gather(ref view) => {
-                        let start = memory.inputs[view.operand].bytes.as_ptr();
+                        let start = memory.inputs[view.operand].as_ptr();
                         let start = start.wrapping_add(position(view, index).wrapping_mul(size));
                         operands.first().map_or(start, |&offset| {
                             // SAFETY: the offset is clamped, so verification bounds it.

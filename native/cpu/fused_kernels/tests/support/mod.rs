@@ -61,14 +61,15 @@ impl Case {
         let (inputs, outputs) = (self.inputs.clone(), self.outputs.clone());
         Kernel { inputs, outputs, body: Body::Fused(self.fused.clone()) }.verify().unwrap();
         let plan = FusedPlan::new(&self.fused, &self.inputs, &self.outputs);
-        self.with_operands(|inputs, outputs| plan.run(context, inputs, outputs).unwrap())
+        // SAFETY: the kernel is valid, and the operands are made from its types.
+        self.with_operands(|inputs, outputs| unsafe { plan.run(context, inputs, outputs) }.unwrap())
     }
 
     /// Gives what `work` leaves in the outputs.
     pub fn with_operands(&self, work: impl FnOnce(&[Input], &[Output])) -> Vec<Vec<u8>> {
         let sources: Vec<_> = self.data.iter().map(|bytes| Fenced::new(bytes)).collect();
         let mut targets: Vec<_> = self.blank_outputs().iter().map(|bytes| Fenced::new(bytes)).collect();
-        let inputs: Vec<_> = sources.iter().map(|source| Input { bytes: source.bytes(), derived: None }).collect();
+        let inputs: Vec<_> = sources.iter().map(|source| Input::new(source.bytes(), None)).collect();
         work(&inputs, &targets.iter_mut().map(|target| Output::new(target.bytes_mut())).collect::<Vec<_>>());
         targets.iter().map(|target| target.bytes().to_vec()).collect()
     }

@@ -187,8 +187,8 @@ pub fn float_binary(op: Binary, a: f64, b: f64) -> f64 {
         Binary::Pow => a.powf(b),
         Binary::Atan2 => a.atan2(b),
         Binary::Min | Binary::Max if a.is_nan() || b.is_nan() => f64::NAN,
-        Binary::Min => a.min(b),
-        Binary::Max => a.max(b),
+        Binary::Min => std::cmp::min_by(a, b, f64::total_cmp),
+        Binary::Max => std::cmp::max_by(a, b, f64::total_cmp),
         _ => unreachable!("{op:?} of floats"),
     }
 }

@@ -73,14 +73,15 @@ fn run_on(level: Level, routine: &Routine, operands: &[&Data]) -> Vec<Data> {
     let first_input = usize::from(matches!(routine, Routine::Scatter(_)));
     let plan = RoutinePlan::new(routine, &types[first_input..], &results);
     let memories: Vec<_> = operands[first_input..].iter().map(|data| data.memory()).collect();
-    let inputs: Vec<_> = memories.iter().map(|bytes| Input { bytes, derived: None }).collect();
+    let inputs: Vec<_> = memories.iter().map(|bytes| Input::new(bytes, None)).collect();
     let run_in = |context: Context| -> Vec<Data> {
         let mut memories: Vec<_> = results.iter().map(|ty| Memory::copy_of(&vec![0xa5; ty.size()]).unwrap()).collect();
         if first_input == 1 {
             memories[0] = operands[0].memory();
         }
         let outputs: Vec<_> = memories.iter_mut().map(|memory| Output::new(memory)).collect();
-        plan.run(&context, &inputs, &outputs).unwrap();
+        // SAFETY: the kernel is valid, and the operands are made from its types.
+        unsafe { plan.run(&context, &inputs, &outputs) }.unwrap();
         results.iter().zip(&memories).map(|(ty, memory)| Data::read(ty.dtype, memory)).collect()
     };
     agreed(run_in(Context { level, threads: 1 }), run_in(Context { level, threads: 3 }), routine)

@@ -97,7 +97,7 @@ fn pack<T: Real>(
     // Windows and padding can make a pack much larger than its source, and then it is not worth keeping.
     let padded_len =
         right.len() / right.lines.len * right.lines.len.next_multiple_of(Widths::of::<T>(context.level).panel);
-    let is_compact = padded_len <= (2 * input.bytes.len() / right.dtype.size()).max(SMALL_BYTES);
+    let is_compact = padded_len <= (2 * input.size() / right.dtype.size()).max(SMALL_BYTES);
     let terms = factors.terms(context.level);
     if is_compact && let Some(packed) = Packed::cached::<T>(context, right, input, terms) {
         return Ok(Some(packed));

@@ -94,7 +94,7 @@ impl<'a> Worker<'a> {
         space: &'a mut Workspace,
     ) -> Self {
         let channels = (0..plan.image.depth.len).map(|channel| plan.image.depth.offset(channel)).collect();
-        let (widths, image, pixels, fills) = (Widths::of::<f32>(level), image.bytes, Vec::new(), Vec::new());
+        let (widths, image, pixels, fills) = (Widths::of::<f32>(level), image.bytes(), Vec::new(), Vec::new());
         Worker { plan, level, widths, image, filters, finisher, space, transformed: 0..0, channels, pixels, fills }
     }
 

@@ -48,7 +48,13 @@ fn check(layouts: &[Layout], tensors: &[Tensor], dtype: DType) {
         }
     };
     let tensors: Vec<&Tensor> = tensors.iter().collect();
-    run_everywhere(&tensors, result, |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(), compare);
+    run_everywhere(
+        &tensors,
+        result,
+        // SAFETY: the kernel is valid, and the operands are made from its types.
+        |context, inputs, outputs| unsafe { plan.run(context, inputs, outputs) }.unwrap(),
+        compare,
+    );
 }
 
 fn check_random(rng: &mut Rng, batch: &[usize], [queries, keys, depth, width]: [usize; 4]) {
@@ -116,6 +122,7 @@ fn a_broadcast_depth_beyond_any_memory_is_an_error() {
     let plan = AttentionPlan::new(&attention, &[one; 3], &[one]);
     Kernel { inputs: vec![one; 3], outputs: vec![one], body: Body::Attention(Box::new(attention)) }.verify().unwrap();
     let [input, mut output] = [(); 2].map(|()| Memory::zeroed(one.size()).unwrap());
-    let inputs = [Input { bytes: &input, derived: None }; 3];
-    assert!(plan.run(&Context::serial(), &inputs, &[Output::new(&mut output)]).is_err());
+    let inputs = [Input::new(&input, None); 3];
+    // SAFETY: it gives up before it reads or writes an operand.
+    assert!(unsafe { plan.run(&Context::serial(), &inputs, &[Output::new(&mut output)]) }.is_err());
 }

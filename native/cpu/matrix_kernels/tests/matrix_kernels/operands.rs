@@ -110,7 +110,7 @@ fn run_once(
     result: Type,
     run: impl Fn(&[Input], &[Output]),
 ) -> Vec<u8> {
-    let input = |at: usize| Input { bytes: &tensors[at].memory, derived: caches.map(|caches| &caches[at]) };
+    let input = |at: usize| Input::new(&tensors[at].memory, caches.map(|caches| &caches[at]));
     let mut memory = Memory::copy_of(&vec![0xff; result.size() + 256]).unwrap();
     run(&(0..tensors.len()).map(input).collect::<Vec<_>>(), &[Output::new(&mut memory[..result.size()])]);
     assert!(memory[result.size()..].iter().all(|&byte| byte == 0xff), "it wrote past its output");

@@ -9,7 +9,7 @@ use excubecl_matrix_kernels::ProductPlan;
 use crate::operands::{Tensor, positions, random_layout, run_everywhere, run_on_tapes};
 
 /// Stores the product as it is, or else negated.
-fn product_of(lhs: Layout, rhs: Layout, ranks: [usize; 3], lane: Lane, negates: bool) -> Product {
+pub fn product_of(lhs: Layout, rhs: Layout, ranks: [usize; 3], lane: Lane, negates: bool) -> Product {
     let layout = Layout::contiguous(&lhs.shape[..ranks.iter().sum()]).coalesced();
     let mut instructions = vec![(Instruction::Product, lane)];
     instructions.extend(negates.then_some((Instruction::Unary(Unary::Negate, 0), lane)));
@@ -59,7 +59,8 @@ fn check(product: Product, lhs: &Tensor, rhs: &Tensor) {
     run_everywhere(
         &[lhs, rhs],
         result,
-        |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(),
+        // SAFETY: the kernel is valid, and the operands are made from its types.
+        |context, inputs, outputs| unsafe { plan.run(context, inputs, outputs) }.unwrap(),
         compare,
     );
     if plan.fits_tape() {
@@ -251,7 +252,8 @@ fn integers_are_exact_and_wrap() {
             run_everywhere(
                 &[&lhs, &rhs],
                 result,
-                |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(),
+                // SAFETY: the kernel is valid, and the operands are made from its types.
+                |context, inputs, outputs| unsafe { plan.run(context, inputs, outputs) }.unwrap(),
                 |level, results| assert_eq!(results, expected, "{level} {shape:?}"),
             );
         }
@@ -338,7 +340,8 @@ fn only_the_bf16_instruction_flushes_subnormals() {
         run_everywhere(
             &[&lhs, &rhs],
             result,
-            |context, inputs, outputs| plan.run(context, inputs, outputs).unwrap(),
+            // SAFETY: the kernel is valid, and the operands are made from its types.
+            |context, inputs, outputs| unsafe { plan.run(context, inputs, outputs) }.unwrap(),
             |level, results| {
                 let flushes = is_used && level == "avx512" && dtype == DType::BF16;
                 assert_eq!(results, [if flushes { 0.0 } else { 8.0 * subnormal }; 64], "{level} {dtype:?}");
