@@ -83,8 +83,11 @@ for device <- ExCubecl.TestDevices.all() do
       for type <- [:bf16, :f16, :f8, :f8_e4m3fn], number <- [-0.99951171875, 0.1, 1.0625, 300] do
         expected = number |> Nx.tensor(type: type, backend: Nx.BinaryBackend) |> Nx.to_number()
         one = Nx.tensor([1], type: type)
-        assert both_ways(&Nx.multiply(&1, number * 1.0), [one]) == [expected]
         assert both_ways(&Nx.multiply(&1, Nx.tensor(number, type: type)), [one]) == [expected]
+
+        # Nx promotes this type to f32 beside a float.
+        if type != :f8_e4m3fn,
+          do: assert(both_ways(&Nx.multiply(&1, number * 1.0), [one]) == [expected])
       end
 
       assert both_ways(&Nx.as_type(&1, :bf16), [Nx.tensor([-0.99951171875])]) == [-1.0]
