@@ -1,9 +1,14 @@
 //! 3x3 convolutions by Winograd's F(2x2, 3x3): 16 multiplications for four results, where a product takes 36.
 //!
-//! Each result is still made from its own window alone, and small integers give exact results. But every element
-//! of a window meets every tap of a filter on the way, so rounding is small beside the sum of the true terms'
-//! magnitudes only if windows and filters are well filled. Both are checked, and when a check fails, as it also does
-//! for a NaN or an infinity, the caller computes the plain product instead.
+//! Each result is still made from its own window alone, and small integers give exact results. But within a channel,
+//! every pixel of a window meets every tap of a filter on the way, in terms whose magnitudes add up to at most 4 times
+//! their product. A term is rounded 4 times as a filter, twice as a pixel, once as a product, at most 255 + 15 times
+//! in its sums, and 4 times as a result. So the error is at most `4 * 281 * 2^-24`, or 7e-5, of the sum over the
+//! channels of (the window's magnitudes) times (the filter's magnitudes).
+//!
+//! That is 9 times the sum of the true terms' magnitudes if windows and filters are evenly filled, and any number of
+//! times if each is zero where the other is not. The common ways to be uneven are checked for. When a check fails, as
+//! it also does for a NaN or an infinity, the caller computes the plain product instead.
 
 mod filters;
 mod transforms;

@@ -20,6 +20,10 @@ use crate::vector::{MAX_PANEL, Widths, load, store};
 /// do (the least in ResNet-50 is 0.48), while identity and masked ones do not.
 const MIN_TAP_SHARE: f32 = 0.25;
 
+/// Over its channels, a filter's least taps must weigh this share of an average tap, or an image could slip through
+/// its holes. Trained and random filters do (the least in ResNet-50 is 0.10), while checkered and pruned ones do not.
+const MIN_LEAST_SHARE: f32 = 0.05;
+
 /// Channels that are copied, and then transformed, at a time.
 const BLOCK_CHANNELS: usize = 64;
 
@@ -46,7 +50,8 @@ fn transform(context: &Context, filters: &Operand, input: &Input) -> Result<Opti
         let tap_len = BLOCK_CHANNELS * widths.panel;
         let taps = space.buffers[0].reserve::<f32>(9 * tap_len)?;
         for lines in tasks.map(|task| panels.get(task)) {
-            let mut weights = Weights { taps: [[0.0; MAX_PANEL]; 9], greatest: [0.0; MAX_PANEL] };
+            let mut weights =
+                Weights { taps: [[0.0; MAX_PANEL]; 9], least: [0.0; MAX_PANEL], greatest: [0.0; MAX_PANEL] };
             for depth in Parts::within(filters.depth.len, widths.vector, BLOCK_CHANNELS).from(0) {
                 let region = |batch| Region { batch, lines: lines.clone(), depth: depth.clone() };
                 let from = std::array::from_fn(|tap| Panels::packed(taps.wrapping_add(tap * tap_len), 0, widths));
@@ -66,15 +71,18 @@ fn transform(context: &Context, filters: &Operand, input: &Input) -> Result<Opti
     Ok((!has_failed.into_inner()).then_some(packed))
 }
 
-/// For each filter of a panel, the sum of each tap's magnitudes, and the greatest magnitude.
+/// For each filter of a panel, the sum of each tap's magnitudes, that of each channel's least, and the greatest.
 struct Weights {
     taps: [[f32; MAX_PANEL]; 9],
+    least: [f32; MAX_PANEL],
     greatest: [f32; MAX_PANEL],
 }
 
 impl Weights {
     fn is_well_filled(&self, filter: usize) -> bool {
-        self.taps.iter().all(|tap| (MIN_TAP_SHARE * self.greatest[filter]..MAX_MAGNITUDE).contains(&tap[filter]))
+        let taps = self.taps.each_ref().map(|tap| tap[filter]);
+        taps.iter().all(|tap| (MIN_TAP_SHARE * self.greatest[filter]..MAX_MAGNITUDE).contains(tap))
+            && self.least[filter] >= MIN_LEAST_SHARE * taps.iter().sum::<f32>() / 9.0
     }
 
     /// Transforms some channels of one panel, and counts their weights.
@@ -94,12 +102,15 @@ impl Weights {
                 unsafe {
                     let mut taps = [S::f32s::splat(simd, 0.0); 9];
                     let mut greatest: S::f32s = load(simd, self.greatest.as_ptr().add(lane));
+                    let mut least = S::f32s::splat(simd, f32::INFINITY);
                     for ((tap, from), sums) in taps.iter_mut().zip(&from).zip(&mut self.taps) {
                         *tap = load(simd, from.start.add(at));
-                        greatest = greatest.max(tap.abs());
+                        (least, greatest) = (least.min(tap.abs()), greatest.max(tap.abs()));
                         let sum = sums.as_mut_ptr().add(lane);
                         store(tap.abs() + load::<S, S::f32s>(simd, sum), sum);
                     }
+                    let sum = self.least.as_mut_ptr().add(lane);
+                    store(least + load::<S, S::f32s>(simd, sum), sum);
                     store(greatest, self.greatest.as_mut_ptr().add(lane));
                     for (&point, to) in transform_filter(taps).iter().zip(to) {
                         store(point, to.add(at));

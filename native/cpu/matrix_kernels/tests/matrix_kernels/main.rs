@@ -3,3 +3,4 @@
 mod attention;
 mod operands;
 mod product;
+mod winograd;
