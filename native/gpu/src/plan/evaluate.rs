@@ -1,8 +1,11 @@
 //! Evaluates a fused kernel's instructions at one index, or at four neighbours along one axis.
+//!
+//! A shader's compiler may fuse and reorder float arithmetic, and differently in each shader that computes a value.
+//! So every float result is made opaque, and no rewrite reaches from one instruction into the next.
 
 use std::ops::Range;
 
-use excubecl_ir::{Access, Fused, Instruction, Lane, Layout, Lookup, Register, Store};
+use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Lookup, Reduction, Register, Store};
 use smallvec::smallvec;
 
 use super::frame::{Buffer, Frame, Lanes, Mode};
@@ -13,6 +16,8 @@ use crate::shader::{Recorder, Value};
 pub struct Evaluator<'a, 'k> {
     frame: &'a Frame<'a>,
     fused: &'k Fused,
+    /// For each register, whether it is read other than as the term of a sum.
+    is_seen: Vec<bool>,
     /// 1, or 4 along `vector_axis`.
     width: usize,
     vector_axis: usize,
@@ -64,7 +69,7 @@ pub fn lane<'a>(lanes: &Lanes<'a>, at: usize) -> Value<'a> {
 impl<'a, 'k> Evaluator<'a, 'k> {
     pub fn new(frame: &'a Frame<'a>, fused: &'k Fused, width: usize, vector_axis: usize) -> Self {
         let (coordinates, values) = (vec![None; fused.shape.len()], vec![None; fused.instructions.len()]);
-        Evaluator { frame, fused, width, vector_axis, coordinates, values, positions: Vec::new() }
+        Evaluator { frame, fused, is_seen: seen(fused), width, vector_axis, coordinates, values, positions: Vec::new() }
     }
 
     /// Goes to the `flat`th index of these axes.
@@ -75,7 +80,7 @@ impl<'a, 'k> Evaluator<'a, 'k> {
 
     /// Gives the value of a product or a reduction.
     pub fn define(&mut self, register: Register, value: Lanes<'a>) {
-        self.values[register] = Some(value);
+        self.values[register] = Some(sealed(value));
     }
 
     pub fn value(&mut self, register: Register) -> Lanes<'a> {
@@ -91,19 +96,23 @@ impl<'a, 'k> Evaluator<'a, 'k> {
         for register in (0..instructions.len()).rev() {
             needed[register] &= self.values[register].is_none();
             if needed[register] {
-                instructions[register].0.operands().for_each(|operand| needed[operand] = true);
+                match self.rounding(register) {
+                    Some((_, unrounded)) => needed[unrounded] = true,
+                    None => instructions[register].0.operands().for_each(|operand| needed[operand] = true),
+                }
             }
         }
-        for (register, (instruction, lane)) in instructions.iter().enumerate() {
-            if needed[register] && is_ready(register) {
-                self.values[register] = Some(self.instruction(instruction, *lane));
-            }
+        for register in (0..instructions.len()).filter(|&register| needed[register] && is_ready(register)) {
+            self.values[register] = Some(self.register(register));
         }
     }
 
     pub fn store(&mut self, Store { value, access }: &'k Store) {
         let dtype = self.frame.operand(access.operand).dtype;
-        let values: Lanes = self.value(*value).iter().map(|value| value.rounded_to(dtype)).collect();
+        let mut values = self.value(*value);
+        if !matches!(self.fused.instructions[*value].0, Instruction::Decode(decoded, _) if decoded == dtype) {
+            values.iter_mut().for_each(|value| *value = value.rounded_to(dtype));
+        }
         let (buffer, positions, width) = self.reach(access.operand, &access.layout, &access.lookups, Mode::Write);
         for (first, &position) in positions.iter().enumerate() {
             buffer.store(position, &(first..first + width).map(|at| lane(&values, at)).collect::<Lanes>());
@@ -112,6 +121,29 @@ impl<'a, 'k> Evaluator<'a, 'k> {
 
     fn known(&self, register: Register) -> &Lanes<'a> {
         self.values[register].as_ref().expect("operands come first")
+    }
+
+    /// The type and the operand, if this register decodes what was just encoded.
+    fn rounding(&self, register: Register) -> Option<(DType, Register)> {
+        let Instruction::Decode(dtype, code) = self.fused.instructions[register].0 else { return None };
+        match self.fused.instructions[code].0 {
+            Instruction::Encode(encoded, unrounded) if encoded == dtype => Some((dtype, unrounded)),
+            _ => None,
+        }
+    }
+
+    fn register(&mut self, register: Register) -> Lanes<'a> {
+        if let Some((dtype, unrounded)) = self.rounding(register) {
+            return self.known(unrounded).iter().map(|value| value.rounded_to(dtype)).collect();
+        }
+        let (instruction, lane) = &self.fused.instructions[register];
+        let values = self.instruction(instruction, *lane);
+        match instruction {
+            // A sum of products keeps its multiply-adds.
+            Instruction::Binary(Binary::Multiply, ..) if !self.is_seen[register] => values,
+            Instruction::Unary(..) | Instruction::Binary(..) => sealed(values),
+            _ => values,
+        }
     }
 
     fn instruction(&mut self, instruction: &'k Instruction, result: Lane) -> Lanes<'a> {
@@ -166,6 +198,20 @@ impl<'a, 'k> Evaluator<'a, 'k> {
             _ => smallvec![first],
         }
     }
+}
+
+fn seen(fused: &Fused) -> Vec<bool> {
+    let mut is_seen = vec![false; fused.instructions.len()];
+    let readers =
+        fused.instructions.iter().filter(|(reader, _)| !matches!(reader, Instruction::Reduce(Reduction::Sum, _)));
+    let read = readers.flat_map(|(reader, _)| reader.operands()).chain(fused.stores.iter().map(|store| store.value));
+    read.for_each(|register| is_seen[register] = true);
+    is_seen
+}
+
+/// Only f32 has arithmetic that a rewrite can change.
+fn sealed(values: Lanes) -> Lanes {
+    values.into_iter().map(|value| if value.lane == Lane::F32 { value.opaque() } else { value }).collect()
 }
 
 fn apply<'a>(instruction: &Instruction, result: Lane, of: impl Fn(Register) -> Value<'a>) -> Value<'a> {

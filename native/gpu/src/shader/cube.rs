@@ -111,6 +111,7 @@ impl Builder {
         let operand = |at: usize| operands[at];
         match expression {
             Expression::Literal(word) => NativeExpand::<u32>::from(word).read_value(scope),
+            Expression::Argument(0) => self.zero,
             Expression::Argument(index) => argument(scope, self.arguments, index),
             Expression::Builtin(which) => builtin(scope, which).read_value(scope),
             Expression::Native(op) => native(scope, op, operands),

@@ -25,6 +25,8 @@ pub enum Op {
     Convert(Lane, Lane),
     Encode(DType),
     Decode(DType),
+    /// To the nearest value of a narrow float type.
+    Round(DType),
     SortKey(Lane),
     Turn,
 }
@@ -37,10 +39,9 @@ impl Op {
                 use Unary::{Abs, Ceil, Floor, Negate, Round, Rsqrt, Sign, Sqrt};
                 lane.is_float() && !matches!(op, Abs | Negate | Sign | Ceil | Floor | Round | Sqrt | Rsqrt)
             }
-            Op::Binary(Binary::Divide, Lane::F32) => false,
             Op::Binary(op, _) => matches!(op, Binary::Divide | Binary::Remainder | Binary::Pow | Binary::Atan2),
             Op::Convert(from, to) => (from.is_float() || to.is_float()) && from.size().max(to.size()) == 8,
-            Op::Encode(_) | Op::Decode(_) | Op::Turn => true,
+            Op::Encode(_) | Op::Decode(_) | Op::Round(_) | Op::Turn => true,
             Op::Compare(..) | Op::SortKey(_) => false,
         }
     }
@@ -54,7 +55,16 @@ pub fn expand(scope: &Scope, op: Op, operands: &[Value], zero: Value) -> Value {
             $module::$function::expand(scope, $($operand.into(),)* $($($known),*)?).read_value(scope)
         };
     }
+    // Were a function to share a product with another, a compiler might fuse it here and not in the next shader.
+    let private = |x: Value, key: u32| call!(float::private_copy(x, zero; key));
     match op {
+        Op::Unary(function, Lane::F32) if op.is_long() => {
+            call!(float::unary(private(a, 2 * function as u32 + 2), zero; function))
+        }
+        Op::Binary(function @ (Binary::Pow | Binary::Atan2), Lane::F32) => {
+            let key = 2 * function as u32 + 3;
+            call!(float::binary(private(a, key), private(b, key), zero; function))
+        }
         Op::Unary(op, Lane::F32) => call!(float::unary(a, zero; op)),
         Op::Unary(op, lane) if lane.size() == 4 => call!(integer::unary(a; op, signed(lane))),
         Op::Unary(op, lane) => call!(wide::unary(a; op, signed(lane))),
@@ -83,6 +93,7 @@ pub fn expand(scope: &Scope, op: Op, operands: &[Value], zero: Value) -> Value {
         Op::Convert(..) => call!(wide::low(a)),
         Op::Encode(dtype) => call!(convert::encode(a; convert::Format::of(dtype))),
         Op::Decode(dtype) => call!(convert::decode(a, zero; convert::Format::of(dtype))),
+        Op::Round(dtype) => call!(convert::round(a; convert::Format::of(dtype))),
         Op::SortKey(Lane::F32) => call!(convert::float_key(a)),
         Op::SortKey(Lane::F64) => call!(double::key(a)),
         Op::SortKey(lane) if lane.size() == 4 => call!(integer::key(a; signed(lane))),

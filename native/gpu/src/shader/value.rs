@@ -122,13 +122,13 @@ impl<'a> Value<'a> {
 
     /// What an output of this type holds for it.
     pub fn rounded_to(self, dtype: DType) -> Value<'a> {
-        if dtype.is_narrow_float() { self.encode(dtype).decode(dtype) } else { self }
+        if dtype.is_narrow_float() { self.map(Expression::Op(Op::Round(dtype)), Lane::F32) } else { self }
     }
 
-    /// The same value, which no compiler can now take for a constant.
+    /// The same value, but no compiler can see how it was made. It adds zero, because two exclusive ors would cancel.
     pub fn opaque(self) -> Value<'a> {
         let zero = self.code.emit(Expression::Argument(0), &[], Lane::U32);
-        Value::from_words(&self.words().iter().map(|&word| word ^ zero).collect::<SmallVec<[_; 2]>>(), self.lane)
+        Value::from_words(&self.words().iter().map(|&word| word + zero).collect::<SmallVec<[_; 2]>>(), self.lane)
     }
 
     /// An unsigned integer that sorts as this does, with NaN greatest and the zeros equal.

@@ -78,10 +78,8 @@ fn binary_ops_and_comparisons_match() {
         let len = pairs(dtype)[0].len();
         for &op in Binary::ALL.iter().filter(|op| op.accepts(dtype.lane())) {
             let tolerance = match op {
-                Binary::Add | Binary::Subtract | Binary::Multiply | Binary::Remainder => Tolerance::Exact,
-                // Either zero will do.
-                Binary::Min | Binary::Max => Tolerance::Function(1e-45),
-                _ => Tolerance::Function(0.0),
+                Binary::Pow | Binary::Atan2 => Tolerance::Function(0.0),
+                _ => Tolerance::Exact,
             };
             let check = Check::new(format!("{op:?} of {dtype:?}"), tolerance).portable().with(pairs(dtype));
             check.run(|b| vec![b.parameter(dtype, &[len]).binary(op, b.parameter(dtype, &[len]))]);
@@ -96,7 +94,7 @@ fn binary_ops_and_comparisons_match() {
 #[test]
 fn f64_is_ordered() {
     let len = pairs(DType::F64)[0].len();
-    Check::new("ordering f64", Tolerance::Function(1e-300)).portable().with(pairs(DType::F64)).run(|b| {
+    Check::new("ordering f64", Tolerance::Exact).portable().with(pairs(DType::F64)).run(|b| {
         let (x, y) = (b.parameter(DType::F64, &[len]), b.parameter(DType::F64, &[len]));
         Compare::ALL.iter().map(|&op| x.compare(op, y)).chain([x.min(y), x.max(y)]).collect()
     });

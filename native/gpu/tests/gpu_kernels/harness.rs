@@ -5,9 +5,11 @@ use std::sync::LazyLock;
 use excubecl_compiler::{Options, compile};
 use excubecl_cpu::{Context, Input, Memory, Output, Prepared};
 use excubecl_frontend::{Builder, Tensor};
-use excubecl_gpu::{Error, Gpu, GpuBuffer, Limits};
-use excubecl_ir::{DType, Kernel, Lane, Program, Scalar, Step, Target, Type};
+use excubecl_gpu::{Gpu, GpuBuffer, Limits, adapter_count};
+use excubecl_ir::{DType, Kernel, Lane, Precision, Program, Scalar, Step, Target, Type};
 use fastrand::Rng;
+
+use crate::adapter;
 
 /// So tight that small tensors are split, packed and dispatched in two dimensions.
 pub const TIGHT: Limits = Limits { buffer_bytes: 1 << 14, bindings: 6, workgroups: 11, subgroups: false };
@@ -17,13 +19,11 @@ static DEVICES: LazyLock<Vec<Gpu>> =
 
 /// `None`, with a notice, on a machine that has no adapter at all.
 pub fn open(limits: Limits) -> Option<Gpu> {
-    match Gpu::open(0, limits) {
-        Err(Error::NoAdapter) => {
-            eprintln!("skipped: {}", Error::NoAdapter);
-            None
-        }
-        opened => Some(opened.unwrap()),
-    }
+    adapter::is_present(adapter_count()).then(|| Gpu::open(0, limits).unwrap())
+}
+
+fn devices() -> &'static [Gpu] {
+    if adapter::is_present(adapter_count()) { &DEVICES } else { &[] }
 }
 
 #[derive(Clone, Copy)]
@@ -49,32 +49,32 @@ pub struct Check {
 impl Check {
     /// With portable limits and the adapter's own.
     pub fn new(name: impl ToString, tolerance: Tolerance) -> Check {
-        let devices = DEVICES.iter().take(2).collect();
+        let devices = devices().iter().take(2).collect();
         Check { name: name.to_string(), devices, tolerance, arguments: Vec::new(), target: None }
     }
 
     /// For shaders that are the same under all limits.
     pub fn portable(self) -> Check {
-        Check { devices: DEVICES.iter().take(1).collect(), ..self }
+        Check { devices: devices().iter().take(1).collect(), ..self }
     }
 
     pub fn tight(self) -> Check {
-        Check { devices: DEVICES.iter().skip(2).collect(), target: Some(Target::CPU), ..self }
+        Check { devices: devices().iter().skip(2).collect(), target: Some(Target::CPU), ..self }
     }
 
     pub fn with(self, arguments: Vec<Vec<Scalar>>) -> Check {
         Check { arguments, ..self }
     }
 
-    /// Gives the kernels that ran last.
+    /// Gives the kernels that ran last, or with no adapter those that would have.
     pub fn run(&self, build: impl for<'b> Fn(&'b Builder) -> Vec<Tensor<'b>>) -> Vec<Kernel> {
-        let mut kernels = Vec::new();
+        let mut kernels = None;
         for gpu in &self.devices {
             let program = program(&build, self.target.unwrap_or(gpu.target()));
             self.run_program(gpu, &program);
-            kernels = program.kernels;
+            kernels = Some(program.kernels);
         }
-        kernels
+        kernels.unwrap_or_else(|| program(&build, self.target.unwrap_or(Limits::PORTABLE.target())).kernels)
     }
 
     fn run_program(&self, gpu: &Gpu, program: &Program) {
@@ -135,7 +135,7 @@ impl Check {
 pub fn program(build: impl for<'b> Fn(&'b Builder) -> Vec<Tensor<'b>>, target: Target) -> Program {
     let builder = Builder::new();
     let function = builder.finish(&build(&builder)).unwrap();
-    compile(&function.graph, Options { target, optimize: true }).program
+    compile(&function.graph, Options::new(target)).program
 }
 
 pub fn upload(gpu: &Gpu, types: &[Type], values: &[Vec<u8>]) -> Vec<GpuBuffer> {
@@ -151,9 +151,9 @@ pub fn download(gpu: &Gpu, buffer: &GpuBuffer) -> Vec<u8> {
 fn on_cpu(kernel: &Kernel, inputs: &[Vec<u8>], outputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let [inputs, mut outputs] =
         [inputs, outputs].map(|values| values.iter().map(|bytes| Memory::copy_of(bytes).unwrap()).collect::<Vec<_>>());
-    let sources: Vec<_> = inputs.iter().map(|bytes| Input { bytes, derived: None }).collect();
+    let sources: Vec<_> = inputs.iter().map(|bytes| Input::new(bytes, None)).collect();
     let results: Vec<_> = outputs.iter_mut().map(|bytes| Output::new(bytes)).collect();
-    Prepared::new(kernel).run(&Context::serial(), &sources, &results).unwrap();
+    Prepared::new(kernel.verified().unwrap(), Precision::Exact).run(&Context::serial(), &sources, &results).unwrap();
     outputs.iter().map(|bytes| bytes.to_vec()).collect()
 }
 

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use excubecl_ir::DType;
 
-use super::float::{INFINITY, NAN, abs_bits, bits, from_bits, is_nan, is_negative, power_of_two};
+use super::float::{INFINITY, NAN, abs, abs_bits, bits, from_bits, is_nan, is_negative, power_of_two};
 use super::integer::{self, ONES, SIGN};
 use super::wide::{self, Wide, high, low, pair};
 
@@ -71,6 +71,11 @@ impl Format {
             nan: dtype.encode(f32::NAN),
         }
     }
+
+    /// The bits of its greatest finite value as an f32.
+    fn greatest(self) -> u32 {
+        ((self.overflow - u32::from(self.has_infinity)) << (23 - self.mantissa)) + ((127 - self.bias) << 23)
+    }
 }
 
 /// As [`DType::encode`], but that a NaN loses its payload.
@@ -100,6 +105,22 @@ pub fn decode(a: u32, zero: u32, #[comptime] format: Format) -> f32 {
         size = select(code > comptime!(format.overflow), NAN, size);
     }
     from_bits(size | ((a >> comptime!(format.bits - 1)) << 31u32))
+}
+
+/// `decode(encode(x))`, without leaving the form of an f32.
+#[cube]
+pub fn round(x: f32, #[comptime] format: Format) -> f32 {
+    let dropped = comptime!(23 - format.mantissa);
+    let to_even = comptime!((1u32 << (dropped - 1)) - 1) + ((bits(x) >> dropped) & 1u32);
+    let mut size = (abs_bits(x) + to_even) & comptime!(ONES << dropped);
+    if comptime!(format.bias != 127) {
+        let steps_in_one = comptime!(2f32.powi((format.bias + format.mantissa - 1) as i32));
+        let subnormal = f32::round(abs(x) * steps_in_one) * comptime!(1.0 / steps_in_one);
+        size = select(abs_bits(x) < comptime!((128 - format.bias) << 23), bits(subnormal), size);
+        let overflow = comptime!(if format.has_infinity { INFINITY } else { format.greatest() });
+        size = select(size > comptime!(format.greatest()), overflow, size);
+    }
+    from_bits(select(is_nan(x), NAN, size) | (bits(x) & SIGN))
 }
 
 #[cube]

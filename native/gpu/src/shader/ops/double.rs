@@ -91,8 +91,14 @@ pub fn compare(a: Wide, b: Wide, #[comptime] op: Compare) -> bool {
     select(is_nan(a) || is_nan(b), comptime!(op == Compare::NotEqual), wide::compare(key(a), key(b), op, false))
 }
 
+/// Of numbers, with -0.0 below 0.0.
+#[cube]
+fn is_below(a: Wide, b: Wide) -> bool {
+    wide::less(key(a), key(b), false) || (high(a) >= SIGN && high(b) < SIGN)
+}
+
 #[cube]
 pub fn extreme(a: Wide, b: Wide, #[comptime] greatest: bool) -> Wide {
-    let takes_b = if greatest { wide::less(key(a), key(b), false) } else { wide::less(key(b), key(a), false) };
+    let takes_b = if greatest { is_below(a, b) } else { is_below(b, a) };
     select(!is_nan(a) && (takes_b || is_nan(b)), b, a)
 }

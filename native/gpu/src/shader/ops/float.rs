@@ -11,6 +11,7 @@ pub const ONE: u32 = 0x3f80_0000;
 pub const INFINITY: u32 = 0x7f80_0000;
 pub const NAN: u32 = 0x7fc0_0000;
 pub const LEAST_NORMAL: u32 = 0x0080_0000;
+const FRACTION: u32 = LEAST_NORMAL - 1;
 
 #[cube]
 pub fn unary(x: f32, zero: u32, #[comptime] op: Unary) -> f32 {
@@ -62,15 +63,27 @@ pub fn binary(a: f32, b: f32, zero: u32, #[comptime] op: Binary) -> f32 {
         // Hidden, or `x - x` would be 0 for an infinity too.
         Binary::Subtract => a - from_bits(bits(b) ^ zero),
         Binary::Multiply => a * b,
-        Binary::Divide => divide(a, from_bits(bits(b) ^ zero)),
+        Binary::Divide => rounded_quotient(a, from_bits(bits(b) ^ zero)),
         Binary::Remainder => remainder(a, b),
         Binary::Pow => functions::pow(a, b),
         Binary::Atan2 => functions::atan2(a, b),
-        Binary::Min => keep_nan(keep_nan(f32::min(a, b), b), a),
-        Binary::Max => keep_nan(keep_nan(f32::max(a, b), b), a),
+        Binary::Min => extreme(f32::min(a, b), a, b, bits(a) | bits(b)),
+        Binary::Max => extreme(f32::max(a, b), a, b, bits(a) & bits(b)),
         // These take only integers.
         Binary::BitwiseAnd | Binary::BitwiseOr | Binary::BitwiseXor | Binary::LeftShift | Binary::RightShift => a,
     }
+}
+
+/// Mends the device's minimum or maximum, which may drop a NaN and gives either of two zeros.
+#[cube]
+fn extreme(found: f32, a: f32, b: f32, of_zeros: u32) -> f32 {
+    keep_nan(keep_nan(replace(found, (abs_bits(a) | abs_bits(b)) == 0u32, of_zeros), b), a)
+}
+
+/// `x`, in a form that no compiler can match with that of another key.
+#[cube]
+pub fn private_copy(x: f32, zero: u32, #[comptime] key: u32) -> f32 {
+    from_bits(bits(x) + zero * key)
 }
 
 #[cube]
@@ -149,11 +162,41 @@ pub fn scale(x: f32, exponent: i32) -> f32 {
     with_sign(x * power_of_two(half), x) * power_of_two(exponent - half)
 }
 
-/// A GPU multiplies by the reciprocal, which it flushes to 0 for a divisor above 2^126.
+/// Within 2.5 ULP. A GPU multiplies by the reciprocal, which it flushes to 0 for a divisor above 2^126.
 #[cube]
 pub fn divide(a: f32, b: f32) -> f32 {
     let factor = select(abs_bits(b) > 0x7e00_0000u32, 0.125f32, 1.0f32);
     (a * factor) / (b * factor)
+}
+
+/// `a / b` rounded to nearest, unless it or an operand is subnormal.
+///
+/// The device only estimates the quotient of the significands. Their remainder then corrects it, and is found
+/// in integers because `fma` need not be fused. Its low 32 bits are all of it for an estimate within 127 ULP.
+#[cube]
+fn rounded_quotient(a: f32, b: f32) -> f32 {
+    let divisor = (bits(b) & FRACTION) | LEAST_NORMAL;
+    let doublings = u32::cast_from((bits(a) & FRACTION) < (bits(b) & FRACTION));
+    let dividend = ((bits(a) & FRACTION) | LEAST_NORMAL) << doublings;
+    let reciprocal = 1.0f32 / f32::cast_from(divisor);
+    let estimate = u32::cast_from(f32::cast_from(dividend) * reciprocal * comptime!(LEAST_NORMAL as f32));
+    let rest = i32::reinterpret((dividend << 23u32) - estimate * divisor);
+    let step = i32::cast_from(f32::cast_from(rest) * reciprocal);
+    // What is left is at most about one divisor, and never exactly half of one.
+    let unit = i32::reinterpret(divisor);
+    let twice_left = 2i32 * (rest - step * unit);
+    let digits = estimate + u32::reinterpret(step) + u32::cast_from(twice_left > unit)
+        - u32::cast_from(twice_left + unit < 0i32);
+    // The leading digit adds one to this.
+    let twos = (abs_bits(a) >> 23u32) + 126u32 - (abs_bits(b) >> 23u32) - doublings;
+    let size = u32::min((twos << 23u32) + digits, INFINITY);
+    let applies = is_normal(a) && is_normal(b) && twos < SIGN;
+    replace(divide(a, b), applies, size | ((bits(a) ^ bits(b)) & SIGN))
+}
+
+#[cube]
+fn is_normal(x: f32) -> bool {
+    abs_bits(x) - LEAST_NORMAL < INFINITY - LEAST_NORMAL
 }
 
 /// Exact, by long division of the significands, eight bits at a time.
