@@ -322,8 +322,8 @@ int ex_cubecl_gpu_share_vulkan(void *instance,
 int ex_cubecl_gpu_share_metal(void *device);
 #endif
 
-// Destroys all that the library made on the shared device, after which the app may destroy that. It fails while
-// a buffer, pipeline or command, or a program that has run, is still on the device.
+// Waits for queued commands, then destroys all that the library made on the shared device, after which the app may
+// destroy that. It fails while a buffer or pipeline, or a program that has run, is still on the device.
 int ex_cubecl_gpu_unshare(void);
 
 // Fills a buffer from a texture, and waits for that. With a buffer on the GPU, no pixel passes through host memory.

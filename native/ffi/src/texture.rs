@@ -55,8 +55,8 @@ pub unsafe extern "C" fn ex_cubecl_gpu_share_metal(device: *mut c_void) -> c_int
     status(|| share(|| unsafe { texture::share_metal(device as u64) }))
 }
 
-/// Destroys all that the library made on the shared device, after which the app may destroy that. It fails while
-/// a buffer, pipeline or command, or a program that has run, is still on the device.
+/// Waits for queued commands, then destroys all that the library made on the shared device, after which the app may
+/// destroy that. It fails while a buffer or pipeline, or a program that has run, is still on the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn ex_cubecl_gpu_unshare() -> c_int {
     status(|| {

@@ -233,6 +233,15 @@ static void a_frame_goes_through_a_program(const char *path) {
   destroy(input);
 }
 
+// The app keeps no handle, so nothing is in use, though the commands have hardly begun.
+static void abandon_commands(void) {
+  ex_cubecl_buffer_handle_t pixels = ex_cubecl_buffer_zeros(SHAPE(H, W, 3), EX_CUBECL_DTYPE_F32, 1);
+  for (int count = 0; count < 50; count++) {
+    OK(ex_cubecl_command_free(ex_cubecl_kernel_submit("gaussian_blur", &pixels, 1, pixels, NULL, 0)));
+  }
+  OK(ex_cubecl_buffer_free(pixels));
+}
+
 int main(int argc, char **argv) {
   CHECK(argc == 2);
   if (!open_vulkan()) return SKIPPED;
@@ -250,6 +259,7 @@ int main(int argc, char **argv) {
   channels_are_reordered_dropped_and_scaled();
   a_frame_goes_through_a_program(argv[1]);
 
+  abandon_commands();
   OK(ex_cubecl_gpu_unshare());
   close_vulkan();
 }

@@ -12,6 +12,7 @@ mod texture;
 mod transfer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 pub use adapter::{Adapter, adapter_count};
@@ -33,6 +34,7 @@ pub struct Gpu {
     device: wgpu::Device,
     limits: Limits,
     queue: Mutex<Queue>,
+    submissions: AtomicUsize,
     /// Holds the arguments of one submission's dispatches.
     arguments: wgpu::Buffer,
     pool: Arc<Pool>,
@@ -47,6 +49,8 @@ pub struct Usage {
     pub pooled_bytes: usize,
     /// How many shaders the driver has been given so far.
     pub shaders_compiled: usize,
+    /// How often the device's queue has been given work so far.
+    pub submissions: usize,
 }
 
 impl Gpu {
@@ -69,6 +73,7 @@ impl Gpu {
         Ok(Gpu {
             limits: Limits::of(&device.limits(), device.features()).meet(limits),
             queue: Mutex::new(Queue::new(queue)),
+            submissions: AtomicUsize::new(0),
             arguments: scoped(&device, || queue::argument_buffer(&device))?,
             pool: Arc::default(),
             pipelines: Pipelines::default(),
@@ -87,7 +92,8 @@ impl Gpu {
 
     pub fn usage(&self) -> Usage {
         let (live_bytes, pooled_bytes) = self.pool.bytes();
-        Usage { live_bytes, pooled_bytes, shaders_compiled: self.pipelines.compiled() }
+        let submissions = self.submissions.load(Ordering::Relaxed);
+        Usage { live_bytes, pooled_bytes, shaders_compiled: self.pipelines.compiled(), submissions }
     }
 
     /// The wgpu device underneath.

@@ -1,6 +1,8 @@
 //! The GPUs that are open, by index. Each opens on first use, and again after it has been lost.
 
 mod janitor;
+#[cfg(test)]
+mod tests;
 pub mod texture;
 
 use std::collections::BTreeMap;

@@ -145,6 +145,12 @@ impl Gpu {
         self.sync()
     }
 
+    /// As [`Gpu::trim`], but it neither touches the queue nor waits. What unfinished work names is given back later.
+    pub fn trim_finished(&self) -> Result<(), Error> {
+        self.pool.shrink_to(0);
+        self.guarded(|| self.device.poll(wgpu::PollType::Poll)).map(drop)
+    }
+
     pub fn owns(&self, buffer: &GpuBuffer) -> bool {
         Arc::ptr_eq(&self.pool, &buffer.pool)
     }

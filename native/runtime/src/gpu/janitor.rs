@@ -3,6 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use excubecl_gpu::Gpu;
+
+use super::{FIRST_SHARED, OPEN};
+
 /// As long as host memory waits.
 const IDLE_PERIOD: Duration = Duration::from_secs(2);
 
@@ -23,7 +27,19 @@ fn watch() {
     }
     // Whatever is freed from here on starts another.
     IS_AWAKE.store(false, SeqCst);
-    let gpus: Vec<_> = super::OPEN.read().values().cloned().collect();
-    // A lost device has nothing to give back, and its next user is told.
-    gpus.iter().for_each(|gpu| _ = gpu.trim());
+    sweep();
+}
+
+/// Errors are ignored: a lost device has nothing to give back, and its next user is told.
+pub(super) fn sweep() {
+    // Between calls, a shared device's queue is the app's alone.
+    visit_shared(|gpu| _ = gpu.trim_finished());
+    // Trimming waits for the device, which is too long to hold the lock.
+    let own: Vec<_> = OPEN.read().range(..FIRST_SHARED).map(|(_, gpu)| gpu.clone()).collect();
+    own.iter().for_each(|gpu| _ = gpu.trim());
+}
+
+/// Borrows them under the lock, which `unshare` waits for. It would take a clone for a sign that the app uses one.
+pub(super) fn visit_shared(visit: impl Fn(&Gpu)) {
+    OPEN.read().range(FIRST_SHARED..).for_each(|(_, gpu)| visit(gpu));
 }

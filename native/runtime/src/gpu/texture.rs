@@ -28,19 +28,21 @@ pub unsafe fn share_metal(device: u64) -> Result<Device> {
     Ok(adopt(unsafe { Gpu::share_metal(device) }?))
 }
 
-fn adopt(gpu: Gpu) -> Device {
+pub(super) fn adopt(gpu: Gpu) -> Device {
     static NEXT: AtomicUsize = AtomicUsize::new(FIRST_SHARED);
     let index = NEXT.fetch_add(1, Ordering::Relaxed);
     OPEN.write().insert(index, Arc::new(gpu));
     Device::Gpu(index)
 }
 
-/// Destroys all that was made on a shared device, unless some of it is still in use.
+/// Waits for the queued commands, then destroys all that was made on a shared device, unless some is still in use.
 pub fn unshare(device: Device) -> Result<()> {
     let Device::Gpu(index @ FIRST_SHARED..) = device else { return Err(Error::invalid("the device is not shared")) };
-    // Cached programs keep copies of their literals on the device.
     #[cfg(feature = "jit")]
     {
+        // A command holds its buffers until it ends, even if the app has freed them.
+        crate::commands::Command::fence().wait()?;
+        // Cached programs keep copies of their literals on the device.
         crate::commands::forget_plans();
         crate::jit::clear_cache();
     }
