@@ -46,7 +46,11 @@ on_gpu() {
   echo "C: $1, on a GPU"
   [ ! -f /usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json ] || layer=VK_LAYER_KHRONOS_validation
   ASAN_OPTIONS=detect_leaks=0 VK_INSTANCE_LAYERS=${validate:+$layer} "$out/$1" "${@:2}" >"$out/log" || status=$?
-  [ "$status" != 77 ] || { leave_out "The C test of $1 on a GPU: there is no adapter." && return; }
+  if [ "$status" = 77 ]; then
+    [ -z "${CI:-}" ] || fail "There is no GPU adapter, and CI is set, so the test may not be left out."
+    leave_out "The C test of $1 on a GPU: there is no adapter."
+    return
+  fi
   [ "$status" = 0 ] && [ ! -s "$out/log" ] || fail "$(cat "$out/log") It failed."
 }
 

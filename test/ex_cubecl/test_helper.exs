@@ -1,1 +1,2 @@
+ExCubecl.TestDevices.report_missing_gpu("test/ex_cubecl")
 ExUnit.start(exclude: [:soak])

@@ -1,1 +1,2 @@
+ExCubecl.TestDevices.report_missing_gpu("test/nx")
 ExUnit.start(exclude: [:soak])

@@ -1,5 +1,8 @@
 //! The command as a user runs it.
 
+#[path = "../../gpu/tests/support/adapter.rs"]
+mod adapter;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -93,7 +96,7 @@ fn it_says_what_is_wrong() {
 #[test]
 fn the_self_check_passes_and_can_fail() {
     let folder = folder("check");
-    if !excubecl(&folder, "devices").1.contains("gpu:0") {
+    if !adapter::is_present(excubecl(&folder, "devices").1.matches("gpu:").count()) {
         return assert_prints(&folder, "check", 1, "GPU");
     }
     assert_prints(&folder, "check", 0, "ok     attention");

@@ -1,6 +1,9 @@
 //! Exported files: what is written, what is refused, and that version 1 stays readable.
 #![cfg(feature = "jit")]
 
+#[cfg(feature = "gpu")]
+#[path = "../../../gpu/tests/support/adapter.rs"]
+mod adapter;
 mod refusals;
 #[cfg(feature = "gpu")]
 mod schema;

@@ -87,7 +87,10 @@ fn it_runs_on_the_cpu() {
 #[cfg(feature = "gpu")]
 #[test]
 fn it_runs_with_every_kernel_on_a_gpu() {
-    let Ok(device) = Device::best_gpu().inspect_err(|error| eprintln!("left out: {error}")) else { return };
+    if !crate::adapter::is_present(Device::gpu_count()) {
+        return;
+    }
+    let device = Device::best_gpu().unwrap();
     let executable = Exported::open(&kept("version1.excubecl")).unwrap().load(device).unwrap().executable;
     assert!((0..executable.program().kernels.len()).all(|kernel| executable.placement(kernel).device == device));
     assert_as_kept(&executable.run(inputs()).unwrap());
@@ -95,7 +98,7 @@ fn it_runs_with_every_kernel_on_a_gpu() {
 
 #[test]
 fn the_kept_outputs_are_those_of_the_unoptimised_graph() {
-    let compiled = jit::compile(model(), jit::Options { device: Device::Cpu, optimize: false, eager: false }).unwrap();
+    let compiled = jit::compile(model(), jit::Options { optimize: false, ..Default::default() }).unwrap();
     let results = compiled.executable.run([inputs(), weights()].concat()).unwrap();
     assert_as_kept(&results);
 }
