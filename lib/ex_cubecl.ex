@@ -10,6 +10,9 @@ defmodule ExCubecl do
 
     * `:device` - `:cpu`, `:gpu` or `{:gpu, index}`. See `ExCubecl.Device`.
     * `:optimize` - `false` turns rewriting and fusion off, for comparison.
+    * `:precision` - `:bf16` lets products, convolutions and attention round their operands to bf16,
+      where that is quicker; sums stay in f32. `:int8` also lets a product with quantised weights
+      quantise its other operand. `:default`, `:high` and `:highest` are exact, as is no option.
 
   ## Configuration
 

@@ -18,7 +18,8 @@ defmodule ExCubecl.Export do
   @doc """
   Writes the function that a program was compiled from, with one of `frozen` for each input.
 
-  Takes the options `:devices` and `:optimize` of `ExCubecl.export/4`.
+  Takes the options `:devices` and `:optimize` of `ExCubecl.export/4`. The file has the program's
+  precision.
   """
   @spec write(Program.t(), [frozen()], Path.t(), keyword()) :: ExCubecl.outcome()
   def write(%Program{ref: ref}, frozen, path, opts \\ []) do

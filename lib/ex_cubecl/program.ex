@@ -6,7 +6,7 @@ defmodule ExCubecl.Program do
   no lock across user code and ends when the process does.
   """
 
-  alias ExCubecl.{Device, Error, Explanation, Format, Native}
+  alias ExCubecl.{Device, Error, Explanation, Format, Native, Outcome}
   alias ExCubecl.{Pressure, Profile, Storage, Telemetry}
 
   @derive {Inspect, only: [:device]}
@@ -29,10 +29,28 @@ defmodule ExCubecl.Program do
   @typedoc "A complex tensor is stored as pairs of its `:dtype`."
   @type tensor_type :: %{dtype: atom(), complex: boolean(), shape: [non_neg_integer()]}
 
+  @typedoc "What the option `:precision` comes to."
+  @type precision :: :exact | :bf16 | :int8
+
   @doc false
-  @spec compile(term(), Device.t(), boolean() | :eager) :: t()
-  def compile(trace, device, optimize?) do
-    build(device, fn -> Native.program_compile(trace, device, optimize?) end)
+  @spec precision(keyword()) :: precision()
+  def precision(opts) do
+    case Keyword.get(opts, :precision, :default) do
+      exact when exact in [:default, :high, :highest] ->
+        :exact
+
+      coarse when coarse in [:bf16, :int8] ->
+        coarse
+
+      other ->
+        Outcome.expected!(":precision to be :default, :high, :highest, :bf16 or :int8", other)
+    end
+  end
+
+  @doc false
+  @spec compile(term(), Device.t(), boolean() | :eager, precision()) :: t()
+  def compile(trace, device, optimize?, precision \\ :exact) do
+    build(device, fn -> Native.program_compile(trace, device, optimize?, precision) end)
   rescue
     error in Error ->
       reraise Error.within(error, "cannot compile for #{Format.device(device)}"), __STACKTRACE__

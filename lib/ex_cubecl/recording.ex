@@ -27,12 +27,13 @@ defmodule ExCubecl.Recording do
     def record(fun, args, path), do: write(ExCubecl.Defn.program(fun, args, device: :cpu), path)
   end
 
-  @doc "Compiles a recording. Takes the options `:device` and `:optimize`."
+  @doc "Compiles a recording. Takes the options `:device`, `:optimize` and `:precision`."
   @spec decode(binary(), keyword()) :: Program.t()
   def decode(recording, opts \\ []) do
     device = Device.resolve(opts)
     optimize? = Keyword.get(opts, :optimize, true)
-    Program.build(device, fn -> Native.program_load(recording, device, optimize?) end)
+    precision = Program.precision(opts)
+    Program.build(device, fn -> Native.program_load(recording, device, optimize?, precision) end)
   end
 
   @doc "Reads a file for `decode/2`."

@@ -14,7 +14,7 @@ defmodule ExCubecl.AheadOfTime do
       hooks = Map.keys(Keyword.get(opts, :hooks, %{}))
       %{trace: trace} = Tracer.trace(fun, vars, all_inputs: true, hooks: hooks)
       frozen = Enum.map(arguments, &frozen(&1.()))
-      Export.write(Program.compile(trace, :cpu, true), frozen, path, own)
+      Export.write(Program.compile(trace, :cpu, true, Program.precision(opts)), frozen, path, own)
     end)
   end
 

@@ -77,15 +77,16 @@ defmodule ExCubecl.Defn do
       raise ArgumentError, "expected :optimize to be a boolean, got: #{inspect(optimize?)}"
     end
 
-    {Device.resolve(opts), optimize?, Map.keys(hooks(opts))}
+    {Device.resolve(opts), optimize?, Program.precision(opts), Map.keys(hooks(opts))}
   end
 
   defp hooks(opts), do: Keyword.get(opts, :hooks, %{})
 
-  defp build(vars, fun, {device, optimize?, hook_names}, opts \\ []) do
+  defp build(vars, fun, {device, optimize?, precision, hook_names}, opts \\ []) do
     {trace, traced} = Map.pop!(Tracer.trace(fun, vars, [hooks: hook_names] ++ opts), :trace)
-    program = Program.compile(trace, device, optimize?)
-    Map.merge(traced, %{program: program, source: :erlang.term_to_binary({trace, optimize?})})
+    program = Program.compile(trace, device, optimize?, precision)
+    source = :erlang.term_to_binary({trace, optimize?, precision})
+    Map.merge(traced, %{program: program, source: source})
   end
 
   defp on_this_node(%{program: %{ref: ref}} = compiled) when node(ref) == node(), do: compiled
@@ -93,9 +94,9 @@ defmodule ExCubecl.Defn do
   defp on_this_node(%{program: remote, source: source} = compiled) do
     program =
       Cache.fetch(Cache.Functions, remote.ref, fn ->
-        {trace, optimize?} = :erlang.binary_to_term(source)
-
-        program = Program.compile(trace, Device.resolve(device: remote.device), optimize?)
+        {trace, optimize?, precision} = :erlang.binary_to_term(source)
+        device = Device.resolve(device: remote.device)
+        program = Program.compile(trace, device, optimize?, precision)
         {program, program.bytes}
       end)
 

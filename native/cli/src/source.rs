@@ -48,7 +48,7 @@ impl Source {
         Ok(match self {
             Source::Exported(file) => file.load(device)?.executable,
             Source::Recorded(function) => {
-                Compiled::new(function.clone(), Options { device, optimize, eager: false })?.executable
+                Compiled::new(function.clone(), Options { device, optimize, ..Options::default() })?.executable
             }
         })
     }

@@ -8,13 +8,21 @@ mod order;
 mod plan;
 mod rewrite;
 
-use excubecl_ir::{Graph, Program, Target};
+use excubecl_ir::{Graph, Precision, Program, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Options {
     pub target: Target,
     /// Without it, nothing is rewritten and each node is a kernel.
     pub optimize: bool,
+    pub precision: Precision,
+}
+
+impl Options {
+    /// Optimised and exact.
+    pub fn new(target: Target) -> Options {
+        Options { target, optimize: true, precision: Precision::Exact }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -56,5 +64,5 @@ pub fn compile(graph: &Graph, options: Options) -> Compiled {
 
 /// Fuses and plans a graph as it stands, to show what the rewrite rules are worth.
 pub fn compile_without_rules(graph: &Graph, target: Target) -> Program {
-    plan::plan(graph, Options { target, optimize: true }).0
+    plan::plan(graph, Options::new(target)).0
 }

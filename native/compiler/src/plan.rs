@@ -38,6 +38,7 @@ pub fn plan(graph: &Graph, options: Options) -> (Program, Vec<LaunchReport>) {
         steps: planner.steps,
         kernels: kernels.into_iter().map(|(kernel, _)| kernel).collect(),
         literals: planner.literals,
+        precision: options.precision,
     };
     (program, planner.launches)
 }

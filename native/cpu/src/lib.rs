@@ -3,7 +3,7 @@
 use excubecl_fused_kernels::FusedPlan;
 pub use excubecl_fused_kernels::{TILE_BYTES, Tape};
 pub use excubecl_host::*;
-use excubecl_ir::{Body, Kernel, Type, Verified};
+use excubecl_ir::{Body, Kernel, Precision, Type, Verified};
 use excubecl_library_kernels::RoutinePlan;
 use excubecl_matrix_kernels::{AttentionPlan, ProductPlan};
 
@@ -39,12 +39,14 @@ enum Plan {
 }
 
 impl Prepared {
-    pub fn new(kernel: Verified) -> Prepared {
+    pub fn new(kernel: Verified, precision: Precision) -> Prepared {
         let Kernel { inputs, outputs, body } = kernel.kernel();
         let plan = match body {
             Body::Fused(fused) => Plan::Fused(FusedPlan::new(fused, inputs, outputs).into()),
-            Body::Product(product) => Plan::Product(ProductPlan::new(product, inputs, outputs).into()),
-            Body::Attention(attention) => Plan::Attention(AttentionPlan::new(attention, inputs, outputs).into()),
+            Body::Product(product) => Plan::Product(ProductPlan::new(product, inputs, outputs, precision).into()),
+            Body::Attention(attention) => {
+                Plan::Attention(AttentionPlan::new(attention, inputs, outputs, precision).into())
+            }
             Body::Routine(routine) => Plan::Routine(RoutinePlan::new(routine, inputs, outputs).into()),
         };
         Prepared {

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use excubecl_cpu::{Context, Input, Memory, Output, Prepared};
-use excubecl_ir::{Axis, Body, DType, Kernel, Reduction, Routine, Type};
+use excubecl_ir::{Axis, Body, DType, Kernel, Precision, Reduction, Routine, Type};
 
 fn running_sum(len: usize) -> Kernel {
     let scan = Routine::Scan { reduction: Reduction::Sum, axis: Axis { outer: 1, len, inner: 1 }, reverse: false };
@@ -18,7 +18,7 @@ fn a_kernel_that_leaves_its_operands_cannot_be_prepared() {
 
 #[test]
 fn short_and_misaligned_operands_are_refused() {
-    let prepared = Prepared::new(running_sum(2).verified().unwrap());
+    let prepared = Prepared::new(running_sum(2).verified().unwrap(), Precision::Exact);
     let source = Memory::copy_of(&[1; 12]).unwrap();
     let run = |from: std::ops::Range<usize>, to: std::ops::Range<usize>| {
         let mut target = Memory::zeroed(12).unwrap();

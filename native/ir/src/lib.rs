@@ -24,6 +24,6 @@ pub use kernel::{Access, Body, Fused, Instruction, Kernel, Level, Lookup, Produc
 pub use layout::{Dims, DynamicAxis, Layout, Splits, Strides, coalesce_together};
 pub use order::sort_indices;
 pub use print::variant_name;
-pub use program::{Literal, Move, Program, Slot, Step, Target};
+pub use program::{Literal, Move, Precision, Program, Slot, Step, Target};
 pub use routine::{Axis, Decomposition, Matrices, Routine, Scatter, SortOutput};
 pub use verify::{Invalid, Verified};

@@ -3,8 +3,8 @@
 use std::fmt::{self, Debug, Display, Formatter, Write};
 
 use crate::{
-    Access, Body, DType, Fused, Graph, Instruction, Kernel, Lane, Layout, Op, Program, Role, Routine, Scalar, Step,
-    TensorType, Type,
+    Access, Body, DType, Fused, Graph, Instruction, Kernel, Lane, Layout, Op, Precision, Program, Role, Routine,
+    Scalar, Step, TensorType, Type,
 };
 
 /// The variant's name in snake case. Formatting stops before its fields, which may be very long.
@@ -215,6 +215,9 @@ impl Display for Step {
 
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        if self.precision != Precision::Exact {
+            writeln!(f, "allow {}", variant_name(&self.precision))?;
+        }
         writeln!(f, "take {}", list("$", &self.parameters))?;
         self.steps.iter().enumerate().try_for_each(|(index, step)| writeln!(f, "{index:4}: {step}"))?;
         writeln!(f, "return {}", list("$", &self.results))

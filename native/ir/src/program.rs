@@ -23,10 +23,22 @@ impl Target {
     pub const CPU: Target = Target { max_operands: 64, max_nodes: 512, max_row_len: 1 << 16 };
 }
 
+/// How coarsely products, convolutions and attention may take their operands. Each allows what the one before does.
+/// A device uses what it allows only where that is quicker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Precision {
+    #[default]
+    Exact,
+    /// Operands may be rounded to bf16. Sums stay in f32.
+    Bf16,
+    /// A product with quantised weights may quantise its other operand too.
+    Int8,
+}
+
 /// Holds one buffer, or nothing.
 pub type Slot = usize;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     /// The type of what each slot holds.
     pub slots: Vec<Type>,
@@ -38,6 +50,9 @@ pub struct Program {
     /// No two are equal.
     pub kernels: Vec<Kernel>,
     pub literals: Vec<Literal>,
+    /// A file has it after the rest, and only if it is not exact.
+    #[serde(skip)]
+    pub precision: Precision,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -21,7 +21,8 @@ const WAITING: Device = Device::Gpu(0);
 /// Each of `frozen` is a tensor's reference, a binary, or `nil` for an input.
 fn file_export<'a>(env: Env<'a>, [program, frozen, devices, optimize, path]: [Term<'a>; 5]) -> Result<Term<'a>> {
     require(WAITING)?;
-    let function = &Program::decode(program)?.compiled()?.function;
+    let compiled = Program::decode(program)?.compiled()?;
+    let function = &compiled.function;
     let (frozen, types) = (decode::<Vec<Term>>(frozen, "a list of weights")?, &function.graph.parameters);
     if frozen.len() != types.len() {
         return Err(Error::invalid(format!("expected {} arguments, got {}", types.len(), frozen.len())));
@@ -38,6 +39,7 @@ fn file_export<'a>(env: Env<'a>, [program, frozen, devices, optimize, path]: [Te
     let options = ExportOptions {
         devices: devices.collect::<Result<_>>()?,
         optimize: decode(optimize, "a boolean for :optimize")?,
+        precision: compiled.options.precision,
     };
     file::export(function, &frozen, &options, &decode_path(path)?)?;
     Ok(atom::ok().encode(env))

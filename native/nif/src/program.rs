@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use excubecl_ir::{Function, Step, TensorType, Type};
+use excubecl_ir::{Function, Precision, Step, TensorType, Type};
 use excubecl_runtime::file::Loaded;
 use excubecl_runtime::jit::{self, Compiled, Launch, Options};
 use excubecl_runtime::{Buffer, Device, Executable, recording};
@@ -10,10 +10,10 @@ use rustler::{Binary, Encoder, Env, Resource, ResourceArc, Term};
 
 use crate::call::require;
 use crate::error::{Error, Result};
-use crate::terms::{atom, decode, decode_device, encode_device, encode_dtype, resource};
+use crate::terms::{atom, decode, decode_device, encode_device, encode_dtype, resource, unexpected};
 use crate::{storage, trace};
 
-export!(program_compile / 3, program_load / 3, program_record / 1, program_signature / 1, program_explain / 1);
+export!(program_compile / 4, program_load / 4, program_record / 1, program_signature / 1, program_explain / 1);
 
 /// Freeing more than this could hold a scheduler for a millisecond.
 const MAX_FREED_INLINE: usize = 256 << 10;
@@ -59,29 +59,37 @@ impl Program {
     }
 }
 
-fn program_compile<'a>(env: Env<'a>, [trace, device, optimize]: [Term<'a>; 3]) -> Result<Term<'a>> {
+fn program_compile<'a>(env: Env<'a>, [trace, settings @ ..]: [Term<'a>; 4]) -> Result<Term<'a>> {
     require(Device::Cpu)?;
     let trace = trace::decode(trace)?;
-    compile(env, device, optimize, move || Ok(excubecl_frontend::lower(&trace)?))
+    compile(env, settings, move || Ok(excubecl_frontend::lower(&trace)?))
 }
 
-fn program_load<'a>(env: Env<'a>, [recorded, device, optimize]: [Term<'a>; 3]) -> Result<Term<'a>> {
+fn program_load<'a>(env: Env<'a>, [recorded, settings @ ..]: [Term<'a>; 4]) -> Result<Term<'a>> {
     require(Device::Cpu)?;
     let bytes = decode::<Binary>(recorded, "a recorded graph")?.as_slice();
-    compile(env, device, optimize, || recording::decode(bytes))
+    compile(env, settings, || recording::decode(bytes))
 }
 
 fn compile<'a>(
     env: Env<'a>,
-    device: Term<'a>,
-    optimize: Term<'a>,
+    [device, optimize, precision]: [Term<'a>; 3],
     function: impl FnOnce() -> excubecl_runtime::Result<Function> + Send,
 ) -> Result<Term<'a>> {
     let eager = optimize.atom_to_string().is_ok_and(|atom| atom == "eager");
     let optimize = eager || decode(optimize, "a boolean for :optimize")?;
-    let options = Options { device: decode_device(device)?, optimize, eager };
+    let options = Options { device: decode_device(device)?, optimize, eager, precision: decode_precision(precision)? };
     let (compiled, cached) = jit::on_large_stack(|| jit::find_or_compile(function()?, options))?;
     Ok(describe(env, &compiled, cached))
+}
+
+fn decode_precision(term: Term) -> Result<Precision> {
+    match term.atom_to_string().as_deref() {
+        Ok("exact") => Ok(Precision::Exact),
+        Ok("bf16") => Ok(Precision::Bf16),
+        Ok("int8") => Ok(Precision::Int8),
+        _ => Err(unexpected(term, "a precision")),
+    }
 }
 
 /// What `ExCubecl.Program.build/2` takes.

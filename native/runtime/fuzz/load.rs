@@ -7,7 +7,7 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 
 use excubecl_cpu::{Context, Input, Output, Prepared};
-use excubecl_ir::{Kernel, Type};
+use excubecl_ir::{Kernel, Precision, Type};
 use excubecl_runtime::file::{DeviceKind, Exported, seal};
 use excubecl_runtime::{Buffer, Device, Run};
 
@@ -38,7 +38,8 @@ libfuzzer_sys::fuzz_target!(init: excubecl_runtime::set_thread_count(1), |data: 
 });
 
 fn run_alone(kernel: &Kernel, fill: impl Fn(&mut [u8])) {
-    let (prepared, types) = (Prepared::new(kernel.verified().unwrap()), || kernel.inputs.iter().chain(&kernel.outputs));
+    let (prepared, types) =
+        (Prepared::new(kernel.verified().unwrap(), Precision::Exact), || kernel.inputs.iter().chain(&kernel.outputs));
     if prepared.cost() > MAX_COST || types().any(|ty| ty.size() > MAX_BYTES) {
         return;
     }

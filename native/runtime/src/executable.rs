@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use excubecl_ir::{Kernel, Program, Slot, Step, Type};
+use excubecl_ir::{Kernel, Precision, Program, Slot, Step, Type};
 use rustc_hash::FxHashMap;
 
 use crate::buffer::check_size;
@@ -77,7 +77,7 @@ impl Executable {
         device: Device,
         mut for_gpu: impl FnMut(&Kernel) -> Result<Option<Result<gpu::Kernel, String>>>,
     ) -> Result<Arc<Executable>> {
-        let kernels = program.kernels.iter().map(|kernel| place(kernel, for_gpu(kernel)?));
+        let kernels = program.kernels.iter().map(|kernel| place(kernel, program.precision, for_gpu(kernel)?));
         let kernels = kernels.collect::<Result<Vec<_>>>()?;
         let costs = program.steps.iter().map(|step| match step {
             Step::Launch { kernel, .. } => kernels[*kernel].cost,
@@ -208,13 +208,13 @@ impl Executable {
     }
 }
 
-fn place(kernel: &Kernel, for_gpu: Option<Result<gpu::Kernel, String>>) -> Result<Placed> {
+fn place(kernel: &Kernel, precision: Precision, for_gpu: Option<Result<gpu::Kernel, String>>) -> Result<Placed> {
     let fallback = match for_gpu {
         None => None,
         Some(Ok(kernel)) => return Ok(Placed { code: Code::Gpu(kernel), cost: GPU_LAUNCH_COST }),
         Some(Err(reason)) => Some(reason.into()),
     };
-    let prepared = excubecl_cpu::Prepared::new(kernel.verified()?);
+    let prepared = excubecl_cpu::Prepared::new(kernel.verified()?, precision);
     let writes = kernel.outputs.iter().map(|output| output.size() as u64 / BYTES_PER_NANOSECOND);
     let cost = writes.fold(prepared.cost().saturating_add(STEP_COST), u64::saturating_add);
     Ok(Placed { code: Code::Cpu { prepared, fallback }, cost })

@@ -95,7 +95,10 @@ impl Exported {
 
     /// The verified program of a plan.
     pub fn program(&self, device: DeviceKind) -> Result<Program> {
-        let program: Program = container::decode(self.plan(device)?[0], "a plan")?;
+        let (mut program, rest): (Program, _) = container::decode_start(self.plan(device)?[0], "a plan")?;
+        if !rest.is_empty() {
+            program.precision = container::decode(rest, "a plan")?;
+        }
         let fits = |tensors: &[TensorType], slots: &[usize]| {
             tensors.iter().map(TensorType::flat).eq(slots.iter().map(|&slot| program.slots[slot]))
         };

@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
-use excubecl_ir::{Function, Graph, Instruction, Kernel, Node, Op, Program, Step};
+use excubecl_ir::{Function, Graph, Instruction, Kernel, Node, Op, Precision, Program, Step};
 use quick_cache::sync::{Cache, DefaultLifecycle};
 use quick_cache::{OptionsBuilder, Weighter};
 use rustc_hash::FxBuildHasher;
@@ -31,6 +31,7 @@ pub struct Options {
     pub optimize: bool,
     /// Whether it is one op, which will soon meet other shapes, so that a GPU should reuse its general shaders.
     pub eager: bool,
+    pub precision: Precision,
 }
 
 pub struct Compiled {
@@ -86,7 +87,7 @@ static MISSES: AtomicU64 = AtomicU64::new(0);
 
 impl Default for Options {
     fn default() -> Options {
-        Options { device: Device::Cpu, optimize: true, eager: false }
+        Options { device: Device::Cpu, optimize: true, eager: false, precision: Precision::Exact }
     }
 }
 
@@ -154,8 +155,8 @@ impl Compiled {
     }
 }
 
-fn plan(graph: &Graph, Options { device, optimize, .. }: Options) -> Result<excubecl_compiler::Compiled> {
-    Ok(excubecl_compiler::compile(graph, excubecl_compiler::Options { target: device.target()?, optimize }))
+fn plan(graph: &Graph, Options { device, optimize, precision, .. }: Options) -> Result<excubecl_compiler::Compiled> {
+    Ok(excubecl_compiler::compile(graph, excubecl_compiler::Options { target: device.target()?, optimize, precision }))
 }
 
 pub(crate) fn check_nesting(graph: &Graph) -> Result<()> {

@@ -181,7 +181,7 @@ fn results_go_to_their_destinations_whether_computed_repeated_or_passed_through(
 #[test]
 fn reading_an_empty_slot_is_an_error() {
     let (slots, steps) = (vec![Type::new(DType::F32, 1)], vec![Step::Release(vec![0])]);
-    let program = Program { slots, parameters: vec![0], results: vec![0], steps, kernels: vec![], literals: vec![] };
+    let program = Program { slots, parameters: vec![0], results: vec![0], steps, ..Program::default() };
     let error = Executable::new(program, Device::Cpu).unwrap().run(vec![floats(&[1.0])]).unwrap_err();
     assert_eq!(error, Error::invalid("the program reads $0, which is empty"));
 }

@@ -15,7 +15,7 @@ fn graph(build: impl for<'b> Fn(&'b Builder) -> Vec<Tensor<'b>>) -> Graph {
 
 fn compiled_for(target: Target, graph: &Graph) -> Compiled {
     graph.verify().unwrap();
-    let compiled = compile(graph, Options { target, optimize: true });
+    let compiled = compile(graph, Options::new(target));
     compiled.report.graph.verify().unwrap();
     compiled.program.verify().unwrap();
     compiled

@@ -10,7 +10,7 @@ use std::ops::Range;
 use fearless_simd::Level;
 
 use excubecl_host::{Context, Input, Memory, OutOfMemory, Output, narrow};
-use excubecl_ir::{Attention, DType, Lane, Layout, Type};
+use excubecl_ir::{Attention, DType, Lane, Layout, Precision, Type};
 
 use crate::axes::{Parts, Steps};
 use crate::dots::{self, Dots};
@@ -46,7 +46,7 @@ pub struct AttentionPlan {
 
 impl AttentionPlan {
     /// The kernel has passed verification.
-    pub fn new(attention: &Attention, inputs: &[Type], outputs: &[Type]) -> AttentionPlan {
+    pub fn new(attention: &Attention, inputs: &[Type], outputs: &[Type], _precision: Precision) -> AttentionPlan {
         let rank = attention.batch().len();
         let operand = |layout: &Layout, input: usize, lines: usize, depth: usize| {
             Operand::new(layout, inputs[input].dtype, [0..rank, lines..lines + 1, depth..depth + 1])

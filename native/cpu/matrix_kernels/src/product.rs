@@ -7,7 +7,7 @@ mod summer;
 use fearless_simd::Level;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};
-use excubecl_ir::{Lane, Product, Role, Type};
+use excubecl_ir::{Lane, Precision, Product, Role, Type};
 
 use crate::axes::Parts;
 use crate::finish::FinishPlan;
@@ -85,7 +85,7 @@ impl Blocks {
 }
 
 impl ProductPlan {
-    pub fn new(product: &Product, inputs: &[Type], outputs: &[Type]) -> ProductPlan {
+    pub fn new(product: &Product, inputs: &[Type], outputs: &[Type], _precision: Precision) -> ProductPlan {
         let roles = |lines| [Role::Batch, lines, Role::Depth].map(|role| product.axes(role));
         // Integers travel as the f32 with their bits, and only the micro-kernel knows better.
         let wraps = !product.lane.is_float();

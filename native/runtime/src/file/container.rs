@@ -50,12 +50,16 @@ pub(super) fn read(bytes: &[u8]) -> Result<(Manifest, Vec<Range<usize>>)> {
 
 /// A whole section as a value. `name` is for errors.
 pub(super) fn decode<T: DeserializeOwned>(section: &[u8], name: &str) -> Result<T> {
-    check_decoded_size(section.len(), name)?;
-    match postcard::take_from_bytes(section) {
-        Ok((value, [])) => Ok(value),
-        Ok(_) => Err(malformed(format_args!("{name} is shorter than its section"))),
-        Err(error) => Err(malformed(format_args!("{name}: {error}"))),
+    match decode_start(section, name)? {
+        (value, []) => Ok(value),
+        _ => Err(malformed(format_args!("{name} is shorter than its section"))),
     }
+}
+
+/// The value that a section starts with, and what follows it.
+pub(super) fn decode_start<'a, T: DeserializeOwned>(section: &'a [u8], name: &str) -> Result<(T, &'a [u8])> {
+    check_decoded_size(section.len(), name)?;
+    postcard::take_from_bytes(section).map_err(|error| malformed(format_args!("{name}: {error}")))
 }
 
 /// Sets the length and the checksum of a file that has been edited. Anything too short to be a file stays as it is.

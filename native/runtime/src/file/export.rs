@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use excubecl_ir::{Function, Op, Program, Step, Target, Type};
+use excubecl_ir::{Function, Op, Precision, Program, Step, Target, Type};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::container::writer;
@@ -16,11 +16,12 @@ pub struct ExportOptions {
     pub devices: Vec<DeviceKind>,
     /// Whether to rewrite and fuse.
     pub optimize: bool,
+    pub precision: Precision,
 }
 
 impl Default for ExportOptions {
     fn default() -> ExportOptions {
-        ExportOptions { devices: vec![DeviceKind::Cpu], optimize: true }
+        ExportOptions { devices: vec![DeviceKind::Cpu], optimize: true, precision: Precision::Exact }
     }
 }
 
@@ -38,13 +39,13 @@ pub fn export(function: &Function, frozen: &[Option<Buffer>], options: &ExportOp
         let on_host =
             frozen.iter().map(|weight| weight.as_ref().map(|weight| weight.to_device(Device::Cpu)).transpose());
         let frozen = on_host.collect::<Result<Vec<_>>>()?;
-        let compiled = devices.iter().map(|&device| compile(function, device, options.optimize));
+        let compiled = devices.iter().map(|&device| compile(function, device, options));
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
 
         let (mut weights, mut plans, mut encoded) = (Weights::default(), Vec::new(), Vec::new());
         for (&device, program) in devices.iter().zip(&compiled) {
             let shaders = if device == DeviceKind::Gpu { shaders::encode(&program.kernels)? } else { Vec::new() };
-            let program = writer::encode(&freeze(program, &frozen, &mut weights), "a plan")?;
+            let program = encode(&freeze(program, &frozen, &mut weights))?;
             plans.push(Plan { device, program_size: program.len(), shaders_size: shaders.len() });
             encoded.extend([program, shaders]);
         }
@@ -82,11 +83,20 @@ fn check(function: &Function, frozen: &[Option<Buffer>]) -> Result<()> {
     Ok(())
 }
 
-fn compile(function: &Function, device: DeviceKind, optimize: bool) -> Result<Program> {
+fn compile(function: &Function, device: DeviceKind, options: &ExportOptions) -> Result<Program> {
     let target = if device == DeviceKind::Gpu { shaders::target()? } else { Target::CPU };
-    let program = excubecl_compiler::compile(&function.graph, excubecl_compiler::Options { target, optimize }).program;
+    let options = excubecl_compiler::Options { target, optimize: options.optimize, precision: options.precision };
+    let program = excubecl_compiler::compile(&function.graph, options).program;
     program.verify().map_err(|rule| Error::Internal(format!("the compiler made an invalid program: {rule}")))?;
     Ok(program)
+}
+
+/// An exact program has nothing after it, so that older libraries can read it.
+fn encode(program: &Program) -> Result<Vec<u8>> {
+    match program.precision {
+        Precision::Exact => writer::encode(program, "a plan"),
+        precision => writer::encode(&(program, precision), "a plan"),
+    }
 }
 
 /// Equal tensors, such as tied embeddings, are stored once for all plans.

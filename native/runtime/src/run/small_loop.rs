@@ -89,7 +89,7 @@ mod tests {
         let slots = [1, 1, 100, 100].map(|len| Type::new(DType::F32, len)).to_vec();
         let swaps = (0..4).map(|from| Move { from, to: from ^ 1, keep: false }).collect();
         let steps = vec![Step::Assign(swaps), Step::Jump(0)];
-        let program = Program { slots, parameters: vec![], results: vec![], steps, kernels: vec![], literals: vec![] };
+        let program = Program { slots, parameters: vec![], results: vec![], steps, ..Program::default() };
         let found = SmallLoop::find_all(&program).remove(0);
         let mut places: Vec<_> = found.places.into_values().chain(std::iter::once(found.size..found.size)).collect();
         places.sort_by_key(|place| place.start);

@@ -51,7 +51,7 @@ fn launching(kernel: Kernel) -> Program {
         results: outputs.collect(),
         steps,
         kernels: vec![kernel],
-        literals: vec![],
+        ..Program::default()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What exporting puts in a file, and how it gets there.
 
 use excubecl_frontend::Builder;
-use excubecl_ir::{Callback, DType, Function};
+use excubecl_ir::{Callback, DType, Function, Precision};
 use excubecl_runtime::Device;
 use excubecl_runtime::file::{DeviceKind, ExportOptions, Exported, export};
 
@@ -41,11 +41,21 @@ fn the_same_input_gives_the_same_bytes() {
     devices.extend(cfg!(feature = "gpu").then_some(DeviceKind::Gpu));
     let [first, second] = ["same-1", "same-2"].map(|name| {
         devices.reverse();
-        let options = ExportOptions { devices: devices.clone(), optimize: true };
+        let options = ExportOptions { devices: devices.clone(), ..ExportOptions::default() };
         export(&affine(), &[None, Some(floats(&[2.0; 3])), None, None], &options, &scratch(name)).unwrap();
         std::fs::read(scratch(name)).unwrap()
     });
     assert_eq!(first, second);
+}
+
+#[test]
+fn a_file_keeps_its_precision() {
+    for precision in [Precision::Exact, Precision::Bf16, Precision::Int8] {
+        let options = ExportOptions { precision, ..ExportOptions::default() };
+        export(&affine(), &[None, None, None, None], &options, &scratch("precision")).unwrap();
+        let loaded = Exported::open(&scratch("precision")).unwrap().load(Device::Cpu).unwrap();
+        assert_eq!(loaded.executable.program().precision, precision);
+    }
 }
 
 #[cfg(unix)]
@@ -83,7 +93,7 @@ fn a_callback_is_refused_by_name_even_inside_a_branch() {
 #[test]
 fn wrong_weights_and_options_are_refused() {
     let refusal = |frozen: &[_], devices: &[_]| {
-        let options = ExportOptions { devices: devices.to_vec(), optimize: true };
+        let options = ExportOptions { devices: devices.to_vec(), ..ExportOptions::default() };
         export(&affine(), frozen, &options, &scratch("wrong")).unwrap_err().to_string()
     };
     assert_eq!(refusal(&[None], &[DeviceKind::Cpu]), "expected 4 arguments, got 1");

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use excubecl_host::{Context, Input, Memory, Output};
-use excubecl_ir::{Attention, Body, DType, Kernel, Lane, Layout, Scalar, Type};
+use excubecl_ir::{Attention, Body, DType, Kernel, Lane, Layout, Precision, Scalar, Type};
 use excubecl_matrix_kernels::AttentionPlan;
 
 use crate::operands::{Tensor, positions, random_layout, run_everywhere};
@@ -36,7 +36,7 @@ fn check(layouts: &[Layout], tensors: &[Tensor], dtype: DType) {
     let expected = reference(&attention, tensors);
     let (inputs, result) =
         (tensors.iter().map(|tensor| tensor.ty).collect::<Vec<_>>(), Type::new(dtype, expected.len()));
-    let plan = AttentionPlan::new(&attention, &inputs, &[result]);
+    let plan = AttentionPlan::new(&attention, &inputs, &[result], Precision::Exact);
     let kernel = Kernel { inputs, outputs: vec![result], body: Body::Attention(Box::new(attention)) };
     kernel.verify().unwrap();
     // The values are at most 1, so a result is too, and bf16 rounds it by at most 2^-9.
@@ -119,7 +119,7 @@ fn a_broadcast_depth_beyond_any_memory_is_an_error() {
     let scale = Scalar::from_float(1.0, DType::F32);
     let attention = Attention { query: deep.clone(), key: deep, value, bias: None, scale };
     let one = Type::new(DType::F32, 1);
-    let plan = AttentionPlan::new(&attention, &[one; 3], &[one]);
+    let plan = AttentionPlan::new(&attention, &[one; 3], &[one], Precision::Exact);
     Kernel { inputs: vec![one; 3], outputs: vec![one], body: Body::Attention(Box::new(attention)) }.verify().unwrap();
     let [input, mut output] = [(); 2].map(|()| Memory::zeroed(one.size()).unwrap());
     let inputs = [Input::new(&input, None); 3];

@@ -3,7 +3,9 @@
 use fastrand::Rng;
 
 use excubecl_fused_kernels::Tape;
-use excubecl_ir::{Access, Body, DType, Fused, Instruction, Kernel, Lane, Layout, Product, Role, Store, Type, Unary};
+use excubecl_ir::{
+    Access, Body, DType, Fused, Instruction, Kernel, Lane, Layout, Precision, Product, Role, Store, Type, Unary,
+};
 use excubecl_matrix_kernels::ProductPlan;
 
 use crate::operands::{Tensor, positions, random_layout, run_everywhere, run_on_tapes};
@@ -37,7 +39,7 @@ fn check(product: Product, lhs: &Tensor, rhs: &Tensor) {
     let (inputs, result) = ([lhs.ty, rhs.ty], Type::new(product.lane.dtype(), product.epilogue.element_count()));
     let body = Body::Product(Box::new(product.clone()));
     Kernel { inputs: inputs.into(), outputs: vec![result], body }.verify().unwrap();
-    let plan = ProductPlan::new(&product, &inputs, &[result]);
+    let plan = ProductPlan::new(&product, &inputs, &[result], Precision::Exact);
     let mut expected = reference(&product, lhs, rhs);
     for (sum, size) in &mut expected {
         match product.lane {
@@ -248,7 +250,7 @@ fn integers_are_exact_and_wrap() {
             let Product { lhs: left, rhs: right, ranks, .. } = dense(shape, true);
             let (product, result) =
                 (product_of(left, right, ranks, dtype.lane(), false), Type::new(dtype, rows * columns));
-            let plan = ProductPlan::new(&product, &[lhs.ty, rhs.ty], &[result]);
+            let plan = ProductPlan::new(&product, &[lhs.ty, rhs.ty], &[result], Precision::Exact);
             run_everywhere(
                 &[&lhs, &rhs],
                 result,
@@ -336,7 +338,7 @@ fn only_the_bf16_instruction_flushes_subnormals() {
     let (subnormal, result) = (f64::from(f32::MIN_POSITIVE) / 2.0, Type::new(DType::F32, 64));
     for dtype in [DType::BF16, DType::F32] {
         let (lhs, rhs) = (Tensor::new(DType::BF16, [subnormal; 64]), Tensor::new(dtype, [1.0; 64]));
-        let plan = ProductPlan::new(&dense([8, 8, 8], false), &[lhs.ty, rhs.ty], &[result]);
+        let plan = ProductPlan::new(&dense([8, 8, 8], false), &[lhs.ty, rhs.ty], &[result], Precision::Exact);
         run_everywhere(
             &[&lhs, &rhs],
             result,
