@@ -1,5 +1,6 @@
-// Prints the machine's copy bandwidth (bytes read plus written a second), its f32 multiply-add peak
-// (operations a second) and how fast it reads main memory, each the best of several runs on every core.
+// Prints the machine's copy bandwidth (bytes read plus written a second), how fast it reads main
+// memory, and its multiply-add peaks (operations a second) in f32, bf16 and int8, each the best of
+// several runs on every core. The last two are measured with AVX-512 only, and are 0 elsewhere.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
@@ -76,19 +77,33 @@ static void *read_memory(void *thread) {
     return NULL;
 }
 
-static void *multiply_add(void *thread) {
-    take_own_core((size_t)thread);
-    vector factor = (vector){0} + opaque, chains[CHAINS];
-    for (int c = 0; c < CHAINS; c++) chains[c] = factor + (float)c;
-    for (int i = 0; i < STEPS; i++) {
-#pragma GCC unroll 24
-        for (int c = 0; c < CHAINS; c++) chains[c] = chains[c] * factor + factor;
+// Defines a thread's work of repeating `step`, a statement on `chain` and `factor`.
+#define REPEATING(name, step)                                            \
+    static void *name(void *thread) {                                    \
+        take_own_core((size_t)thread);                                   \
+        vector factor = (vector){0} + opaque, chains[CHAINS];            \
+        for (int c = 0; c < CHAINS; c++) chains[c] = factor + (float)c;  \
+        for (int i = 0; i < STEPS; i++) {                                \
+            _Pragma("GCC unroll 24") for (int c = 0; c < CHAINS; c++) {  \
+                vector chain = chains[c];                                \
+                step;                                                    \
+                chains[c] = chain;                                       \
+            }                                                            \
+        }                                                                \
+        for (int c = 1; c < CHAINS; c++) chains[0] += chains[c];         \
+        volatile vector kept = chains[0];                                \
+        (void)kept;                                                      \
+        return thread;                                                   \
     }
-    for (int c = 1; c < CHAINS; c++) chains[0] += chains[c];
-    volatile vector kept = chains[0];
-    (void)kept;
-    return thread;
-}
+
+REPEATING(f32_products, chain = chain * factor + factor)
+// Assembly lets the one vector type serve for these too.
+#ifdef __AVX512BF16__
+REPEATING(bf16_products, __asm__("vdpbf16ps %1, %1, %0" : "+v"(chain) : "v"(factor)))
+#endif
+#ifdef __AVX512VNNI__
+REPEATING(int8_products, __asm__("vpdpbusd %1, %1, %0" : "+v"(chain) : "v"(factor)))
+#endif
 
 static double now(void) {
     struct timespec time;
@@ -110,6 +125,10 @@ static double best_seconds(void *(*work)(void *)) {
     return best;
 }
 
+static double peak(void *(*work)(void *), int products_per_lane) {
+    return 2.0 * products_per_lane * LANES * CHAINS * STEPS * threads / best_seconds(work);
+}
+
 int main(int argc, char **argv) {
     threads = argc == 2 ? strtoul(argv[1], NULL, 10) : 0;
     source = malloc(COPY_BYTES);
@@ -121,8 +140,14 @@ int main(int argc, char **argv) {
     }
     memset(source, 1, COPY_BYTES);
     double bandwidth = 2.0 * COPY_BYTES * COPIES / best_seconds(copy);
-    double peak = 2.0 * LANES * CHAINS * STEPS * threads / best_seconds(multiply_add);
+    double f32 = peak(f32_products, 1), bf16 = 0, int8 = 0;
+#ifdef __AVX512BF16__
+    bf16 = peak(bf16_products, 2);
+#endif
+#ifdef __AVX512VNNI__
+    int8 = peak(int8_products, 4);
+#endif
     memset(large, 0x3f, READ_BYTES);
     double reading = (double)READ_BYTES * READS / best_seconds(read_memory);
-    printf("%.0f %.0f %.0f\n", bandwidth, peak, reading);
+    printf("%.0f %.0f %.0f %.0f %.0f\n", bandwidth, reading, f32, bf16, int8);
 }

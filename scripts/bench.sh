@@ -34,7 +34,8 @@ case $1 in
     rm -rf "$kit"
     mkdir -p "$kit/programs" "$kit/peer"
     cp "$root/_build/excubecl" "$kit"
-    cp peer/*.py peer/requirements.txt "$kit/peer"
+    cp peer/{graph,ops,recorded,tensors,timing}.py "$kit/peer"
+    grep -E '^(jax|numpy)' peer/requirements.txt >"$kit/peer/requirements.txt"
     mix run -e 'Bench.Kit.main(System.argv())' -- "$kit/programs"
     echo "In $kit, with peer/requirements.txt installed, run: python -m peer.recorded --device gpu"
     ;;

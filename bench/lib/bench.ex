@@ -3,15 +3,15 @@ defmodule Bench do
   Times ExCubecl beside its peers: `make bench`, or `make bench ONLY="fused matmul"`.
   `EAGER=1` runs both sides op by op.
 
-  To add a program, give it an entry in a module under `Bench.Programs` and a function of
-  the same name in that module's counterpart under `peer/`.
+  To add a program, give it an entry in a module under `Bench.Programs`. XLA's side is made from
+  its recorded graph.
   """
 
   alias Bench.{Chart, Limits, Measurement, Peer, Program, Report}
 
   @modules Enum.map(
              ~w(Fused Movement Loops Dense Layers Analysis Simulation Sequences Learning Signals) ++
-               ~w(Linalg Buffers Calls Compiling Models Training Scaling),
+               ~w(Linalg Buffers Calls Compiling Models Chat Training Scaling),
              &Module.concat(Bench.Programs, &1)
            )
 
@@ -30,7 +30,7 @@ defmodule Bench do
     IO.write(header)
 
     results = Enum.map(programs, &run(&1, limits))
-    summary = Report.summary(results)
+    summary = Report.summary(results, limits)
     IO.write(summary)
     File.write!(path, [header, Enum.map(results, &Report.rows(&1, limits)), summary])
     File.write!(Path.rootname(path) <> ".svg", Chart.svg(results))

@@ -8,16 +8,12 @@ import os
 import struct
 import traceback
 
-import jax.numpy as jnp
 import numpy as np
 
 from .session import Session
+from .tensors import DTYPES
 
-DTYPES = {"bf16": jnp.bfloat16, "c64": np.complex64, "c128": np.complex128}
-DTYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
-DTYPES |= {f"s{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
-DTYPES |= {f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
-TYPE_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
+TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def decode(packet):
@@ -40,7 +36,7 @@ def encode(body, tensors):
 
 
 def serve(requests, replies):
-    session = Session(DTYPES)
+    session = Session()
     while length := requests.read(4):
         request, tensors = decode(requests.read(struct.unpack(">I", length)[0]))
         try:

@@ -24,12 +24,12 @@ def gelu(x):
     return jax.nn.gelu(x, approximate=False)
 
 
-def conv(x, kernel, stride=1, groups=1):
+def conv(x, kernel, stride=1):
     # Nx's :same pads by half the kernel at any stride, unlike JAX's "SAME".
     padding = [(kernel.shape[0] // 2,) * 2] * 2
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups
+        x, kernel, (stride, stride), padding, dimension_numbers=layout
     )
 
 

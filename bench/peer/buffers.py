@@ -3,8 +3,6 @@
 import cv2
 import numpy as np
 
-TAKES_NUMPY = True
-
 
 def blur(frame):
     return cv2.GaussianBlur(frame, (3, 3), 0, borderType=cv2.BORDER_REPLICATE)

@@ -67,9 +67,8 @@ def distilgpt2(ids):
 
 
 def distilgpt2_sampled(ids, seed):
-    return generate(
-        nucleus_sample, weights.load("distilbert/distilgpt2"), ids, random.PRNGKey(seed)
-    )
-
-
-distilgpt2_sampled.draws_random_bits = True
+    # Nx.Random has the bit stream that JAX had before it made Threefry partitionable.
+    with jax.threefry_partitionable(False):
+        return generate(
+            nucleus_sample, weights.load("distilbert/distilgpt2"), ids, random.PRNGKey(seed)
+        )

@@ -6,8 +6,6 @@ Factors are unique only up to signs and order, so those are compared through the
 import numpy as np
 import scipy.linalg
 
-TAKES_NUMPY = True
-
 
 def compared_as(canonical):
     def decorate(function):

@@ -19,8 +19,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 
-from .__main__ import DTYPES
-from .session import Call, Session, difference, wait_until_idle
+from .tensors import DTYPES, difference, generate
+from .timing import Compiled, wait_until_idle
 
 SECONDS = 0.3
 # By the size of a float in bytes, as a share of the largest value. Integers must be equal.
@@ -53,21 +53,20 @@ def check(call, outputs):
     outputs = [x.view(DTYPES["bf16"]) if flag else x for x, flag in zip(outputs, is_bf16)]
     floats = [x.real.itemsize for x in outputs if x.dtype.kind not in "iub"]
     tolerance = TOLERANCES[min(floats)] if floats else 0
-    canonical = getattr(call.function, "canonical", lambda *tensors: tensors)
-    for pair in zip(canonical(*outputs), canonical(*expected), strict=True):
+    for pair in zip(outputs, expected, strict=True):
         found = difference(*pair)
         if found["error"] > tolerance * found["scale"]:
             raise ValueError(f"an output is {found['error']:.3g} from XLA's")
 
 
 def row(program, device):
-    _, inputs = Session(DTYPES).generate([], program["inputs"])
-    call = Call(program["name"], inputs)
+    inputs = generate(program["inputs"])
     time, outputs = ours(program["file"], inputs, device)
     with jax.default_matmul_precision("highest"):
+        call = Compiled(program["graph"], inputs)
         check(call, outputs)
         exact = theirs(call)
-    default = f"{theirs(call) * 1e6:.1f}" if device != "cpu" else ""
+    default = f"{theirs(Compiled(program['graph'], inputs)) * 1e6:.1f}" if device != "cpu" else ""
     return f"{time * 1e6:.1f} | {exact * 1e6:.1f} | {exact / time:.2f} | {default}"
 
 
@@ -84,7 +83,7 @@ def main():
     print("|---|---|---|---|---|")
     failed = False
     for program in json.loads(pathlib.Path("programs/programs.json").read_text()):
-        if any(word in program["label"] for word in arguments.filters):
+        if any(word == program["class"] or word in program["label"] for word in arguments.filters):
             try:
                 cells = row(program, arguments.device)
             except (subprocess.CalledProcessError, ValueError) as error:

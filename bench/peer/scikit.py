@@ -3,8 +3,6 @@
 import numpy as np
 from sklearn import cluster, datasets, decomposition, linear_model
 
-TAKES_NUMPY = True
-
 
 def iris():
     x, labels = datasets.load_iris(return_X_y=True)

@@ -13,7 +13,6 @@ from .blocks import attend, dense, gelu, layer_norm
 REPOSITORY = "openai/whisper-tiny"
 LAYERS, HEADS = 4, 6
 SAMPLES, FRAME, HOP = 480_000, 400, 160
-TAKES_NUMPY = True
 
 
 def config(name):

@@ -5,11 +5,11 @@ defmodule Bench.Chart do
 
   # A class, its label and its target.
   @rows [
-    {:fused, "Fused", 2},
-    {:movement, "Data movement", 2},
-    {:loops, "Loops and random", 2},
-    {:dense, "Dense", 1.3},
-    {:models, "Models", 1.3},
+    {:fused, "Fused", 2.5},
+    {:movement, "Data movement", 2.5},
+    {:loops, "Loops", 2},
+    {:dense, "Dense", 1.8},
+    {:models, "Models", 1.5},
     {:calls, "Small calls", 4}
   ]
   @ticks [0.1, 0.25, 0.5, 1, 2, 4, 8, 16]
@@ -46,9 +46,9 @@ defmodule Bench.Chart do
   defp row({class, label, target}, y, measurements) do
     ratios =
       for %{program: %{class: ^class}} = measurement <- measurements,
-          {peer, time} <- measurement.peer_times,
+          {peer, %{time: time}} <- measurement.peers,
           peer == Program.xla(),
-          do: time / measurement.time
+          do: time / measurement.ours.time
 
     [
       text(@left - 12, y + 4, "end", label),

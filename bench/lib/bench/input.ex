@@ -4,7 +4,8 @@ defmodule Bench.Input do
   @enforce_keys [:shape, :type, :distribution]
   defstruct @enforce_keys
 
-  @type t :: %__MODULE__{shape: tuple(), type: atom(), distribution: [atom() | number()]}
+  @type t :: %__MODULE__{shape: tuple(), type: atom(), distribution: distribution()}
+  @type distribution :: [atom() | number()] | (-> [number()])
 
   @doc "Normally distributed values around zero."
   @spec normal(tuple(), atom(), number()) :: t()
@@ -31,6 +32,10 @@ defmodule Bench.Input do
   @spec positive_definite(tuple(), atom()) :: t()
   def positive_definite(shape, type \\ :f32), do: new(shape, type, [:positive_definite])
 
+  @doc "The values that `fun` gives, once they are needed."
+  @spec given(tuple(), atom(), (-> [number()])) :: t()
+  def given(shape, type, fun), do: new(shape, type, fun)
+
   @doc "A key for `Nx.Random`."
   @spec key() :: t()
   def key, do: integers({2}, 0..1_000_000, :u32)
@@ -40,6 +45,13 @@ defmodule Bench.Input do
   def describe([first | _] = inputs) do
     shapes = inputs |> Enum.map(& &1.shape) |> Enum.uniq() |> Enum.take(2)
     "#{first.type} " <> Enum.map_join(shapes, ", ", &Enum.join(Tuple.to_list(&1), "x"))
+  end
+
+  @doc "As `peer/tensors.py` reads it."
+  @spec to_json(t()) :: map()
+  def to_json(%__MODULE__{shape: shape, type: type, distribution: distribution}) do
+    distribution = if is_function(distribution), do: [:given, distribution.()], else: distribution
+    %{shape: Tuple.to_list(shape), type: type, distribution: distribution}
   end
 
   defp new(shape, type, distribution) do

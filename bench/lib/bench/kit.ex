@@ -1,28 +1,24 @@
 defmodule Bench.Kit do
   @moduledoc """
-  Records the benchmarks that XLA has a counterpart of, for a machine with no BEAM: `make kit`.
+  Records the benchmarks that are timed beside XLA, for a machine with no BEAM: `make kit`.
   `peer/recorded.py` times them there.
   """
 
-  alias Bench.Program
+  alias Bench.{Graph, Input, Program}
 
   @spec main([String.t()]) :: :ok
   def main([folder]) do
-    xla = Program.xla()
-
     entries =
-      for %Program{fun: fun, peers: [{^xla, name} | _]} = program when fun != nil <-
+      for %Program{fun: fun, peers: [{_label, :xla}]} = program when fun != nil <-
             Bench.programs() do
         templates = Enum.map(program.inputs, &Nx.template(&1.shape, &1.type))
-        label = "#{name} #{Bench.Input.describe(program.inputs)}"
-        file = String.replace(label, [", ", " "], "-") <> ".graph"
+        label = "#{program.name} #{Input.describe(program.inputs)}"
+        file = String.replace("#{program.class} #{label}", [", ", " "], "-") <> ".graph"
         :ok = ExCubecl.Recording.record(fun, templates, Path.join(folder, file))
 
-        inputs =
-          for input <- program.inputs,
-              do: %{Map.from_struct(input) | shape: Tuple.to_list(input.shape)}
-
-        %{name: name, label: label, file: file, inputs: inputs}
+        inputs = Enum.map(program.inputs, &Input.to_json/1)
+        graph = Graph.record(fun, templates)
+        %{class: program.class, label: label, file: file, inputs: inputs, graph: graph}
       end
 
     File.write!(Path.join(folder, "programs.json"), :json.encode(entries))

@@ -1,11 +1,11 @@
 defmodule Bench.Measurement do
   @moduledoc """
-  Checks one program against its peers, then times the sides in turns, so that a drifting
-  machine treats them alike. A time is a median in nanoseconds, with allocation and waiting
-  for the result included.
+  Checks one program against its peers, then times the very calls that were checked, in turns,
+  so that a drifting machine treats the sides alike. A time is a median in nanoseconds, with
+  allocation and waiting for the result included.
   """
 
-  alias Bench.{Agreement, Input, Peer, Program}
+  alias Bench.{Agreement, Call, Input, Peer, Program}
 
   @rounds 5
   @budget_ns 50_000_000
@@ -13,15 +13,18 @@ defmodule Bench.Measurement do
   @patience_ns 2_000_000_000
 
   @enforce_keys [:program, :description]
-  defstruct [:failure, :time, :memory, peer_times: [], bytes: 0, flops: 0] ++ @enforce_keys
+  defstruct [:failure, :ours, :memory, peers: [], bytes: 0, flops: 0] ++ @enforce_keys
+
+  @typedoc "A side's time, the bytes that its weights hold, and its distance from the f32 result."
+  @type side :: %{time: number(), weight_bytes: integer() | nil, distance: float() | nil}
 
   @type t :: %__MODULE__{
           program: Program.t(),
           description: String.t(),
           failure: String.t() | nil,
-          time: number() | nil,
+          ours: side() | nil,
+          peers: [{String.t(), side()}],
           memory: float() | nil,
-          peer_times: [{String.t(), number()}],
           bytes: non_neg_integer(),
           flops: number()
         }
@@ -39,60 +42,85 @@ defmodule Bench.Measurement do
     end
   end
 
+  @doc "Checks a program as `take/1` does, and times nothing."
+  @spec check!(Program.t()) :: term()
+  def check!(%Program{inputs: inputs} = program) when is_list(inputs) do
+    tensors = Peer.generate(inputs)
+    {ours, peers} = prepare(program, tensors)
+    Agreement.distances!(program.check, tensors, ours.run.(), peers)
+  end
+
   defp fill(measurement, %Program{inputs: inputs} = program) when is_function(inputs) do
     round = fn number ->
-      {_tensors, ours, calls} = prepare(program, inputs.(number))
-      sample_all(ours, calls, 0)
+      {ours, peers} = prepare(program, Peer.generate(inputs.(number)))
+      sample_all(ours, peers, 0)
     end
 
-    # The first round pays for loading code and weights on both sides.
+    # The first round pays for loading code on both sides.
     round.(@rounds + 1)
-    put_times(measurement, rounds(round))
+    put_sides(measurement, medians(round), [], [])
   end
 
   defp fill(measurement, program) do
-    {tensors, ours, calls} = prepare(program, program.inputs)
-    outputs = ours.()
-    Enum.each(calls, &Agreement.check!(&1, outputs))
+    tensors = Peer.generate(program.inputs)
+    held_before = held_bytes()
+    {ours, peers} = prepare(program, tensors)
+
+    # Whatever is prepared from the weights is in use by the second call, which is the one checked.
+    ours.run.()
+    outputs = ours.run.()
+    distances = Agreement.distances!(program.check, tensors, outputs, peers)
     bytes = (tensors ++ Peer.leaves(outputs)) |> Enum.map(&Nx.byte_size/1) |> Enum.sum()
-    measurement = %{measurement | bytes: bytes, flops: flops(program, hd(calls))}
-    measurement = %{measurement | memory: memory(program, tensors, hd(calls))}
+    times = medians(fn _number -> sample_all(ours, peers, @budget_ns) end)
 
-    # Work that depends only on the weights is cached from its second use.
-    sample_all(ours, calls, 0)
-    put_times(measurement, rounds(fn _number -> sample_all(ours, calls, @budget_ns) end))
+    held = held_bytes() - held_before
+    figures = Enum.map(peers, &Peer.figures/1)
+    weight_bytes = [held | Enum.map(figures, & &1["weight_bytes"])]
+    flops = if program.class == :dense, do: Peer.flops(hd(peers)), else: 0
+    measurement = %{measurement | bytes: bytes, flops: flops, memory: memory(ours, hd(figures))}
+    put_sides(measurement, times, weight_bytes, distances)
   end
 
-  defp prepare(program, inputs) do
-    tensors = Peer.generate(inputs)
-    calls = for {_label, function} <- program.peers, do: Peer.bind(function, tensors)
-    {tensors, program.prepare.(tensors), calls}
+  defp prepare(program, tensors) do
+    ours = program.prepare.(tensors)
+
+    peers =
+      for {_label, peer} <- program.peers do
+        case peer do
+          :xla -> Peer.bind_graph(ours.fun, ours.args, ours.mode)
+          {function, options} -> Peer.bind(function, tensors, options)
+        end
+      end
+
+    {ours, peers}
   end
 
-  defp flops(%Program{class: :dense}, call), do: Peer.flops(call)
-  defp flops(%Program{flops: flops}, _call), do: flops || 0
+  defp held_bytes do
+    :erlang.garbage_collect()
+    ExCubecl.stats().memory.cpu.live_bytes
+  end
 
   # Our planned peak as a share of XLA's.
-  defp memory(%Program{fun: nil}, _tensors, _call), do: nil
+  defp memory(%Call{options: options} = call, %{"peak_bytes" => theirs})
+       when is_list(options) and theirs > 0,
+       do: ExCubecl.explain(call.fun, call.args, options).peak_bytes / theirs
 
-  defp memory(%Program{fun: fun}, tensors, call) do
-    theirs = Peer.peak_bytes(call)
-    if theirs > 0, do: ExCubecl.explain(fun, tensors).peak_bytes / theirs
-  end
+  defp memory(_call, _figures), do: nil
 
-  defp rounds(round) do
+  defp medians(round) do
     deadline = now() + @patience_ns
 
     1..@rounds
     |> Stream.take_while(&(&1 <= 3 or now() < deadline))
     |> Enum.map(round)
+    |> Enum.zip_with(&median(Enum.concat(&1)))
   end
 
-  defp sample_all(ours, calls, budget_ns) do
-    samples = sample(ours, now() + budget_ns, [])
+  defp sample_all(ours, peers, budget_ns) do
+    samples = sample(ours.run, now() + budget_ns, [])
     # Lets our spinning threads fall asleep before the peer starts.
     Process.sleep(2)
-    [samples | Enum.map(calls, &Peer.sample(&1, budget_ns))]
+    [samples | Enum.map(peers, &Peer.sample(&1, budget_ns))]
   end
 
   defp sample(fun, deadline, samples) do
@@ -103,10 +131,14 @@ defmodule Bench.Measurement do
     if stop < deadline, do: sample(fun, deadline, samples), else: samples
   end
 
-  defp put_times(measurement, rounds) do
-    [time | peer_times] = Enum.zip_with(rounds, &median(Enum.concat(&1)))
-    labels = for {label, _function} <- measurement.program.peers, do: label
-    %{measurement | time: time, peer_times: Enum.zip(labels, peer_times)}
+  defp put_sides(measurement, times, weight_bytes, distances) do
+    [ours | peers] =
+      Enum.with_index(times, fn time, at ->
+        %{time: time, weight_bytes: Enum.at(weight_bytes, at), distance: Enum.at(distances, at)}
+      end)
+
+    labels = for {label, _peer} <- measurement.program.peers, do: label
+    %{measurement | ours: ours, peers: Enum.zip(labels, peers)}
   end
 
   defp median(samples), do: samples |> Enum.sort() |> Enum.at(div(length(samples), 2))

@@ -1,17 +1,18 @@
 defmodule Bench.Peer do
   @moduledoc """
-  Drives the Python process in `peer/`, which holds XLA, ONNX Runtime, NumPy and scikit-learn.
+  Drives the Python process in `peer/`, which holds XLA and the other peers.
 
   `BENCH_PYTHON` names the interpreter. A function is named as `"module.function"`.
   """
 
   use Agent
 
+  alias Bench.{Graph, Input}
   alias Nx.Defn.Composite
 
   @project Path.expand("../..", __DIR__)
 
-  @typedoc "A Python function bound to its arguments. Each Python module keeps only its latest."
+  @typedoc "A function bound to its arguments. XLA and each Python module keep only their latest."
   @type call :: String.t()
 
   @typedoc "An output's largest absolute difference from the peer's, and the peer's largest value."
@@ -29,14 +30,25 @@ defmodule Bench.Peer do
   def download(repository), do: value(%{command: :download, repository: repository})
 
   @doc "Draws seeded values for the inputs."
-  @spec generate([Bench.Input.t()]) :: [Nx.Tensor.t()]
-  def generate(inputs) do
-    inputs = for input <- inputs, do: %{Map.from_struct(input) | shape: dimensions(input)}
-    tensors(%{command: :generate, inputs: inputs})
+  @spec generate([Input.t()]) :: [Nx.Tensor.t()]
+  def generate(inputs),
+    do: tensors(%{command: :generate, inputs: Enum.map(inputs, &Input.to_json/1)})
+
+  @doc "A Python function's call. The options are its keyword arguments."
+  @spec bind(String.t(), [Nx.Tensor.t()], keyword()) :: call()
+  def bind(function, inputs, options \\ []),
+    do: value(%{command: :bind, function: function, options: Map.new(options)}, inputs)
+
+  @doc "XLA's call of an Nx function."
+  @spec bind_graph(fun(), [Nx.Container.t()], Bench.Call.mode()) :: call()
+  def bind_graph(fun, args, mode \\ :compiled) do
+    body = %{command: :bind_graph, graph: Graph.record(fun, args), mode: mode}
+    value(body, Composite.flatten_list(args))
   end
 
-  @spec bind(String.t(), [Nx.Tensor.t()]) :: call()
-  def bind(function, inputs), do: value(%{command: :bind, function: function}, inputs)
+  @doc "The outputs of one call of a Python function, which replaces no bound call."
+  @spec evaluate(String.t(), [Nx.Tensor.t()]) :: [Nx.Tensor.t()]
+  def evaluate(function, inputs), do: tensors(%{command: :evaluate, function: function}, inputs)
 
   @spec outputs(call()) :: [Nx.Tensor.t()]
   def outputs(call), do: tensors(%{command: :outputs, call: call})
@@ -52,9 +64,12 @@ defmodule Bench.Peer do
   @spec flops(call()) :: number()
   def flops(call), do: value(%{command: :flops, call: call})
 
-  @doc "The bytes that XLA plans for the call's results and temporaries, or 0."
-  @spec peak_bytes(call()) :: non_neg_integer()
-  def peak_bytes(call), do: value(%{command: :peak_bytes, call: call})
+  @doc """
+  What the peer can tell of its memory: `"peak_bytes"` planned for results and temporaries, and
+  `"weight_bytes"`.
+  """
+  @spec figures(call()) :: %{String.t() => non_neg_integer()}
+  def figures(call), do: value(%{command: :figures, call: call})
 
   @doc "Repeats the call, at least once, until the budget is spent. Gives each time, in ns."
   @spec sample(call(), non_neg_integer()) :: [non_neg_integer()]
@@ -76,9 +91,10 @@ defmodule Bench.Peer do
   end
 
   defp value(body, tensors \\ []), do: body |> request(tensors) |> elem(0)
-  defp tensors(body), do: body |> request([]) |> elem(1)
+  defp tensors(body, tensors \\ []), do: body |> request(tensors) |> elem(1)
 
   defp request(body, tensors) do
+    tensors = Enum.map(tensors, &Nx.devectorize(Nx.to_tensor(&1)))
     layouts = for t <- tensors, do: %{type: Nx.Type.to_string(t.type), shape: dimensions(t)}
     header = :json.encode(%{body: body, tensors: layouts})
     packet = [<<IO.iodata_length(header)::32>>, header | Enum.map(tensors, &Nx.to_binary/1)]

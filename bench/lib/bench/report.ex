@@ -3,7 +3,8 @@ defmodule Bench.Report do
 
   alias Bench.{Limits, Measurement}
 
-  @program_widths [9, 20, 30, -9, 17, -9, -7, -12, -7]
+  @program_widths [9, 21, 30, -9, 17, -9, -7, -16, -7]
+  @model_widths [9, 21, 15, -10, 17, -10, -7, -6, -16, -7, -7, -17]
   @class_widths [9, 17, -8, -7, -8, 60]
   # One weak spot of a peer's must not carry a whole class.
   @ratio_cap 4
@@ -14,7 +15,7 @@ defmodule Bench.Report do
     [
       """
       #{processor()}, #{System.schedulers_online()} cores: \
-      #{round(limits.flops_per_second / 1.0e9)} GFLOP/s in f32, \
+      #{Enum.map_join(limits.peaks, ", ", &peak/1)}, \
       #{round(limits.bytes_per_second / 1.0e9)} GB/s read plus written in a 16 MB copy, and \
       #{round(limits.read_per_second / 1.0e9)} GB/s read from 512 MB.
       Elixir #{System.version()}, Nx #{Application.spec(:nx, :vsn)}, \
@@ -35,12 +36,12 @@ defmodule Bench.Report do
     end
   end
 
-  @doc "The table of classes, and why any program failed."
-  @spec summary([Measurement.t()]) :: iodata()
-  def summary(measurements) do
+  @doc "The tables of models and of classes, and why any program failed."
+  @spec summary([Measurement.t()], Limits.t()) :: iodata()
+  def summary(measurements, limits) do
     ratios =
-      for m <- measurements, {peer, time} <- m.peer_times do
-        {{m.program.class, peer}, {time / m.time, name(m)}}
+      for m <- measurements, {peer, %{time: time}} <- m.peers do
+        {{m.program.class, peer}, {time / m.ours.time, name(m)}}
       end
 
     classes =
@@ -49,6 +50,7 @@ defmodule Bench.Report do
       end
 
     [
+      models(for(%{program: %{work: %{}}, failure: nil} = m <- measurements, do: m), limits),
       "\nGeometric means of the ratios, with each capped at #{@ratio_cap} and as they are:\n\n",
       head(~w(Class Peer Programs Capped Uncapped Worst), @class_widths),
       classes,
@@ -60,32 +62,82 @@ defmodule Bench.Report do
   @spec capped_mean([number()]) :: float()
   def capped_mean(ratios), do: ratios |> Enum.map(&min(&1, @ratio_cap)) |> geomean()
 
-  defp outcomes(%Measurement{failure: nil, peer_times: [], time: time}, _limits) do
+  defp outcomes(%Measurement{failure: nil, peers: [], ours: %{time: time}}, _limits) do
     [[duration(time), "", "", "", "", ""]]
   end
 
   defp outcomes(%Measurement{failure: nil} = measurement, limits) do
-    share =
-      case Limits.share(limits, measurement) do
-        {share, limit} -> "#{round(share * 100)}% of #{limit}"
-        nil -> ""
-      end
-
     memory = if measurement.memory, do: "#{round(measurement.memory * 100)}%", else: ""
 
-    for {peer, time} <- measurement.peer_times do
+    for {peer, %{time: time}} <- measurement.peers do
       [
-        duration(measurement.time),
+        duration(measurement.ours.time),
         peer,
         duration(time),
-        ratio(time / measurement.time),
-        share,
+        ratio(time / measurement.ours.time),
+        share(measurement, limits),
         memory
       ]
     end
   end
 
   defp outcomes(_failed, _limits), do: [["failed", "", "", "", "", ""]]
+
+  defp models([], _limits), do: []
+
+  defp models(measurements, limits) do
+    titles = ~w(Class Program Inputs ExCubecl Peer Speed Ratio Target Limit Weights Peer's)
+
+    [
+      """
+
+      Models. Weights are the memory that stays held after the timed calls, and the peer's are as it \
+      stores them. A distance from the f32 result is ours and then the peer's: nats for SmolLM2, and \
+      one less the cosine for MiniLM.
+
+      """,
+      head(titles ++ ["Distance from f32"], @model_widths),
+      for(
+        m <- measurements,
+        peer <- m.peers,
+        do: row(model_cells(m, peer, limits), @model_widths)
+      )
+    ]
+  end
+
+  defp model_cells(
+         %Measurement{program: program, ours: ours} = measurement,
+         {label, peer},
+         limits
+       ) do
+    [
+      program.class,
+      program.name,
+      measurement.description,
+      speed(program.work, ours.time),
+      label,
+      speed(program.work, peer.time),
+      ratio(peer.time / ours.time),
+      if(program.targets[label], do: "#{program.targets[label]}x"),
+      share(measurement, limits),
+      megabytes(ours.weight_bytes),
+      megabytes(peer.weight_bytes),
+      if(ours.distance, do: "#{decimals(ours.distance, 4)}, #{decimals(peer.distance, 4)}")
+    ]
+  end
+
+  defp speed(%{tokens: tokens}, ns), do: "#{round(tokens * 1.0e9 / ns)} tok/s"
+  defp speed(_work, ns), do: duration(ns)
+
+  defp megabytes(bytes), do: if(bytes, do: "#{round(bytes / 1.0e6)} MB")
+
+  defp share(measurement, limits) do
+    with {share, limit} <- Limits.share(limits, measurement),
+         do: "#{round(share * 100)}% of #{limit}"
+  end
+
+  defp peak({:int8, rate}), do: "#{round(rate / 1.0e9)} GOP/s in int8"
+  defp peak({type, rate}), do: "#{round(rate / 1.0e9)} GFLOP/s in #{type}"
 
   defp class_cells(named_ratios) do
     {ratios, _names} = Enum.unzip(named_ratios)

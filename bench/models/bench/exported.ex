@@ -8,7 +8,7 @@ defmodule Bench.Exported do
 
   import Bench.Input
 
-  alias Bench.{Input, Peer, Pretrained, Program, Report}
+  alias Bench.{Call, Input, Peer, Pretrained, Program, Report}
 
   @rounds 7
   @round_seconds 0.5
@@ -52,7 +52,7 @@ defmodule Bench.Exported do
       for {input, index} <- Enum.with_index(inputs),
           do: tap("#{path}.#{index}", &File.write!(&1, Nx.to_binary(input)))
 
-    %{name: name, path: path, files: files, call: Program.compiled_call(fun, weights ++ inputs)}
+    %{name: name, path: path, files: files, call: Call.compiled(fun, weights ++ inputs).run}
   end
 
   defp compare_classes(folder) do
@@ -60,7 +60,7 @@ defmodule Bench.Exported do
       "\n| Class | Programs | Times as fast from C as under jit | Worst |\n|---|---|---|---|"
     )
 
-    for class <- [:fused, :movement, :loops, :dense] do
+    for class <- [:fused, :movement, :loops, :random, :dense] do
       named = for %Program{class: ^class} = p <- Bench.programs(), do: gain_from_c(p, folder)
       {worst, name} = Enum.min(named)
       mean = named |> Enum.map(&elem(&1, 0)) |> Report.capped_mean() |> Float.round(2)

@@ -1,7 +1,10 @@
 defmodule Bench.Pretrained do
   @moduledoc "The Bumblebee models that are timed and checked, read from the peer's downloads."
 
+  alias Bench.Input
   alias Bumblebee.Text.Generation
+
+  @text Path.expand("../../texts/pride_and_prejudice.txt", __DIR__)
 
   @repositories %{
     minilm: "sentence-transformers/all-MiniLM-L6-v2",
@@ -20,6 +23,9 @@ defmodule Bench.Pretrained do
   @type name ::
           :minilm | :distilgpt2 | :resnet50 | :whisper | :smollm2 | :flan_t5 | :vit | :reranker
 
+  @typedoc "A type, f32 weights with products in bf16, or quantised weights."
+  @type form :: :f32 | :bf16 | :bf16_precision | {:bits, 8 | 4}
+
   @spec repository(name()) :: Bumblebee.repository()
   def repository(name), do: {:local, Bench.Peer.download(Map.fetch!(@repositories, name))}
 
@@ -31,14 +37,64 @@ defmodule Bench.Pretrained do
     model_info
   end
 
+  @doc "Loads a model in a form, and gives the compiler's options that go with it."
+  @spec load_as(name(), form()) :: {Bumblebee.model_info(), keyword()}
+  def load_as(name, :f32), do: {load(name), []}
+  def load_as(name, :bf16), do: {load(name, type: :bf16), []}
+  def load_as(name, :bf16_precision), do: {load(name), precision: :bf16}
+
+  def load_as(name, {:bits, bits}),
+    do: {Map.update!(load(name), :params, &ExCubecl.quantize(&1, bits: bits)), precision: :int8}
+
+  @doc "The ids and attention mask of as much English prose as fills the shape, row after row."
+  @spec prose(name(), {pos_integer(), pos_integer()}) :: [Input.t()]
+  def prose(name, shape) do
+    ids = fn ->
+      {:ok, tokenizer} = Bumblebee.load_tokenizer(repository(name))
+      tokenizer = Bumblebee.configure(tokenizer, length: Tuple.product(shape))
+      Nx.to_flat_list(Bumblebee.apply_tokenizer(tokenizer, File.read!(@text))["input_ids"])
+    end
+
+    [Input.given(shape, :u32, ids), Input.integers(shape, 1..1, :u32)]
+  end
+
   @doc "MiniLM's hidden states as a function of parameters, token ids and attention mask."
   @spec hidden_states(Bumblebee.model_info()) :: fun()
   def hidden_states(%{model: model}) do
     {_init, predict} = Axon.build(model)
-    &predict.(&1, %{"input_ids" => &2, "attention_mask" => &3}).hidden_state
+    &predict.(&1, text(&2, &3)).hidden_state
   end
 
-  @doc "ResNet's logits as a function of parameters and images."
+  @doc "A text model's logits as a function of parameters, token ids and attention mask."
+  @spec text_logits(Bumblebee.model_info()) :: fun()
+  def text_logits(%{model: model}) do
+    {_init, predict} = Axon.build(model)
+    &predict.(&1, text(&2, &3)).logits
+  end
+
+  @doc """
+  The first step of generating, as a function of parameters, a prompt's ids and its attention mask.
+  It gives the next token's logits and the cache.
+  """
+  @spec next_logits(Bumblebee.model_info()) :: fun()
+  def next_logits(%{model: model, spec: spec, params: params}) do
+    {_init, predict} = Axon.build(model)
+    %{type: type} = params |> Bench.Peer.leaves() |> hd()
+
+    fn params, %{shape: {batch, length}} = ids, mask ->
+      cache =
+        spec
+        |> Generation.init_cache(batch, length + 1, text(ids, mask))
+        |> Nx.Defn.Composite.traverse(
+          &if(Nx.Type.float?(&1.type), do: Nx.as_type(&1, type), else: &1)
+        )
+
+      outputs = predict.(params, Map.put(text(ids, mask), "cache", cache))
+      {outputs.logits[[.., -1]], outputs.cache}
+    end
+  end
+
+  @doc "An image classifier's logits as a function of parameters and images."
   @spec logits(Bumblebee.model_info()) :: fun()
   def logits(%{model: model}) do
     {_init, predict} = Axon.build(model)
@@ -58,4 +114,28 @@ defmodule Bench.Pretrained do
     generate = Generation.build_generate(model, spec, config)
     &generate.(&1, %{"input_ids" => &2, "seed" => &3}).token_ids
   end
+
+  @doc """
+  Exactly `count` greedy tokens, with no token that ends the text. They are a function of parameters
+  and either Whisper's features, or a prompt's ids and its attention mask.
+  """
+  @spec greedy_tokens(Bumblebee.model_info(), name(), pos_integer()) :: fun()
+  def greedy_tokens(%{model: model, spec: spec}, name, count) do
+    config = generation_config(name, max_new_tokens: count)
+
+    config = %{
+      config
+      | eos_token_id: nil,
+        pad_token_id: config.pad_token_id || config.eos_token_id
+    }
+
+    generate = Generation.build_generate(model, spec, config)
+    tokens = &generate.(&1, Map.put(&2, "seed", Nx.s64([0]))).token_ids
+
+    if name == :whisper,
+      do: &tokens.(&1, %{"input_features" => &2}),
+      else: &tokens.(&1, text(&2, &3))
+  end
+
+  defp text(ids, mask), do: %{"input_ids" => ids, "attention_mask" => mask}
 end

@@ -3,7 +3,7 @@ defmodule Bench.Programs.Buffers do
 
   import Bench.Input
 
-  alias Bench.Program
+  alias Bench.{Call, Program}
 
   @spec programs() :: [Program.t()]
   def programs do
@@ -28,26 +28,23 @@ defmodule Bench.Programs.Buffers do
       class: :buffers,
       name: name,
       inputs: [frame],
-      prepare: fn [tensor] -> kernel_call(name, [tensor], output.(tensor)) end,
-      peers: [{"OpenCV", "buffers.#{name}"}]
+      prepare: fn [tensor] -> %Call{run: kernel_call(name, [tensor], output.(tensor))} end,
+      peers: [{"OpenCV", {"buffers.#{name}", []}}]
     }
   end
 
   # Both have one peer, so their rows compare.
   defp additions(shape) do
+    add = &Nx.add/2
+
     for {name, prepare} <- [
-          add_by_run_kernel: &kernel_call(:elementwise_add, &1, hd(&1)),
-          add_by_jit: &Program.call(ExCubecl.jit(fn a, b -> Nx.add(a, b) end), &1)
+          add_by_run_kernel:
+            &%Call{run: kernel_call(:elementwise_add, &1, hd(&1)), fun: add, args: &1},
+          add_by_jit: &Call.jitted(add, &1)
         ] do
       inputs = [normal(shape), normal(shape)]
 
-      %Program{
-        class: :buffers,
-        name: name,
-        inputs: inputs,
-        prepare: prepare,
-        peers: [{Program.xla(), "calls.add"}]
-      }
+      %Program{class: :buffers, name: name, inputs: inputs, prepare: prepare}
     end
   end
 

@@ -4,7 +4,7 @@ defmodule Bench.Programs.Calls do
   import Bench.Input
   import Nx.Defn
 
-  alias Bench.Program
+  alias Bench.{Call, Program}
 
   @spec programs() :: [Program.t()]
   def programs do
@@ -28,12 +28,6 @@ defmodule Bench.Programs.Calls do
   defp eager(op, inputs) do
     fun = Function.capture(Nx, op, length(inputs))
 
-    %Program{
-      class: :calls,
-      name: :"eager_#{op}",
-      inputs: inputs,
-      prepare: &Program.call(fun, &1),
-      peers: [{Program.xla(), "calls.eager_#{op}"}]
-    }
+    %Program{class: :calls, name: :"eager_#{op}", inputs: inputs, prepare: &Call.direct(fun, &1)}
   end
 end

@@ -1,10 +1,10 @@
 defmodule Bench.Programs.Compiling do
-  @moduledoc "Tracing and compiling, on shapes that neither side has seen."
+  @moduledoc "Our tracing and compiling beside XLA's compiling alone, on shapes that neither has seen."
 
   import Bench.Input
   import Nx.Defn
 
-  alias Bench.Program
+  alias Bench.{Call, Program}
   alias Bench.Programs.{Calls, Dense, Fused}
 
   @spec programs() :: [Program.t()]
@@ -22,10 +22,6 @@ defmodule Bench.Programs.Compiling do
     ]
   end
 
-  @doc "A call that compiles `fun` for the shapes of `args`, and does not run it."
-  @spec compile_call(fun(), [Nx.Container.t()]) :: (-> fun())
-  def compile_call(fun, args), do: fn -> Nx.Defn.compile(fun, args, compiler: ExCubecl) end
-
   defp chain(x, steps), do: Enum.reduce(1..steps, x, &step(&2, scale: 1 + &1 / 1024))
 
   defnp step(x, opts) do
@@ -33,12 +29,6 @@ defmodule Bench.Programs.Compiling do
   end
 
   defp program(name, fun, inputs) do
-    %Program{
-      class: :compiling,
-      name: name,
-      inputs: inputs,
-      prepare: &compile_call(fun, &1),
-      peers: [{Program.xla(), "compiling.#{name}"}]
-    }
+    %Program{class: :compiling, name: name, inputs: inputs, prepare: &Call.compiling(fun, &1)}
   end
 end

@@ -36,7 +36,9 @@ defmodule Bench.Programs.Learning do
         resonator: [normal({20_000})],
         factorize: [uniform({120, 90}, 0, 1), uniform({120, 8}, 0, 1), uniform({8, 90}, 0, 1)],
         value_iteration: [uniform({4, 100, 100}, 0, 0.02), normal({4, 100})],
-        greatest_divisors: List.duplicate(integers({10_000}, 1..1_000_000), 2),
+        greatest_divisors: List.duplicate(integers({10_000}, 1..1_000_000), 2)
+      ],
+      random: [
         coin_flips: [key()]
       ],
       dense: [

@@ -21,7 +21,8 @@ defmodule Bench.Programs.Linalg do
       fft2: [normal({256, 256})]
     ]
 
-    Bench.Program.jitted(:linalg, __MODULE__, entries, "NumPy")
+    for program <- Bench.Program.jitted(:linalg, __MODULE__, entries),
+        do: %{program | peers: [{"NumPy", {"linalg.#{program.name}", []}}]}
   end
 
   defn cholesky(a), do: Nx.LinAlg.cholesky(a)

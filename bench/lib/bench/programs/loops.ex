@@ -6,16 +6,20 @@ defmodule Bench.Programs.Loops do
 
   @spec programs() :: [Bench.Program.t()]
   def programs do
-    Bench.Program.jitted(:loops, __MODULE__,
-      relax: [normal({16})],
-      collatz: [integers({4099}, 1..10_000)],
-      diffuse: [normal({257, 255}, :f64)],
-      moving_average: [normal({10_000, 8})],
-      lstm: [normal({64, 16, 128}), weights({128, 512}), weights({128, 512})],
-      lstm: [normal({200, 1, 16}), weights({16, 128}), weights({32, 128})],
-      random_uniform: [key()],
-      random_normal: [key()],
-      dropout: [key(), normal({127, 513})]
+    Bench.Program.by_class(__MODULE__,
+      loops: [
+        relax: [normal({16})],
+        collatz: [integers({4099}, 1..10_000)],
+        diffuse: [normal({257, 255}, :f64)],
+        moving_average: [normal({10_000, 8})],
+        lstm: [normal({64, 16, 128}), weights({128, 512}), weights({128, 512})],
+        lstm: [normal({200, 1, 16}), weights({16, 128}), weights({32, 128})]
+      ],
+      random: [
+        random_uniform: [key()],
+        random_normal: [key()],
+        dropout: [key(), normal({127, 513})]
+      ]
     )
   end
 

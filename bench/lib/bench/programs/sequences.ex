@@ -21,7 +21,9 @@ defmodule Bench.Programs.Sequences do
         elimination: [positive_definite({96, 96}, :f64)],
         farthest_points: [normal({4000, 3})],
         bisection: [uniform({20_000}, 1, 9)],
-        fourier_sum: [uniform({3000}, 0, 6)],
+        fourier_sum: [uniform({3000}, 0, 6)]
+      ],
+      random: [
         price_paths: [key()],
         sample_tokens: [key(), normal({16, 32_000})],
         permutation: [key()]

@@ -38,7 +38,9 @@ defmodule Bench.Programs.Signals do
         bouncing: [uniform({800, 3}, 0, 1), normal({800, 3})],
         softmax_descent: [normal({600, 12}), uniform({600, 4}, 0, 1)],
         mean_shift: [normal({300, 2})],
-        matrix_powers: [uniform({6, 6}, 0, 0.33), normal({6, 6})],
+        matrix_powers: [uniform({6, 6}, 0, 0.33), normal({6, 6})]
+      ],
+      random: [
         jitter: [key(), normal({64, 3, 32, 32})]
       ],
       dense: [

@@ -15,19 +15,21 @@ defmodule Bench.Programs.Simulation do
         page_rank: [integers({20_000}, 0..1999), integers({20_000}, 0..1999)],
         kalman: [normal({300, 4}, :f64), normal({4, 4}, :f64, 0.25)],
         reaction: [uniform({128, 128}, 0, 1)],
-        random_walk: [key()],
-        dice: [key()],
         conjugate_gradient: [positive_definite({300, 300}, :f64), normal({300}, :f64)],
         series: [uniform({1}, 0.5, 1)],
         pendulums: [normal({5000}), normal({5000})],
         viterbi: [normal({400, 32}), normal({32, 32})],
         wave: [normal({2000})],
-        monte_carlo: [key()],
         newton: [uniform({1000}, 1, 100)],
         mandelbrot: [normal({200, 300}, :f64, 0.7), normal({200, 300}, :f64, 0.7)],
         life: [integers({256, 256}, 0..1, :u8)],
         oscillator: [normal({3}, :f64)],
         power_iteration: [positive_definite({48, 48})]
+      ],
+      random: [
+        random_walk: [key()],
+        dice: [key()],
+        monte_carlo: [key()]
       ],
       dense: [
         compose_poses: [normal({10_000, 4, 4}), normal({10_000, 4, 4})],

@@ -1,12 +1,12 @@
 defmodule Bench.Programs.Training do
   @moduledoc """
   One Adam step of an Axon model. The inputs are a batch, its labels, then the kernel and bias
-  of each layer; the outputs are the loss and the new parameters.
+  of each layer; the outputs are the loss, the new parameters and the optimiser's state.
   """
 
   import Bench.Input
 
-  alias Bench.Program
+  alias Bench.{Call, Program}
 
   @layers ~w(first second third)
 
@@ -42,11 +42,10 @@ defmodule Bench.Programs.Training do
       end)
 
     %Program{
-      class: :models,
+      class: :training,
       name: name,
       inputs: [normal(batch_shape), integers({elem(batch_shape, 0)}, 0..9) | parameters],
-      prepare: &prepare(model, &1),
-      peers: [{Program.xla(), "training.#{name}"}]
+      prepare: &prepare(model, &1)
     }
   end
 
@@ -60,12 +59,11 @@ defmodule Bench.Programs.Training do
     step = fn x, labels, parameters, state ->
       {loss, gradients} = Nx.Defn.value_and_grad(parameters, &loss(predict, &1, x, labels))
       {updates, state} = update.(gradients, state, parameters)
-      {{loss, in_order(Polaris.Updates.apply_updates(parameters, updates))}, state}
+      {loss, Polaris.Updates.apply_updates(parameters, updates), state}
     end
 
     state = Nx.Defn.jit_apply(init, [parameters], compiler: ExCubecl)
-    call = Program.compiled_call(step, [x, labels, parameters, state])
-    fn -> elem(call.(), 0) end
+    Call.compiled(step, [x, labels, parameters, state])
   end
 
   defp loss(predict, parameters, x, labels) do
@@ -79,9 +77,5 @@ defmodule Bench.Programs.Training do
         into: %{} do
       {layer, %{"kernel" => kernel, "bias" => bias}}
     end
-  end
-
-  defp in_order(parameters) do
-    List.to_tuple(for layer <- @layers, name <- ~w(kernel bias), do: parameters[layer][name])
   end
 end
