@@ -122,7 +122,11 @@ need_peers() {
   [ -x "$BENCH_PYTHON" ] || conda_create peers python=3.12 pip ||
     { python3 -c 'import sys; sys.exit(sys.version_info < (3, 12))' && python3 -m venv "$peers"; } ||
     fail "Install Python 3.12 or later with its venv module, or install micromamba."
-  echo "Installing the peers into $peers"
-  "$BENCH_PYTHON" -m pip install --quiet --requirement "$requirements"
+  has c++ || fail "Install a C++ compiler for llama.cpp: build-essential on Debian, or xcode-select --install on macOS."
+  echo "Installing the peers into $peers. Building llama.cpp takes a few minutes."
+  # The package forces this option on, which doubles the build for code that only tools use.
+  echo 'set(LLAMA_BUILD_COMMON OFF)' >"$peers/library_only.cmake"
+  CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$peers/library_only.cmake" \
+    "$BENCH_PYTHON" -m pip install --quiet --requirement "$requirements"
   cp "$requirements" "$peers/requirements.txt"
 }
