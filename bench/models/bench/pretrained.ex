@@ -46,13 +46,17 @@ defmodule Bench.Pretrained do
   def load_as(name, {:bits, bits}),
     do: {Map.update!(load(name), :params, &ExCubecl.quantize(&1, bits: bits)), precision: :int8}
 
+  @doc "The paragraphs of the text that `prose/2` reads."
+  @spec paragraphs() :: [String.t()]
+  def paragraphs, do: @text |> File.read!() |> String.split("\n", trim: true)
+
   @doc "The ids and attention mask of as much English prose as fills the shape, row after row."
   @spec prose(name(), {pos_integer(), pos_integer()}) :: [Input.t()]
   def prose(name, shape) do
     ids = fn ->
       {:ok, tokenizer} = Bumblebee.load_tokenizer(repository(name))
-      tokenizer = Bumblebee.configure(tokenizer, length: Tuple.product(shape))
-      Nx.to_flat_list(Bumblebee.apply_tokenizer(tokenizer, File.read!(@text))["input_ids"])
+      ids = Bumblebee.apply_tokenizer(tokenizer, File.read!(@text))["input_ids"]
+      ids |> Nx.to_flat_list() |> Enum.take(Tuple.product(shape))
     end
 
     [Input.given(shape, :u32, ids), Input.integers(shape, 1..1, :u32)]
