@@ -169,6 +169,33 @@ defmodule ExCubecl.LinearAlgebraTest do
     assert_gives(&elem(LinAlg.lu(&1), 2)[1][1], [a], Nx.f32(1.0e-30), :cpu)
   end
 
+  test "QR has Nx's signs where a column's tail cancels" do
+    a = Nx.tensor([[1, -1, 4], [1, 4, -2], [1, 4, 2], [1, -1, 0]])
+    assert_like_nx(&LinAlg.qr(&1, mode: :complete), [a])
+  end
+
+  if Version.match?("#{Application.spec(:nx, :vsn)}", "< 0.13.0"),
+    do: @tag(skip: "Nx has no rule for this gradient")
+
+  test "the gradient of eigh does not depend on the signs of the eigenvectors" do
+    for size <- [1, 3, 8], type <- [:f32, :f64] do
+      {a, weights} = {batch(size, size, type), batch(size, size, type, 1)}
+
+      gradient = fn square ->
+        loss = &Nx.sum(Nx.multiply(square.(Nx.add(&1, LinAlg.adjoint(&1))), &2))
+
+        ExCubecl.jit_apply(fn a, weights -> Nx.Defn.grad(a, &loss.(&1, weights)) end, [a, weights])
+      end
+
+      through_eigh = fn a ->
+        {values, vectors} = LinAlg.eigh(a)
+        product(scaled(vectors, Nx.pow(values, 2)), LinAlg.adjoint(vectors))
+      end
+
+      assert_close(gradient.(through_eigh), gradient.(&product(&1, &1)), 1.0e-4, {size, type})
+    end
+  end
+
   test "an eager solve raises for a singular matrix whose elimination rounds" do
     a = Nx.tensor([[1, 2, 3], [4, 5, 6], [7, 8, 9]], backend: ExCubecl.Backend)
     assert_raise ArgumentError, ~r/singular/, fn -> LinAlg.solve(a, Nx.tensor([1, 2, 4])) end

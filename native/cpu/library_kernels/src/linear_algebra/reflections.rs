@@ -16,6 +16,8 @@ const PANEL: usize = 48;
 const LEAF: usize = 8;
 /// Reflections are applied one at a time to up to this many columns, which do not repay forming `S`.
 const MAX_UNBLOCKED: usize = 16;
+/// Earlier reflections may leave this share of a head in a tail of zeros. Clearing it would flip signs that Nx keeps.
+const NEGLIGIBLE_TAIL: f64 = 4.0 * f64::EPSILON;
 
 /// A product of reflections, of which the `i`th leaves the first `i + shift` rows alone.
 pub struct Reflections<T> {
@@ -113,7 +115,7 @@ fn reflect_each<T: Number>(context: &Context, v: &[T], mut a: Block<T>) {
 pub fn make_reflection<T: Number>(context: &Context, x: &mut [T], v: &mut [T]) -> f64 {
     let (head, tail_norm) = (x[0], dispatch_narrow!(context.level, _simd => norm(&x[1..])));
     let norm = hypot(head.magnitude(), tail_norm);
-    let is_clear = norm < f64::MIN_POSITIVE || T::PARTS == 1 && tail_norm <= f64::EPSILON * head.magnitude();
+    let is_clear = norm < f64::MIN_POSITIVE || T::PARTS == 1 && tail_norm <= NEGLIGIBLE_TAIL * head.magnitude();
     if is_clear && norm.is_finite() {
         x[1..].fill(T::of(0.0));
         return 0.0;
