@@ -87,7 +87,7 @@ class Graph:
         return run
 
     def step(self, node, visible):
-        """A function from a node's operands, and its scope's parameters and values, to its results."""
+        """A function from a node's operands, and its scope's parameters and values, to results."""
         match node.name, node.attributes:
             case "parameter", [index]:
                 return lambda _operands, parameters, _values: [parameters[index]]

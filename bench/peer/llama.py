@@ -99,7 +99,7 @@ class Context:
         return self.feed(ids, wanted)
 
     def feed(self, ids, wanted=1):
-        """The logits after each of the last `wanted` tokens of each sequence, until the next call."""
+        """The logits after each sequence's last `wanted` tokens. The next call overwrites them."""
         batch, length = self.batch, ids.shape[1]
         batch.n_tokens = ids.size
         for at, token in enumerate(ids.ravel().tolist()):

@@ -78,7 +78,11 @@ def in_result_type(node, *operands):
 
 def constant(node, data):
     """The number is written in the widest type of its kind."""
-    kinds = ((jnp.integer, np.int64), (jnp.complexfloating, np.complex128), (np.generic, np.float64))
+    kinds = (
+        (jnp.integer, np.int64),
+        (jnp.complexfloating, np.complex128),
+        (np.generic, np.float64),
+    )
     wide = next(wide for kind, wide in kinds if is_kind(node.dtype, kind))
     number = np.frombuffer(base64.b64decode(data), wide).reshape(()).astype(node.dtype)
     return lax.broadcast(number, node.shape) if node.shape else number

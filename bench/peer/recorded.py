@@ -79,7 +79,9 @@ def main():
         jax.config.update("jax_platforms", "cpu")
     subprocess.run(["./excubecl", "devices"], check=True)
     print(f"ExCubecl runs on {arguments.device}, and XLA on {jax.devices()[0].device_kind}.\n")
-    print("| Program | ExCubecl, µs | XLA (through JAX), µs | Ratio | XLA's default precision, µs |")
+    print(
+        "| Program | ExCubecl, µs | XLA (through JAX), µs | Ratio | XLA's default precision, µs |"
+    )
     print("|---|---|---|---|---|")
     failed = False
     for program in json.loads(pathlib.Path("programs/programs.json").read_text()):

@@ -63,7 +63,7 @@ defmodule Bench.Measurement do
 
   defp fill(measurement, program) do
     tensors = Peer.generate(program.inputs)
-    held_before = held_bytes()
+    held_before = held_bytes(program)
     {ours, peers} = prepare(program, tensors)
 
     # Whatever is prepared from the weights is in use by the second call, which is the one checked.
@@ -73,7 +73,7 @@ defmodule Bench.Measurement do
     bytes = (tensors ++ Peer.leaves(outputs)) |> Enum.map(&Nx.byte_size/1) |> Enum.sum()
     times = medians(fn _number -> sample_all(ours, peers, @budget_ns) end)
 
-    held = held_bytes() - held_before
+    held = held_bytes(program) - held_before
     figures = Enum.map(peers, &Peer.figures/1)
     weight_bytes = [held | Enum.map(figures, & &1["weight_bytes"])]
     flops = if program.class == :dense, do: Peer.flops(hd(peers)), else: 0
@@ -95,9 +95,18 @@ defmodule Bench.Measurement do
     {ours, peers}
   end
 
-  defp held_bytes do
+  defp held_bytes(%Program{work: nil}), do: 0
+  defp held_bytes(_model), do: settled_bytes(nil)
+
+  # Tensors are freed a little after the collection, or the exit, of the process that held them.
+  defp settled_bytes(earlier) do
     :erlang.garbage_collect()
-    ExCubecl.stats().memory.cpu.live_bytes
+    Process.sleep(50)
+
+    case ExCubecl.stats().memory.cpu.live_bytes do
+      ^earlier -> earlier
+      bytes -> settled_bytes(bytes)
+    end
   end
 
   # Our planned peak as a share of XLA's.

@@ -102,6 +102,9 @@ defmodule Bench.Peer do
     <<size::32, header::binary-size(size), data::binary>> =
       Agent.get(__MODULE__, &exchange(&1, packet), :infinity)
 
+    # The packet's binaries would keep the tensors' memory held for as long as the agent has them.
+    :erlang.garbage_collect(Process.whereis(__MODULE__))
+
     case :json.decode(header) do
       %{"body" => %{"ok" => value}, "tensors" => layouts} -> {value, split(layouts, data)}
       %{"body" => %{"error" => traceback}} -> raise "the peer failed:\n#{traceback}"

@@ -17,7 +17,8 @@ defmodule Bench.Programs.Chat do
   @vocabulary_weights 49_152 * 576
 
   # `:bits` is what a weight takes in llama.cpp's `:encoding`, with its share of a block's scale.
-  # `:shortfall` and `:divergence` bound the measures of those names in `peer/llama.py`.
+  # `:shortfall` and `:divergence` bound the measures of those names in `peer/llama.py`. In 4 bits
+  # they are twice what Q4_0 reaches. They catch a wrong model: `make check-models` judges quality.
   @forms [
     %{
       name: "f32",
@@ -56,8 +57,8 @@ defmodule Bench.Programs.Chat do
       bits: 4.5,
       decoding: 2,
       prompt: 2.5,
-      shortfall: 0.4,
-      divergence: 0.5
+      shortfall: 0.6,
+      divergence: 0.6
     }
   ]
 
