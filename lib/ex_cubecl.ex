@@ -36,7 +36,13 @@ defmodule ExCubecl do
   @typedoc "See `stats/0`."
   @type stats :: %{
           optional(:traces) => %{entries: integer(), bytes: integer()},
-          memory: %{Device.t() => %{live_bytes: integer(), pooled_bytes: integer()}},
+          memory: %{
+            Device.t() => %{
+              live_bytes: integer(),
+              cached_bytes: integer(),
+              pooled_bytes: integer()
+            }
+          },
           cache: %{entries: integer(), bytes: integer(), hits: integer(), misses: integer()},
           shaders_compiled: integer()
         }
@@ -65,10 +71,14 @@ defmodule ExCubecl do
   @doc """
   Memory and cache figures for this node.
 
-  `:memory` has an entry for the CPU and for each GPU in use. `:live_bytes` counts tensors, packed
-  weights and running programs, and `:pooled_bytes` what is kept for reuse. `:cache` describes the
-  cache from graphs to programs, and `:traces` the one in front of it, from closures and eager
-  operations, which is there only with Nx. A hit in either counts in `:hits`, and a miss is a compilation.
+  `:memory` has an entry for the CPU and for each GPU in use. `:live_bytes` counts tensors and
+  running programs. `:cached_bytes` is the part of that which is only a cache: a GPU's copies of host
+  tensors, and nothing on the CPU. `:pooled_bytes` is freed memory that is kept for reuse. Both go
+  before an allocation fails.
+
+  `:cache` describes the cache from graphs to programs, and `:traces` the one in front of it, from
+  closures and eager operations, which is there only with Nx. A hit in either counts in `:hits`, and a
+  miss is a compilation.
   `:shaders_compiled` counts those that GPU drivers have been given.
   """
   @spec stats() :: stats()
@@ -236,7 +246,7 @@ defmodule ExCubecl do
     @doc """
     Runs a function once, and gives the time and bytes of each kernel.
 
-    A first run also pays for fresh memory, packing weights and compiling shaders, so profile twice.
+    A first run also pays for fresh memory and for compiling shaders, so profile twice.
     """
     @spec profile(function(), list(), keyword()) :: ExCubecl.Profile.t()
     defdelegate profile(fun, args, opts \\ []), to: ExCubecl.Defn

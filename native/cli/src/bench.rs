@@ -35,7 +35,7 @@ pub fn bench(options: &Options, out: &mut dyn Write) -> Result {
         tensor::write_all(folder, &results, source.outputs())?;
     }
     drop(results);
-    // A recorded graph's weights are arguments, which are packed at their second use.
+    // A recorded graph's weights are arguments, which a GPU keeps from their second use.
     run()?;
     let (started, mut times) = (Instant::now(), Vec::new());
     while times.len() < MIN_RUNS || started.elapsed() < options.duration && times.len() < MAX_RUNS {

@@ -100,7 +100,7 @@ impl Prepared {
     }
 
     /// # Safety
-    /// It fits a tape. An input that has `derived` forms does not change while the tape lives.
+    /// It fits a tape. A fixed input does not change while the tape lives.
     pub unsafe fn record<'a>(
         &'a self,
         tape: &mut Tape<'a>,

@@ -22,7 +22,7 @@ fn short_and_misaligned_operands_are_refused() {
     let source = Memory::copy_of(&[1; 12]).unwrap();
     let run = |from: std::ops::Range<usize>, to: std::ops::Range<usize>| {
         let mut target = Memory::zeroed(12).unwrap();
-        let (input, output) = (Input::new(&source[from], None), Output::new(&mut target[to]));
+        let (input, output) = (Input::new(&source[from], false), Output::new(&mut target[to]));
         let outcome = catch_unwind(AssertUnwindSafe(|| prepared.run(&Context::serial(), &[input], &[output])));
         outcome.ok().map(|_| target[..8].to_vec())
     };

@@ -300,7 +300,7 @@ uint32_t ex_cubecl_features(void);
 // before the first program is loaded or kernel is run.
 int ex_cubecl_set_threads(size_t count);
 
-// Gives the bytes of a device that tensors and packed weights hold, and those that are kept for reuse. Mapped and
+// Gives the bytes of a device that tensors and running programs hold, and those that are kept for reuse. Mapped and
 // wrapped memory is in neither.
 int ex_cubecl_memory(ex_cubecl_device_t device, size_t *live, size_t *pooled);
 

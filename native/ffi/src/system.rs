@@ -35,7 +35,7 @@ pub extern "C" fn ex_cubecl_set_threads(count: usize) -> c_int {
     })
 }
 
-/// Gives the bytes of a device that tensors and packed weights hold, and those that are kept for reuse. Mapped and
+/// Gives the bytes of a device that tensors and running programs hold, and those that are kept for reuse. Mapped and
 /// wrapped memory is in neither.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ex_cubecl_memory(device: ex_cubecl_device_t, live: *mut usize, pooled: *mut usize) -> c_int {

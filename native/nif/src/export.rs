@@ -48,7 +48,7 @@ fn file_export<'a>(env: Env<'a>, [program, frozen, devices, optimize, path]: [Te
 fn file_load<'a>(env: Env<'a>, [path, device]: [Term<'a>; 2]) -> Result<Term<'a>> {
     require(WAITING)?;
     let exported = Exported::open(&decode_path(path)?)?;
-    // Running it packs a copy of about every weight.
+    // Running it reads about every weight into memory.
     let bytes = total_size(exported.manifest().weights.iter().copied());
     Ok(describe_any(env, Program::Loaded(exported.load(decode_device(device)?)?), false, bytes))
 }

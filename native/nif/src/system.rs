@@ -75,7 +75,11 @@ fn stats<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
     let memory = MemoryStats::all().into_iter().map(|stats| {
         (
             encode_device(env, stats.device),
-            map!(env, { live_bytes: stats.live_bytes, pooled_bytes: stats.pooled_bytes }),
+            map!(env, {
+                live_bytes: stats.live_bytes,
+                cached_bytes: stats.cached_bytes,
+                pooled_bytes: stats.pooled_bytes,
+            }),
         )
     });
     let cache = jit::cache_stats();

@@ -49,7 +49,7 @@ fn run_alone(kernel: &Kernel, fill: impl Fn(&mut [u8])) {
     let mut operands: Vec<_> = layouts.iter().map(allocate).collect();
     operands.iter_mut().for_each(|operand| fill(operand));
     let (inputs, outputs) = operands.split_at_mut(kernel.inputs.len());
-    let inputs: Vec<_> = inputs.iter().map(|bytes| Input::new(bytes, None)).collect();
+    let inputs: Vec<_> = inputs.iter().map(|bytes| Input::new(bytes, false)).collect();
     let outputs: Vec<_> = outputs.iter_mut().map(|bytes| Output::new(bytes)).collect();
     let _ = prepared.run(&Context::serial(), &inputs, &outputs);
     for (operand, layout) in operands.into_iter().zip(layouts) {

@@ -3,14 +3,17 @@
 //! Clones share the elements, which do not change while they are shared. Only memory of our own that has a
 //! single holder is written in place. Nothing is remembered about memory that a caller can change.
 
+pub(crate) mod uploads;
+
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use excubecl_cpu::{Derived, Input, Memory};
+use excubecl_cpu::{Input, Memory};
 use excubecl_ir::Type;
 
 use crate::{Device, Error, Result, gpu};
+use uploads::Uploads;
 
 #[derive(Clone)]
 pub struct Buffer(Arc<Storage>);
@@ -37,7 +40,7 @@ struct Storage {
     /// The owner's bytes. Empty on a GPU.
     host: NonNull<[u8]>,
     access: Access,
-    derived: Derived,
+    uploads: Uploads,
     owner: Owner,
 }
 
@@ -145,11 +148,9 @@ impl Buffer {
         Ok(self.0.host.as_ptr().cast())
     }
 
-    /// Marks a new buffer as a weight that every run reads, so that it is packed or uploaded at its first use.
-    pub(crate) fn into_constant(mut self) -> Buffer {
-        if let Some(storage) = Arc::get_mut(&mut self.0) {
-            storage.derived = Derived::eager();
-        }
+    /// Marks a new buffer as a weight that every run reads, so that a GPU keeps its first copy.
+    pub(crate) fn into_constant(self) -> Buffer {
+        self.0.uploads.expect_reuse();
         self
     }
 
@@ -172,9 +173,10 @@ impl Buffer {
 
     /// As [`Buffer::to_device`], but host memory that goes to one GPU again and again keeps its copy there.
     pub(crate) fn cached_on(&self, device: Device) -> Result<Buffer> {
-        let derived = self.as_input().and_then(|input| input.derived);
-        match derived.and_then(|derived| derived.get(&device, || self.copy_to(device).ok())) {
-            Some(copy) if !copy.gpu_memory().is_some_and(gpu::Memory::is_lost) => Ok(Buffer::clone(&copy)),
+        match (device, self.0.access) {
+            (Device::Gpu(index), Access::Writable | Access::ReadOnly) => {
+                self.0.uploads.get(index, || self.copy_to(device))
+            }
             _ => self.copy_to(device),
         }
     }
@@ -199,17 +201,17 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn as_input(&self) -> Option<Input<'_>> {
-        Some(Input::new(self.host_bytes()?, (!self.is_volatile()).then_some(&self.0.derived)))
+        Some(Input::new(self.host_bytes()?, !self.is_volatile()))
     }
 
-    /// Forgets what was derived from the elements, and gives them for writing, if it is reusable.
+    /// Forgets any copies of the elements, and gives them for writing, if it is reusable.
     #[inline]
     pub(crate) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         self.is_reusable().then(|| {
             // SAFETY: this is the only holder, and it is borrowed mutably. `Arc::get_mut` would prove the same
             // with an atomic exchange, which takes as long as a tiny kernel.
             let storage = unsafe { &mut *Arc::as_ptr(&self.0).cast_mut() };
-            storage.derived.clear();
+            storage.uploads.clear();
             // SAFETY: as above, and writable memory has no other reader.
             unsafe { storage.host.as_mut() }
         })
@@ -242,7 +244,7 @@ impl Buffer {
     }
 
     fn new(ty: Type, host: NonNull<[u8]>, access: Access, owner: Owner) -> Buffer {
-        Buffer(Arc::new(Storage { ty, host, access, derived: Derived::default(), owner }))
+        Buffer(Arc::new(Storage { ty, host, access, uploads: Uploads::default(), owner }))
     }
 
     fn pooled(ty: Type, mut memory: Memory) -> Buffer {

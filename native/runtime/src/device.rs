@@ -28,6 +28,8 @@ pub struct DeviceInfo {
 pub struct MemoryStats {
     pub device: Device,
     pub live_bytes: usize,
+    /// The part of those that is only a cache, and goes before an allocation fails.
+    pub cached_bytes: usize,
     /// Kept for reuse.
     pub pooled_bytes: usize,
 }
@@ -88,7 +90,10 @@ impl MemoryStats {
     /// Of the CPU, then of each GPU that is in use.
     pub fn all() -> Vec<MemoryStats> {
         let excubecl_cpu::MemoryStats { live_bytes, pooled_bytes, .. } = excubecl_cpu::memory_stats();
-        [MemoryStats { device: Device::Cpu, live_bytes, pooled_bytes }].into_iter().chain(gpu::memory_stats()).collect()
+        [MemoryStats { device: Device::Cpu, live_bytes, cached_bytes: 0, pooled_bytes }]
+            .into_iter()
+            .chain(gpu::memory_stats())
+            .collect()
     }
 }
 

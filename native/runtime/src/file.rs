@@ -112,7 +112,7 @@ impl Exported {
         Ok(program)
     }
 
-    /// Weights are packed or uploaded, and shaders are given to the driver, at their first use.
+    /// On a GPU, weights are uploaded, and shaders are given to the driver, at their first use.
     pub fn load(&self, device: Device) -> Result<Loaded> {
         let program = self.program(device.into())?;
         let Manifest { inputs, outputs, plans, weights } = &self.manifest;

@@ -13,6 +13,7 @@ use excubecl_ir::{Target, Type};
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
+use crate::buffer::uploads;
 use crate::{Device, DeviceInfo, Error, MemoryStats, Result};
 
 /// Devices that an app shares are numbered from here. They cannot be opened again.
@@ -82,7 +83,12 @@ pub fn shaders_compiled() -> usize {
 pub fn memory_stats() -> Vec<MemoryStats> {
     let stats = |(&index, gpu): (&usize, &Arc<Gpu>)| {
         let usage = gpu.usage();
-        MemoryStats { device: Device::Gpu(index), live_bytes: usage.live_bytes, pooled_bytes: usage.pooled_bytes }
+        MemoryStats {
+            device: Device::Gpu(index),
+            live_bytes: usage.live_bytes,
+            cached_bytes: uploads::kept_bytes(index),
+            pooled_bytes: usage.pooled_bytes,
+        }
     };
     OPEN.read().iter().map(stats).collect()
 }
@@ -104,6 +110,11 @@ impl Memory {
         Ok(self.gpu.download(&self.buffer, bytes)?)
     }
 
+    /// Bytes on the device.
+    pub fn size(&self) -> usize {
+        self.buffer.size()
+    }
+
     pub fn is_lost(&self) -> bool {
         self.gpu.is_lost()
     }
@@ -112,10 +123,11 @@ impl Memory {
         gpu: Arc<Gpu>,
         index: usize,
         ty: Type,
-        make: impl FnOnce(&Gpu) -> Result<GpuBuffer, excubecl_gpu::Error>,
+        make: impl Fn(&Gpu) -> Result<GpuBuffer, excubecl_gpu::Error>,
     ) -> Result<Memory> {
         match make(&gpu) {
             Ok(buffer) => Ok(Memory { buffer, gpu }),
+            Err(excubecl_gpu::Error::OutOfMemory) if uploads::release_kept(index) => Memory::new(gpu, index, ty, make),
             Err(excubecl_gpu::Error::OutOfMemory) => {
                 Err(Error::OutOfMemory { device: Device::Gpu(index), bytes: ty.size() })
             }

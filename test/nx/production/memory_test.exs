@@ -50,10 +50,19 @@ defmodule ExCubecl.Production.MemoryTest do
     end
   end
 
-  test "packed weights are counted, and go when their tensor does" do
-    [plain, packed, freed] = Peer.run(Memory, :packed_weights, [])
-    assert packed >= plain + 2 ** 20
-    assert freed < 100
+  for type <- [:f32, :bf16, :s8] do
+    test "#{type} weights are held once, after any number of calls, and go with their tensors" do
+      figures = Peer.run(Memory, :held_weights, [unquote(type)])
+      assert Enum.uniq(figures.after_calls) == [figures.loaded]
+      assert figures.freed < 100
+    end
+  end
+
+  for device <- ExCubecl.TestDevices.all(), device != :cpu do
+    test "a GPU's copies of host tensors are counted apart, and go with them" do
+      figures = Peer.run(Memory, :cached_weights, [unquote(device)])
+      assert figures == %{calls: [0, 2 ** 20, 2 ** 20], freed: 0}
+    end
   end
 
   defp count(context, short, long), do: if(context.long?, do: long, else: short)

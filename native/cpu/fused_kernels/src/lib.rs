@@ -48,7 +48,7 @@ impl FusedPlan {
     }
 
     /// # Safety
-    /// As for [`FusedPlan::run`], and it fits a tape. An input that has `derived` forms does not change while the tape lives.
+    /// As for [`FusedPlan::run`], and it fits a tape. A fixed input does not change while the tape lives.
     pub unsafe fn record<'a>(
         &'a self,
         tape: &mut Tape<'a>,

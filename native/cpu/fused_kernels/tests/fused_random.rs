@@ -3,7 +3,7 @@
 mod support;
 
 use excubecl_fused_kernels::{Block, EpiloguePlan, FusedPlan, TILE_BYTES, Tape};
-use excubecl_host::{Context, Derived, Input};
+use excubecl_host::{Context, Input};
 use excubecl_ir::{Binary, DType, Instruction, Lane, Layout, Reduction, Scalar, Type, Unary};
 use support::{Case, contexts, random};
 
@@ -74,7 +74,7 @@ fn tapes_agree_with_the_reference_on_data_that_arrives_after_recording() {
         if !fused.iter().all(FusedPlan::fits_tape) || !epilogue.iter().all(EpiloguePlan::fits_tape) {
             continue;
         }
-        let (expected, derived) = (case.expected(), Derived::default());
+        let expected = case.expected();
         let product = [&case.data.last().cloned().unwrap_or_default()[..], &[0; TILE_BYTES]].concat();
         for context in contexts().filter(|context| context.threads == 1) {
             let actual = case.with_operands(|inputs, outputs| {
@@ -86,7 +86,7 @@ fn tapes_agree_with_the_reference_on_data_that_arrives_after_recording() {
                 // SAFETY: the operands fit and outlive the tape, and the inputs' memory is writable.
                 unsafe {
                     for (input, &(start, len, changes)) in inputs.iter_mut().zip(&places) {
-                        if changes { start.cast_mut().write_bytes(1, len) } else { input.derived = Some(&derived) }
+                        if changes { start.cast_mut().write_bytes(1, len) } else { input.is_fixed = true }
                     }
                     fused.iter().for_each(|plan| plan.record(&mut tape, &inputs, outputs).unwrap());
                     epilogue

@@ -5,7 +5,6 @@
 //! That is slow, so a janitor thread does it, and lives only while the pool holds something.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -40,20 +39,6 @@ static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 static KEEPERS: AtomicUsize = AtomicUsize::new(0);
 static POOL: Mutex<Pool> = Mutex::new(Pool { classes: Vec::new(), bytes: 0, clock: 0, has_janitor: false });
 static WAKE_JANITOR: Condvar = Condvar::new();
-
-thread_local!(static IS_LASTING: Cell<bool> = const { Cell::new(false) });
-
-/// Runs `work`, whose memory is to be kept. Taking that from the pool would leave the next run short of a block.
-pub(crate) fn lasting<R>(work: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_LASTING.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_LASTING.replace(true));
-    work()
-}
 
 /// Bytes that start on a 64-byte boundary. They go back to the pool when dropped.
 pub struct Memory {
@@ -189,7 +174,7 @@ unsafe impl Sync for Block {}
 
 impl Block {
     fn take(len: usize) -> Result<Block, OutOfMemory> {
-        Block::take_among(0, len, is_pooled(len) && !IS_LASTING.get())
+        Block::take_among(0, len, is_pooled(len))
     }
 
     pub fn take_working(len: usize) -> Result<Block, OutOfMemory> {

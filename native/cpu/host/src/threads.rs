@@ -3,12 +3,15 @@
 //! The caller always works on its own job, and waits only for helpers that have really joined, so a slow
 //! wake-up or a busy pool never makes it slower than working alone. Helpers watch for the next job for a
 //! moment, then go back to the pool and sleep.
+//!
+//! A token of a language model is hundreds of jobs of a few microseconds. So opening, joining and leaving a job take
+//! no lock, and all go through the one cache line of its [`Board`].
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -23,14 +26,12 @@ use crate::{OutOfMemory, Worker, release_scratch};
 const LINGER: Duration = Duration::from_micros(200);
 
 static THREAD_COUNT: OnceLock<usize> = OnceLock::new();
-static OPEN_JOBS: Mutex<Vec<OpenJob>> = Mutex::new(Vec::new());
-/// Changes whenever a job opens.
-static EPOCH: Padded = Padded(AtomicUsize::new(0));
+/// With more jobs open than this, there is no helper to spare for another.
+static BOARDS: LazyLock<Box<[Board]>> = LazyLock::new(|| (0..4 * thread_count()).map(|_| Board::default()).collect());
 /// How many helpers are awake, or about to be.
 static HELPERS: Padded = Padded(AtomicUsize::new(0));
-
-/// The epoch in which helpers were last dismissed.
-static DISMISSED_IN: AtomicUsize = AtomicUsize::new(0);
+/// Whether helpers have been dismissed since the latest job opened.
+static IS_DISMISSED: AtomicBool = AtomicBool::new(false);
 
 thread_local!(static SHARING: Cell<usize> = const { Cell::new(1) });
 
@@ -51,7 +52,13 @@ pub fn thread_count() -> usize {
 /// Sends waiting helpers to sleep. A caller that is about to wake a thread does this, because one that lands on a
 /// helper's core would otherwise wait for up to [`LINGER`]. Yielding instead loses the core to threads that spin.
 pub fn dismiss_helpers() {
-    DISMISSED_IN.store(EPOCH.0.load(Relaxed), Relaxed);
+    IS_DISMISSED.store(true, Relaxed);
+}
+
+/// How many helpers could join a job without being woken.
+#[inline]
+pub fn awake_helpers() -> usize {
+    HELPERS.0.load(Relaxed)
 }
 
 /// `None` if the system refuses to start threads.
@@ -76,17 +83,56 @@ struct Job<'a> {
     sharing: usize,
     /// For each seat, the next task of its share.
     next: SmallVec<[Padded; 4]>,
-    helpers_inside: AtomicUsize,
     outcome: Mutex<std::thread::Result<Result<(), OutOfMemory>>>,
 }
 
-struct OpenJob {
-    job: *const Job<'static>,
-    free_seats: std::ops::Range<usize>,
+/// Where a job is offered to the helpers.
+#[derive(Default)]
+#[repr(align(128))]
+struct Board {
+    /// The job's free seats, plus [`Board::OCCUPANT`] for its owner and for each helper inside. 0 if there is no job.
+    state: AtomicUsize,
+    job: AtomicPtr<Job<'static>>,
 }
 
-// SAFETY: a `Job` is `Sync`, and outlives its entry in `OPEN_JOBS`.
-unsafe impl Send for OpenJob {}
+impl Board {
+    const OCCUPANT: usize = 1 << (usize::BITS / 2);
+    const FREE_SEATS: usize = Board::OCCUPANT - 1;
+
+    /// # Safety
+    /// The job lives until the board that this gives is closed.
+    unsafe fn open(job: &Job) -> Option<&'static Board> {
+        let is_taken = |board: &&Board| board.state.compare_exchange(0, Board::OCCUPANT, Acquire, Relaxed).is_ok();
+        let board = BOARDS.iter().find(is_taken)?;
+        board.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
+        board.state.store(Board::OCCUPANT + (job.next.len() - 1).min(Board::FREE_SEATS / 2), SeqCst);
+        Some(board)
+    }
+
+    fn has_free_seat(&self) -> bool {
+        self.state.load(SeqCst) & Board::FREE_SEATS > 0
+    }
+
+    /// Works on the job, if it still has a free seat.
+    fn join(&self) {
+        let enter = |state: usize| (state & Board::FREE_SEATS > 0).then(|| state - 1 + Board::OCCUPANT);
+        if let Ok(state) = self.state.fetch_update(Acquire, Relaxed, enter) {
+            // SAFETY: the owner keeps the job alive, and on this board, until no helper is inside.
+            let job = unsafe { &*self.job.load(Relaxed) };
+            job.work(job.next.len() - (state & Board::FREE_SEATS));
+            self.state.fetch_sub(Board::OCCUPANT, Release);
+        }
+    }
+
+    /// Lets no more helpers in, and waits for those inside.
+    fn close(&self) {
+        self.state.fetch_and(!Board::FREE_SEATS, Relaxed);
+        while !spin_until(|| self.state.load(Acquire) == Board::OCCUPANT, std::thread::yield_now) {
+            std::thread::sleep(Duration::from_micros(20));
+        }
+        self.state.store(0, Release);
+    }
+}
 
 impl Job<'_> {
     /// Does the seat's own share, then what is left of the others.
@@ -116,13 +162,14 @@ pub(crate) fn share(seats: usize, count: usize, worker: &Worker) -> Result<(), O
         count,
         sharing: (seats * sharing_now()).min(thread_count()),
         next: (0..seats).map(|seat| Padded((count * seat / seats).max(1).into())).collect(),
-        helpers_inside: 0.into(),
         outcome: Mutex::new(Ok(Ok(()))),
     };
-    let address = (&raw const job).cast::<Job<'static>>();
     claim_core();
-    OPEN_JOBS.lock().push(OpenJob { job: address, free_seats: 1..seats });
-    EPOCH.0.fetch_add(1, SeqCst);
+    if IS_DISMISSED.load(Relaxed) {
+        IS_DISMISSED.store(false, Relaxed);
+    }
+    // SAFETY: the board is closed below, and `work` catches any panic.
+    let board = unsafe { Board::open(&job) };
     if let Some(pool) = pool() {
         let wanted = seats.min(thread_count()) - 1;
         while HELPERS.0.fetch_update(SeqCst, SeqCst, |awake| (awake < wanted).then_some(awake + 1)).is_ok() {
@@ -130,44 +177,26 @@ pub(crate) fn share(seats: usize, count: usize, worker: &Worker) -> Result<(), O
         }
     }
     job.work(0);
-    OPEN_JOBS.lock().retain(|open| open.job != address);
-    while !spin_until(|| job.helpers_inside.load(Acquire) == 0, std::thread::yield_now) {
-        std::thread::sleep(Duration::from_micros(20));
-    }
+    board.inspect(|board| board.close());
     job.outcome.into_inner().unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 fn help() {
+    let open_board = || BOARDS.iter().find(|board| board.has_free_seat());
     loop {
-        let epoch = EPOCH.0.load(SeqCst);
         leave_claimed_core();
-        while join_a_job() {}
-        let has_news = || EPOCH.0.load(SeqCst) != epoch;
-        spin_until(|| has_news() || DISMISSED_IN.load(Relaxed) == epoch, std::hint::spin_loop);
-        if !has_news() {
-            release_scratch();
-            HELPERS.0.fetch_sub(1, SeqCst);
-            // A job that opened just now counted on this helper.
-            if !has_news() {
-                return;
-            }
-            HELPERS.0.fetch_add(1, SeqCst);
+        let has_news = spin_until(|| open_board().is_some() || IS_DISMISSED.load(Relaxed), std::hint::spin_loop);
+        if open_board().inspect(|board| board.join()).is_some() || (has_news && !IS_DISMISSED.load(Relaxed)) {
+            continue;
         }
+        release_scratch();
+        HELPERS.0.fetch_sub(1, SeqCst);
+        // A job that opened just now counted on this helper.
+        if open_board().is_none() {
+            return;
+        }
+        HELPERS.0.fetch_add(1, SeqCst);
     }
-}
-
-fn join_a_job() -> bool {
-    let mut jobs = OPEN_JOBS.lock();
-    let Some((job, seat)) = jobs.iter_mut().find_map(|open| Some((open.job, open.free_seats.next()?))) else {
-        return false;
-    };
-    // SAFETY: the owner keeps the job alive while it is listed, and then until no helper is inside.
-    let job = unsafe { &*job };
-    job.helpers_inside.fetch_add(1, Relaxed);
-    drop(jobs);
-    job.work(seat);
-    job.helpers_inside.fetch_sub(1, Release);
-    true
 }
 
 /// Gives false if the condition still fails after [`LINGER`].

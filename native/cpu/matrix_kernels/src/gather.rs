@@ -67,7 +67,7 @@ unsafe fn by_elements<T: Real, E: Copy>(source: Source, to: Panels<T>, widths: W
 
 /// Whether the offsets are `len` neighbours.
 #[inline(always)]
-fn is_run(offsets: &[isize], len: usize) -> bool {
+pub fn is_run(offsets: &[isize], len: usize) -> bool {
     offsets.len() == len && (0..len).fold(0, |differs, at| differs | (offsets[at] - at as isize) ^ offsets[0]) == 0
 }
 

@@ -5,6 +5,7 @@
 //! type. The order of every sum follows from the shapes and the instruction set alone, never from the number of
 //! threads or from what is cached.
 
+mod ahead;
 mod attention;
 mod axes;
 mod dots;
@@ -14,6 +15,8 @@ mod operand;
 mod packed;
 mod pairs;
 mod product;
+#[cfg(target_arch = "x86_64")]
+mod rounded;
 mod stored;
 mod stream;
 mod tasks;

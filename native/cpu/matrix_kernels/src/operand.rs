@@ -8,13 +8,17 @@ use fearless_simd::Level;
 use excubecl_host::{Input, OutOfMemory};
 use excubecl_ir::{DType, Layout};
 
+use crate::ahead::Ahead;
 use crate::axes::{Axes, Steps, Table};
 use crate::gather::{Source, gather};
 use crate::pairs::Halves;
 use crate::stored::is_readable;
+use crate::terms::Terms;
 use crate::tile::{Lines, Panels};
 use crate::vector::{CACHE_LINE, MAX_LANES, Real, Widths, prefetch};
 use crate::workspace::Buffer;
+#[cfg(target_arch = "x86_64")]
+use crate::{rounded::ToPairs, stored::RunLoop};
 
 /// A batch of matrices in one input. Its lines are the rows of a left operand, or the columns of a right one.
 #[derive(Clone, Debug, PartialEq)]
@@ -66,6 +70,7 @@ impl Operand {
 }
 
 /// Part of one matrix of an operand. Neither range is empty.
+#[derive(Clone, PartialEq)]
 pub struct Region {
     pub batch: usize,
     pub lines: Range<usize>,
@@ -92,6 +97,8 @@ pub struct Reader<'a, T> {
     operand: &'a Operand,
     input: Input<'a>,
     space: &'a mut ReaderSpace,
+    /// The region that [`Reader::kept_paired_lines`] copied last, where that starts, and its steps.
+    kept: Option<(Region, *const T, [usize; 2])>,
 }
 
 impl<'a, T: Real> Reader<'a, T> {
@@ -101,7 +108,7 @@ impl<'a, T: Real> Reader<'a, T> {
     pub unsafe fn new(level: Level, operand: &'a Operand, input: &Input<'a>, space: &'a mut ReaderSpace) -> Self {
         space.lines.reset();
         space.depth.reset();
-        Reader { level, widths: Widths::of::<T>(level), lane: PhantomData, operand, input: *input, space }
+        Reader { level, widths: Widths::of::<T>(level), lane: PhantomData, operand, input: *input, space, kept: None }
     }
 
     /// The region as lines, which are contiguous if that is asked for.
@@ -175,6 +182,21 @@ impl<'a, T: Real> Reader<'a, T> {
         fits.then(|| Panels::row_major(start, depth.stride, widths))
     }
 
+    /// The region's memory, to be fetched, if it is evenly spaced runs one way or the other.
+    pub fn ahead(&self, region: &Region) -> Ahead {
+        let Operand { dtype, lines, depth, .. } = self.operand;
+        let [(outer, runs), (inner, run)] = match depth.stride {
+            1 => [(lines, &region.lines), (depth, &region.depth)],
+            _ => [(depth, &region.depth), (lines, &region.lines)],
+        };
+        if !inner.is_contiguous(run) || !outer.is_evenly_spaced(runs) {
+            return Ahead::NOTHING;
+        }
+        let (first, size) = (outer.offset(runs.start) + inner.offset(run.start), dtype.size() as isize);
+        let start = self.operand.start(self.input.bytes(), region.batch).wrapping_offset(first * size);
+        Ahead::runs::<T>(self.widths, start, runs.len(), outer.stride * size, run.len() * dtype.size())
+    }
+
     /// A copy of the region in `count` evenly spaced matrices from its own on, one below another. It has at most a
     /// vector of lines.
     pub fn stacked_panels(&mut self, region: &Region, count: usize) -> Result<Panels<T>, OutOfMemory> {
@@ -201,38 +223,57 @@ impl<'a, T: Real> Reader<'a, T> {
     }
 }
 
-/// The same forms with two steps of the depth in each element. `T` is f32, and the operand is bf16 or fits s16.
+/// The same forms with two steps of the depth in each element. `T` is f32, and `terms` were chosen for the operand.
 impl<T: Real> Reader<'_, T> {
-    pub fn paired_lines(&mut self, region: &Region) -> Result<Lines<'_, T>, OutOfMemory> {
-        let (halves, is_along_depth) = self.halves(region)?;
-        let (space, pairs) = (&mut *self.space, region.depth.len().div_ceil(2));
-        let (start, steps) = if is_along_depth {
-            (halves.start.cast(), [halves.step / 2, 1])
-        } else {
-            let copy = space.copy.reserve(pairs * halves.step)?;
-            let to = Panels::row_major(copy, halves.step as isize, self.widths);
-            // SAFETY: the copy's rows are as long as those of the halves.
-            unsafe { halves.interleave(self.level, self.widths, to) };
-            (copy, [1, halves.step])
-        };
-        let lines = space.copied_lines.of(steps[0], region.lines.len());
-        Ok(Lines { start, lines, depth: space.copied_depth.of(steps[1], pairs) })
+    pub fn paired_lines(&mut self, terms: Terms, region: &Region) -> Result<Lines<'_, T>, OutOfMemory> {
+        self.kept = None;
+        self.kept_paired_lines(terms, region)
     }
 
-    pub fn paired_panels(&mut self, region: &Region) -> Result<Panels<T>, OutOfMemory> {
+    /// As [`Reader::paired_lines`], with no new copy if the reader's last call was for the same region.
+    pub fn kept_paired_lines(&mut self, terms: Terms, region: &Region) -> Result<Lines<'_, T>, OutOfMemory> {
+        let (start, steps) = match self.kept.take() {
+            Some((kept, start, steps)) if kept == *region => (start, steps),
+            _ => self.copy_pairs(terms, region)?,
+        };
+        self.kept = Some((region.clone(), start, steps));
+        let lines = self.space.copied_lines.of(steps[0], region.lines.len());
+        Ok(Lines { start, lines, depth: self.space.copied_depth.of(steps[1], region.depth.len().div_ceil(2)) })
+    }
+
+    /// Gives where the copy starts, and how far apart its lines and its pairs are.
+    fn copy_pairs(&mut self, terms: Terms, region: &Region) -> Result<(*const T, [usize; 2]), OutOfMemory> {
+        if self.runs_along_depth() {
+            return self.halves(terms, region).map(|halves| (halves.start.cast_const().cast(), [halves.step / 2, 1]));
+        }
+        let step = spread_step(region.lines.len());
+        let copy = self.space.copy.reserve(region.depth.len().div_ceil(2) * step)?;
+        // SAFETY: each row of the copy has room for the lines in whole vectors.
+        unsafe { self.pack_pairs(terms, region, Panels::row_major(copy, step as isize, self.widths))? };
+        Ok((copy, [1, step]))
+    }
+
+    pub fn paired_panels(&mut self, terms: Terms, region: &Region) -> Result<Panels<T>, OutOfMemory> {
         let (widths, pairs) = (self.widths, region.depth.len().div_ceil(2));
         let len = widths.panels(region.lines.len()) * widths.panel * pairs;
         let panels = Panels::packed(self.space.copy.reserve(len)?, pairs, widths);
         // SAFETY: the copy has room for the region.
-        unsafe { self.pack_pairs(region, panels)? };
+        unsafe { self.pack_pairs(terms, region, panels)? };
         Ok(panels)
     }
 
     /// # Safety
-    /// `to` has room for the region in whole panels.
-    pub unsafe fn pack_pairs(&mut self, region: &Region, to: Panels<T>) -> Result<(), OutOfMemory> {
-        let (halves, is_along_depth) = self.halves(region)?;
-        if is_along_depth {
+    /// `to` has room for the region in whole vectors, and in whole chunks of halves.
+    pub unsafe fn pack_pairs(&mut self, terms: Terms, region: &Region, to: Panels<T>) -> Result<(), OutOfMemory> {
+        #[cfg(target_arch = "x86_64")]
+        if terms == Terms::Bf16Pairs && !self.runs_along_depth() {
+            let to = Panels { start: to.start.cast(), step: to.step, panel_step: to.panel_step };
+            // SAFETY: the region is inside the input, and the caller has made room.
+            unsafe { f32::run_loop(self.level, self.operand.dtype, &ToPairs { from: self.stored_rows(region), to }) };
+            return Ok(());
+        }
+        let halves = self.halves(terms, region)?;
+        if self.runs_along_depth() {
             let rows = self.space.copied_depth.of(1, halves.columns.div_ceil(2));
             let columns = self.space.copied_lines.of(halves.step / 2, halves.rows);
             let pairs = Source { start: halves.start.cast(), dtype: T::DTYPE, rows, columns };
@@ -245,23 +286,31 @@ impl<T: Real> Reader<'_, T> {
         Ok(())
     }
 
-    /// Copies the region along its longer runs, and says whether those go down the depth.
-    fn halves(&mut self, region: &Region) -> Result<(Halves, bool), OutOfMemory> {
-        let (Operand { dtype, lines, depth, .. }, space) = (self.operand, &mut *self.space);
+    /// Whether the operand's longer runs go down the depth.
+    fn runs_along_depth(&self) -> bool {
         let run = |axes: &Axes| if axes.stride == 1 { axes.run } else { 0 };
-        let is_along_depth = run(depth) >= run(lines);
+        run(&self.operand.depth) >= run(&self.operand.lines)
+    }
+
+    /// Copies the region along its longer runs.
+    fn halves(&mut self, terms: Terms, region: &Region) -> Result<Halves, OutOfMemory> {
+        let is_along_depth = self.runs_along_depth();
+        let (Operand { dtype, lines, depth, .. }, space) = (self.operand, &mut *self.space);
         let (rows, axes, range) = match is_along_depth {
             true => (space.lines.of(lines, &region.lines), depth, &region.depth),
             false => (space.depth.of(depth, &region.depth), lines, &region.lines),
         };
-        // An odd number of vectors spreads the rows over the cache's sets.
-        let step = range.len().next_multiple_of(MAX_LANES) | MAX_LANES;
+        let step = 2 * spread_step(range.len().div_ceil(2));
         let start = space.halves.reserve(rows.len() * step)?;
         let halves = Halves { start, rows: rows.len(), columns: range.len(), step };
+        let source = (self.operand.start(self.input.bytes(), region.batch), *dtype);
         // SAFETY: the region is inside the input, and the halves have its shape.
-        unsafe {
-            halves.fill(self.level, self.operand.start(self.input.bytes(), region.batch), *dtype, rows, axes, range)
-        };
-        Ok((halves, is_along_depth))
+        unsafe { halves.fill(self.level, terms, source, rows, axes, range) };
+        Ok(halves)
     }
+}
+
+/// Room for this many 32-bit elements in an odd number of cache lines, which spreads rows over the cache's sets.
+fn spread_step(len: usize) -> usize {
+    len.next_multiple_of(MAX_LANES) | MAX_LANES
 }

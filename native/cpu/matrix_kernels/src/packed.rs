@@ -1,13 +1,10 @@
-//! A whole right operand as panels, made once for all the blocks that read it, and kept if it is used again.
-
-use std::sync::Arc;
+//! A whole right operand as panels, made once for all the blocks that read it.
 
 use excubecl_host::{Context, Input, Memory, OutOfMemory};
-use excubecl_ir::DType;
 
 use crate::axes::Parts;
 use crate::operand::{Operand, Reader, Region};
-use crate::tasks::{share, threads_for};
+use crate::tasks::{share, threads_to_wake};
 use crate::terms::Terms;
 use crate::tile::{MAX_TERMS, Panels};
 use crate::vector::{Real, Widths};
@@ -25,17 +22,7 @@ pub struct Packed {
     widths: Widths,
 }
 
-/// Everything that decides a pack's contents. The left operand is no part of it.
-#[derive(Clone, PartialEq)]
-struct Key(Operand, DType, Widths, Terms);
-
 impl Packed {
-    /// The pack that `input` keeps, from the second request on.
-    pub fn cached<T: Real>(context: &Context, operand: &Operand, input: &Input, terms: Terms) -> Option<Arc<Packed>> {
-        let key = Key(operand.clone(), T::DTYPE, Widths::of::<T>(context.level), terms);
-        input.derived?.get(&key, || Packed::new::<T>(context, operand, input, terms).ok())
-    }
-
     /// Room for a batch of matrices, to be filled through [`Packed::panels`].
     pub fn empty<T>(widths: Widths, batch: usize, columns: usize, depth: usize) -> Result<Packed, OutOfMemory> {
         let panels_per_matrix = widths.panels(columns);
@@ -58,7 +45,7 @@ impl Packed {
         let per_matrix = columns.count * depths.count;
         share(
             context,
-            threads_for(context, operand.len() as u64 / 2),
+            threads_to_wake(context, operand.len() as u64 / 2),
             operand.batch.len * per_matrix,
             &|space, tasks| {
                 // SAFETY: the kernel was verified, and the regions below divide up the operand.
@@ -70,7 +57,7 @@ impl Packed {
                     // SAFETY: each region has a place of its own in the memory.
                     unsafe {
                         match is_paired {
-                            true => reader.pack_pairs(&region, packed.panels::<T>(&region))?,
+                            true => reader.pack_pairs(terms, &region, packed.panels::<T>(&region))?,
                             false => reader.pack(&region, packed.panels::<T>(&region)),
                         }
                     }

@@ -9,8 +9,11 @@ use excubecl_host::dispatch_narrow;
 use excubecl_ir::DType;
 
 use crate::axes::Axes;
+use crate::terms::Terms;
 use crate::tile::Panels;
 use crate::vector::{Widths, load, store};
+#[cfg(target_arch = "x86_64")]
+use crate::{rounded::ToHalves, stored::RunLoop};
 
 /// Elements that are copied at once. It divides the width of a panel.
 const CHUNK: usize = 8;
@@ -29,12 +32,12 @@ impl Halves {
     /// Copies the elements at `rows[i] + axes.offset(range.start + j)`. An odd row ends with a zero.
     ///
     /// # Safety
-    /// Those can be read as `dtype`, which is bf16 or fits s16, and it has their shape.
+    /// Those can be read as `dtype`, for which `terms` were chosen, and it has their shape.
     pub unsafe fn fill(
         self,
         level: Level,
-        from: *const u8,
-        dtype: DType,
+        terms: Terms,
+        (from, dtype): (*const u8, DType),
         rows: &[isize],
         axes: &Axes,
         range: &Range<usize>,
@@ -42,6 +45,13 @@ impl Halves {
         for run in axes.runs(range.clone()) {
             let from = from.wrapping_offset(axes.offset(run.start) * dtype.size() as isize);
             let to = Halves { start: self.start.wrapping_add(run.start - range.start), columns: run.len(), ..self };
+            #[cfg(target_arch = "x86_64")]
+            if terms == Terms::Bf16Pairs {
+                // SAFETY: the run is part of what the caller vouches for.
+                unsafe { f32::run_loop(level, dtype, &ToHalves { from, rows, stride: axes.stride, to }) };
+                continue;
+            }
+            debug_assert!(terms.are_integers());
             // SAFETY: the run is part of what the caller vouches for.
             dispatch_narrow!(level, simd => unsafe {
                 match dtype.size() {

@@ -23,14 +23,16 @@ use crate::{dots, stream};
 /// Columns of a block. Its panels, and the next ones being prefetched, take half of a 512 KB cache. On Zen 3,
 /// 64 to 256 columns and 96 to 384 rows are all within 2% of the best.
 const BLOCK_COLUMNS: usize = 128;
-/// Results in a block, which stay in cache until the epilogue has read them.
-const BLOCK_LEN: usize = 192 * BLOCK_COLUMNS;
+/// Results in a block, which stay in cache until the epilogue has read them. Its rows share a copy of the panels.
+const BLOCK_LEN: usize = 288 * BLOCK_COLUMNS;
 /// Keeps the offset table of a narrow block small.
 const MAX_BLOCK_ROWS: usize = 128 * TILE_ROWS;
 /// A right operand of up to this many bytes is near enough for any order of reading.
 const SMALL_BYTES: usize = 32 << 10;
 /// A result of up to this many elements may be too few tasks, so its depth is shared out as well.
 const SMALL_RESULT: usize = 128 * 128;
+/// With fewer rows, columns or steps than this, rounding the operands to bf16 takes about the time that it saves.
+const MIN_TO_ROUND: usize = 16;
 /// The shortest run of columns that is worth streaming.
 const MIN_STREAM: usize = 64;
 /// Enough tasks for a few threads, each long enough that adding up the segments costs under 1%.
@@ -57,6 +59,8 @@ struct Factors {
     /// The lane that was asked for, which is not the plan's if it is an integer.
     lane: Lane,
     method: Method,
+    /// Whether the operands are rounded to bf16, if the processor gains from that.
+    rounds: bool,
 }
 
 pub struct ProductPlan {
@@ -82,10 +86,18 @@ impl Blocks {
     fn count(&self) -> usize {
         self.batches.count * self.rows.count * self.columns.count
     }
+
+    /// Among few tasks, it also matters that none has twice the panels of another.
+    fn is_balanced(&self, segments: usize, threads: usize) -> bool {
+        let (tasks, panels) = (self.count() * segments, self.columns.len.div_ceil(self.columns.unit));
+        let is_even = panels.is_multiple_of(self.columns.count) || panels > 2 * self.columns.count;
+        let has_whole_rows = (tasks / self.columns.count).is_multiple_of(threads);
+        is_balanced(tasks, threads) && (is_even || has_whole_rows || tasks >= 3 * threads)
+    }
 }
 
 impl ProductPlan {
-    pub fn new(product: &Product, inputs: &[Type], outputs: &[Type], _precision: Precision) -> ProductPlan {
+    pub fn new(product: &Product, inputs: &[Type], outputs: &[Type], precision: Precision) -> ProductPlan {
         let roles = |lines| [Role::Batch, lines, Role::Depth].map(|role| product.axes(role));
         // Integers travel as the f32 with their bits, and only the micro-kernel knows better.
         let wraps = !product.lane.is_float();
@@ -101,6 +113,8 @@ impl ProductPlan {
         }
         let finish = FinishPlan::new(product, inputs, outputs);
         let method = if wraps { Method::Tiles } else { choose_method(&left, &right, lane) };
+        let rounds = precision >= Precision::Bf16
+            && [left.lines.len, right.lines.len, left.depth.len].iter().all(|&len| len >= MIN_TO_ROUND);
         ProductPlan {
             segments: if wraps {
                 Parts { len: left.depth.len, unit: 1, count: 1 }
@@ -110,7 +124,7 @@ impl ProductPlan {
             cost: estimate(&left, &right, lane).saturating_add(finish.cost()),
             winograd: Winograd::new(product, inputs).map(Box::new),
             lane,
-            factors: Factors { left, right, is_swapped, lane: product.lane, method },
+            factors: Factors { left, right, is_swapped, lane: product.lane, method, rounds },
             finish,
         }
     }
@@ -124,6 +138,7 @@ impl ProductPlan {
     /// The kernel has passed verification, and each operand is aligned and as long as its type says.
     pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         if let Some(winograd) = &self.winograd
+            && !(self.factors.rounds && self.factors.terms(context.level).are_pairs())
             && winograd.run(context, &self.finish, inputs, outputs)?
         {
             return Ok(());
@@ -131,13 +146,18 @@ impl ProductPlan {
         with_real!(self.lane, T => run::run::<T>(self, context, inputs, outputs))
     }
 
-    fn blocks(&self, widths: Widths, threads: usize) -> Blocks {
+    fn blocks(&self, widths: Widths, terms: Terms, threads: usize) -> Blocks {
         let (batch, rows, columns) =
             (self.factors.left.batch.len, self.factors.left.lines.len, self.factors.right.lines.len);
         let is_copied = |operand: &Operand| operand.dtype != self.lane.dtype() || operand.depth.stride != 1;
+        let is_read_in_place = |Operand { dtype, depth, .. }: &Operand| {
+            is_readable(*dtype, self.lane.dtype()) && depth.is_contiguous(&(0..depth.len))
+        };
         let (max_rows, max_columns) = match self.factors.method {
-            // A copy of the left operand is made for each block, so wider ones spread its cost.
-            Method::Tiles if is_copied(&self.factors.left) => (MAX_BLOCK_ROWS, 2 * BLOCK_COLUMNS),
+            // A copy of the left operand is made for each block, so wider ones spread its cost. Pairs are kept.
+            Method::Tiles if is_copied(&self.factors.left) && !terms.are_pairs() => (MAX_BLOCK_ROWS, 2 * BLOCK_COLUMNS),
+            // Memory delivers long runs best.
+            Method::Dots if is_read_in_place(&self.factors.right) => (MAX_BLOCK_ROWS, 8 * BLOCK_COLUMNS),
             Method::Tiles | Method::Dots => (MAX_BLOCK_ROWS, BLOCK_COLUMNS * 4 / self.lane.size()),
             Method::Stream => (TILE_ROWS, 16 * BLOCK_COLUMNS),
         };
@@ -153,7 +173,7 @@ impl ProductPlan {
             let per_block = (BLOCK_LEN / 8 / (rows * block_len)).min(batch / (4 * threads)).max(1);
             blocks.batches = Parts::within(batch, 1, per_block);
         }
-        while !is_balanced(blocks.count() * self.segments.count, threads) && blocks.batches.count == batch {
+        while !blocks.is_balanced(self.segments.count, threads) && blocks.batches.count == batch {
             // Memory delivers long runs best, so a stream is cut no finer than one task for each thread.
             if self.factors.method == Method::Stream && (blocks.count() * self.segments.count).is_multiple_of(threads) {
                 break;
@@ -175,8 +195,15 @@ impl ProductPlan {
 impl Factors {
     #[inline]
     fn terms(&self, level: Level) -> Terms {
+        let (dtypes, lane) = ([self.left.dtype, self.right.dtype], self.lane.dtype());
         match self.method {
-            Method::Tiles => Terms::of([self.left.dtype, self.right.dtype], self.lane.dtype(), level),
+            Method::Tiles => match Terms::of(dtypes, lane, level) {
+                // A product of integers may have been put in f32 because it is exact there.
+                Terms::Floats if self.rounds && dtypes.iter().any(|dtype| dtype.is_float()) => {
+                    Terms::rounded(dtypes, lane, level)
+                }
+                exact => exact,
+            },
             Method::Stream | Method::Dots => Terms::Floats,
         }
     }

@@ -1,14 +1,15 @@
 //! A few rows times a matrix whose rows are contiguous.
 //!
-//! It reads the matrix once, in its own type and nearly in memory order, adding a few of its rows at a time to sums
-//! that stay in cache. A sum's order depends only on its length.
+//! It reads the matrix once, in its own type, adding a few of its rows at a time to sums that stay in cache. Those
+//! rows lie far apart, so that each is part of a long run of memory: on Zen 5 that reads bf16 half as fast again as
+//! neighbouring rows do. A sum's order depends only on its length.
 
 use fearless_simd::prelude::*;
 
 use crate::gather::Source;
 use crate::stored::{Loop, Stored};
 use crate::tile::{Lines, Sums};
-use crate::vector::{Real, Vector, load, store};
+use crate::vector::{CACHE_LINE, Real, Vector, load, prefetch_near, store};
 
 /// With more rows than this, the micro-kernel is faster.
 pub const MAX_ROWS: usize = 4;
@@ -16,8 +17,8 @@ pub const MAX_ROWS: usize = 4;
 /// Rows of the matrix that are read side by side.
 const GROUP: usize = 8;
 
-/// Columns of those rows that fit half of L1, as f32.
-const BAND: usize = 512;
+/// How many bytes ahead a narrow type is fetched in each run. On Zen 5 that gains a tenth, but loses as much in f32.
+const AHEAD_BYTES: usize = 1024;
 
 /// The most terms that one call should add, which it does a group at a time.
 pub const MAX_DEPTH: usize = 128 * GROUP;
@@ -40,45 +41,70 @@ impl<T: Real> Loop<T> for Stream<'_, T> {
         unsafe {
             (0..self.left.lines.len()).for_each(|row| start.add(row * stride).write_bytes(0, columns));
             for group in 0..depth / GROUP {
-                self.add_rows::<S, E, GROUP>(simd, group * GROUP);
+                match self.left.lines.len() {
+                    1 => self.add_rows::<S, E, 1, GROUP>(simd, group, depth / GROUP),
+                    _ => self.add_rows::<S, E, MAX_ROWS, GROUP>(simd, group, depth / GROUP),
+                }
             }
             for row in depth / GROUP * GROUP..depth {
-                self.add_rows::<S, E, 1>(simd, row);
+                self.add_rows::<S, E, MAX_ROWS, 1>(simd, row, 0);
             }
         }
     }
 }
 
 impl<T: Real> Stream<'_, T> {
-    /// Adds the terms of `COUNT` steps of the depth.
+    /// How many elements on from a row its run of memory is about [`AHEAD_BYTES`] later.
+    fn ahead<E>(&self) -> isize {
+        let (elements, columns) = (AHEAD_BYTES / size_of::<E>(), self.sums.columns);
+        match self.right.rows {
+            [first, second, ..] if columns <= elements => (second - first) * elements.div_ceil(columns) as isize,
+            _ => elements as isize,
+        }
+    }
+
+    /// Adds the terms of `COUNT` steps of the depth, which are `gap` apart, to at most `LINES` lines.
     #[inline(always)]
-    unsafe fn add_rows<S: Simd, E: Stored<T>, const COUNT: usize>(&self, simd: S, first: usize) {
+    unsafe fn add_rows<S: Simd, E: Stored<T>, const LINES: usize, const COUNT: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        gap: usize,
+    ) {
         let Stream { left, right, sums } = *self;
         let (lanes, zero) = (Vector::<S, T>::LEN, Vector::<S, T>::splat(simd, T::default()));
         let start = right.start.cast::<E>().wrapping_offset(right.columns[0]);
-        let rows: [_; COUNT] = std::array::from_fn(|row| start.wrapping_offset(right.rows[first + row]));
-        // Later lines find a band of the matrix in L1. A software prefetch measured slower, from any level.
-        for band in (0..sums.columns).step_by(BAND) {
-            let end = sums.columns.min(band + BAND);
-            let whole = end - (end - band) % lanes;
-            for (line, &offset) in left.lines.iter().enumerate() {
-                // SAFETY: a line's offset plus a depth offset is an element of the left operand, and every column
-                // read or written is one of the `sums.columns`.
-                unsafe {
-                    let factors: [T; COUNT] =
-                        std::array::from_fn(|row| *left.start.wrapping_offset(offset + left.depth[first + row]));
-                    let totals = sums.start.add(line * sums.stride);
-                    for at in (band..whole).step_by(lanes) {
-                        let mut sum = zero;
-                        for (row, factor) in rows.into_iter().zip(factors) {
-                            sum = E::load(simd, row.add(at)).mul_add(Vector::<S, T>::splat(simd, factor), sum);
-                        }
-                        store(load::<S, Vector<S, T>>(simd, totals.add(at)) + sum, totals.add(at));
+        let rows: [_; COUNT] = std::array::from_fn(|row| start.wrapping_offset(right.rows[first + row * gap]));
+        let (lines, whole) = (left.lines.len().clamp(1, LINES), sums.columns - sums.columns % lanes);
+        let ahead = if size_of::<E>() < size_of::<f32>() { self.ahead::<E>() } else { 0 };
+        let mut factors = [[T::default(); COUNT]; LINES];
+        // SAFETY: a line's offset plus a depth offset is an element of the left operand, and every column read or
+        // written is one of the `sums.columns`.
+        unsafe {
+            for (factors, offset) in factors.iter_mut().zip(left.lines) {
+                *factors =
+                    std::array::from_fn(|row| *left.start.wrapping_offset(offset + left.depth[first + row * gap]));
+            }
+            for at in (0..whole / lanes).map(|vector| vector * lanes) {
+                if size_of::<E>() < size_of::<f32>() && (at * size_of::<E>()).is_multiple_of(CACHE_LINE) {
+                    rows.iter().for_each(|row| prefetch_near(row.wrapping_offset(at as isize + ahead)));
+                }
+                let mut vectors = [zero; COUNT];
+                for (vector, row) in vectors.iter_mut().zip(rows) {
+                    *vector = E::load(simd, row.add(at));
+                }
+                for (line, factors) in factors[..lines].iter().enumerate() {
+                    let (mut sum, total) = (zero, sums.start.add(line * sums.stride + at));
+                    for (vector, &factor) in vectors.iter().zip(factors) {
+                        sum = vector.mul_add(Vector::<S, T>::splat(simd, factor), sum);
                     }
-                    for at in whole..end {
-                        let terms = rows.iter().zip(factors).map(|(row, factor)| (*row.add(at)).widen() * factor);
-                        *totals.add(at) += terms.fold(T::default(), |sum, term| sum + term);
-                    }
+                    store(load::<S, Vector<S, T>>(simd, total) + sum, total);
+                }
+            }
+            for (line, factors) in factors[..lines].iter().enumerate() {
+                for at in whole..sums.columns {
+                    let terms = rows.iter().zip(factors).map(|(row, &factor)| (*row.add(at)).widen() * factor);
+                    *sums.start.add(line * sums.stride + at) += terms.fold(T::default(), |sum, term| sum + term);
                 }
             }
         }

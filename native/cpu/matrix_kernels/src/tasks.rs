@@ -1,15 +1,24 @@
 //! How many threads a kernel takes, and giving each of them a workspace.
 
-use excubecl_host::{Context, OutOfMemory};
+use excubecl_host::{Context, OutOfMemory, awake_helpers};
 
 use crate::workspace::Workspace;
 
-/// The least work, in nanoseconds, that pays for another thread.
+/// The least work, in nanoseconds, that pays for waking another thread.
 const NANOS_PER_THREAD: u64 = 10_000;
+/// The same for a helper that is awake, which joins a job and leaves it in about a microsecond.
+const NANOS_PER_AWAKE_THREAD: u64 = 3_000;
 
-/// How many threads to use for work of this cost.
+/// How many threads to use for work of this cost. It depends on how many are awake.
 #[inline]
 pub fn threads_for(context: &Context, cost: u64) -> usize {
+    let awake = ((cost / NANOS_PER_AWAKE_THREAD).min(context.threads as u64) as usize).min(awake_helpers() + 1);
+    threads_to_wake(context, cost).max(awake)
+}
+
+/// How many threads work of this cost is worth, even if they are asleep.
+#[inline]
+pub fn threads_to_wake(context: &Context, cost: u64) -> usize {
     (cost / NANOS_PER_THREAD).clamp(1, context.threads as u64) as usize
 }
 

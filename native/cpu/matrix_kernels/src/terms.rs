@@ -5,6 +5,8 @@ use fearless_simd::prelude::*;
 
 use excubecl_ir::DType;
 
+#[cfg(target_arch = "x86_64")]
+use crate::stored::is_readable;
 use crate::vector::{Real, Vector};
 
 /// All but the first travel as the f32 with their bits. A pair is two steps of the depth, the first in the low half.
@@ -25,7 +27,6 @@ pub enum Terms {
 impl Terms {
     /// The quickest for operands of these types, and sums in `lane`.
     #[inline]
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     pub fn of(dtypes: [DType; 2], lane: DType, level: Level) -> Terms {
         let fit_s16 = dtypes[0].fits_s16() && dtypes[1].fits_s16();
         match lane {
@@ -33,10 +34,28 @@ impl Terms {
             DType::S32 | DType::U32 => Terms::Words,
             // Only x86 multiplies a pair in one instruction.
             DType::F32 if cfg!(target_arch = "x86_64") && fit_s16 && !dtypes.contains(&DType::S16) => Terms::BytePairs,
-            #[cfg(target_arch = "x86_64")]
-            DType::F32 if dtypes == [DType::BF16; 2] && x86::gains_from_bf16_pairs(level) => Terms::Bf16Pairs,
+            _ if dtypes.into_iter().all(fits_bf16) => Terms::rounded(dtypes, lane, level),
             _ => Terms::Floats,
         }
+    }
+
+    /// As [`Terms::of`] for floats, if the operands may be rounded to bf16.
+    #[inline]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub fn rounded(dtypes: [DType; 2], lane: DType, level: Level) -> Terms {
+        #[cfg(target_arch = "x86_64")]
+        if lane == DType::F32
+            && dtypes.iter().all(|&dtype| is_readable(dtype, lane))
+            && x86::gains_from_bf16_pairs(level)
+        {
+            return Terms::Bf16Pairs;
+        }
+        Terms::Floats
+    }
+
+    /// Whether its sums are made in integers.
+    pub fn are_integers(self) -> bool {
+        matches!(self, Terms::Words | Terms::IntegerPairs | Terms::BytePairs)
     }
 
     pub fn are_pairs(self) -> bool {
@@ -48,6 +67,11 @@ impl Terms {
     pub fn elements(self, depth: usize) -> usize {
         if self.are_pairs() { depth.div_ceil(2) } else { depth }
     }
+}
+
+/// Whether bf16 has every value of the type.
+fn fits_bf16(dtype: DType) -> bool {
+    dtype == DType::BF16 || (!dtype.is_float() && dtype.bits() <= 8)
 }
 
 /// One instruction's worth of the micro-kernel.
@@ -132,8 +156,8 @@ mod x86 {
 
     use fearless_simd::Level;
 
-    /// `vdpbf16ps` is reported at twice the speed of f32 on Zen 4 (iree-org/iree#15089), but at half of it on Emerald
-    /// Rapids (libxsmm/tpp-mlir#1025). Only AMD's processors have SSE4a.
+    /// `vdpbf16ps` has twice the speed of f32 on Zen 5, as is reported for Zen 4 (iree-org/iree#15089), but half of it on
+    /// Emerald Rapids (libxsmm/tpp-mlir#1025). Only AMD's processors have SSE4a.
     pub fn gains_from_bf16_pairs(level: Level) -> bool {
         level.as_avx512().is_some() && is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a")
     }
@@ -165,7 +189,7 @@ mod x86 {
 /// # Safety
 /// Both are vectors of one size.
 #[inline(always)]
-unsafe fn recast<A, B>(vector: A) -> B {
+pub unsafe fn recast<A, B>(vector: A) -> B {
     // SAFETY: the caller's promise; any bits are a valid vector.
     unsafe { std::mem::transmute_copy(&vector) }
 }

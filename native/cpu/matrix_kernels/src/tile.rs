@@ -11,6 +11,7 @@ use fearless_simd::prelude::*;
 
 use excubecl_host::dispatch;
 
+use crate::ahead::{Ahead, Pieces};
 use crate::terms::{Floats, IntegerPairs, MultiplyAdd, Terms, Words, from_words, words};
 use crate::vector::{CACHE_LINE, Real, Vector, Widths, load, opaque, panel_vectors, prefetch, store};
 
@@ -56,6 +57,13 @@ impl<T> Panels<T> {
         Panels { start, step, panel_step: widths.panel as isize }
     }
 
+    /// The first rows of the first panels, to be fetched.
+    #[inline]
+    pub fn ahead(self, rows: usize, panels: usize) -> Ahead {
+        let steps = [self.step, self.panel_step].map(|step| step * size_of::<T>() as isize);
+        Ahead::grid(self.start.cast(), rows, panels, steps)
+    }
+
     /// The part from this row and panel on.
     #[inline(always)]
     pub fn skip(self, rows: usize, panels: usize) -> Self {
@@ -79,8 +87,20 @@ pub struct Sums<T> {
 /// # Safety
 /// Every element that the three describe is valid, and `sums` overlaps neither operand.
 pub unsafe fn multiply<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, ahead: isize, sums: Sums<T>) {
+    let next = Panels { start: right.start.wrapping_offset(ahead), ..right };
+    let ahead = match ahead {
+        0 => Ahead::NOTHING,
+        _ => next.ahead(left.depth.len(), Widths::of::<T>(level).panels(sums.columns)),
+    };
     // SAFETY: the caller's promise.
-    dispatch!(level, simd => unsafe { multiply_strips::<_, T, Floats>(simd, Strip::new(left, right, ahead, sums)) })
+    unsafe { multiply_floats(level, Strip::new(left, right, ahead, sums)) }
+}
+
+/// # Safety
+/// As for [`multiply`], for each of the strip's repeats.
+unsafe fn multiply_floats<T: Real>(level: Level, strip: Strip<T>) {
+    // SAFETY: the caller's promise.
+    dispatch!(level, simd => unsafe { multiply_strips::<_, T, Floats>(simd, strip) })
 }
 
 /// As [`multiply`], `count` times, for at most a vector of columns. The operands move on by `steps`, and the sums by their rows.
@@ -96,9 +116,9 @@ pub unsafe fn multiply_each<T: Real>(
     steps: [isize; 2],
 ) {
     let repeats = Repeats { count, steps, sums: left.lines.len() * sums.stride };
-    let strip = Strip { repeats, ..Strip::new(left, right, 0, sums) };
+    let strip = Strip { repeats, ..Strip::new(left, right, Ahead::NOTHING, sums) };
     // SAFETY: the caller's promise.
-    dispatch!(level, simd => unsafe { multiply_strips::<_, T, Floats>(simd, strip) })
+    unsafe { multiply_floats(level, strip) }
 }
 
 /// How often a strip is computed, and how far its operands and its sums move each time.
@@ -121,12 +141,12 @@ pub unsafe fn multiply_terms<T: Real>(
     terms: Terms,
     left: Lines<T>,
     right: Panels<T>,
-    ahead: isize,
+    ahead: Ahead,
     sums: Sums<T>,
 ) {
     if const { size_of::<T>() != size_of::<u32>() } || terms == Terms::Floats {
         // SAFETY: the caller's promise.
-        unsafe { multiply(level, left, right, ahead, sums) }
+        unsafe { multiply_floats(level, Strip::new(left, right, ahead, sums)) }
     } else if const { size_of::<T>() == size_of::<u32>() } {
         let strip = Strip { converts: terms == Terms::BytePairs, ..Strip::new(left, right, ahead, sums) };
         // SAFETY: the caller's promise.
@@ -144,15 +164,14 @@ pub unsafe fn multiply_terms<T: Real>(
     }
 }
 
-/// One row of tiles, and its share of the prefetching.
+/// One row of tiles.
 #[derive(Clone, Copy)]
 struct Strip<'a, T> {
     left: Lines<'a, T>,
     right: Panels<T>,
     sums: Sums<T>,
-    /// In bytes: how far past each panel its prefetches start, and how far apart they are.
-    ahead: isize,
-    ahead_step: usize,
+    /// What is still to be fetched.
+    ahead: Ahead,
     repeats: Repeats,
     /// Whether integer sums are stored as floats.
     converts: bool,
@@ -161,20 +180,16 @@ struct Strip<'a, T> {
 impl<'a, T> Strip<'a, T> {
     /// Every row, for [`multiply_strips`] to divide.
     #[inline(always)]
-    fn new(left: Lines<'a, T>, right: Panels<T>, ahead: isize, sums: Sums<T>) -> Self {
-        let ahead = ahead * size_of::<T>() as isize;
-        Strip { left, right, sums, ahead, ahead_step: 0, repeats: ONCE, converts: false }
+    fn new(left: Lines<'a, T>, right: Panels<T>, ahead: Ahead, sums: Sums<T>) -> Self {
+        Strip { left, right, sums, ahead, repeats: ONCE, converts: false }
     }
 }
 
 #[inline(always)]
 unsafe fn multiply_strips<S: Simd, T: Real, M: MultiplyAdd>(simd: S, mut strip: Strip<T>) {
-    let Strip { left, sums, ahead, .. } = strip;
-    if ahead != 0 {
-        // The strips share out the next panel, so that its lines arrive at an even pace.
-        let bytes_per_turn = UNROLL * panel_vectors::<S>() * size_of::<Vector<S, T>>();
-        strip.ahead_step = bytes_per_turn.div_ceil(left.lines.len().div_ceil(TILE_ROWS)).min(CACHE_LINE);
-    }
+    let Strip { left, sums, .. } = strip;
+    let panels = sums.columns.div_ceil(panel_vectors::<S>() * Vector::<S, T>::LEN);
+    strip.ahead.spread(|| left.lines.len().div_ceil(TILE_ROWS) * panels, left.depth.len() / UNROLL);
     let mut lines = left.lines;
     while !lines.is_empty() {
         // Fewer than four rows cannot hide the latency of a multiply-add, so the last two strips even out.
@@ -189,22 +204,21 @@ unsafe fn multiply_strips<S: Simd, T: Real, M: MultiplyAdd>(simd: S, mut strip: 
         // SAFETY: the strip is part of what the caller vouches for.
         unsafe {
             match rows {
-                1 => multiply_strip::<S, T, M, 1>(simd, &strip),
-                2 => multiply_strip::<S, T, M, 2>(simd, &strip),
-                3 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 3>(simd, &strip),
-                4 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 4>(simd, &strip),
-                5 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 5>(simd, &strip),
-                _ => multiply_strip::<S, T, M, TILE_ROWS>(simd, &strip),
+                1 => multiply_strip::<S, T, M, 1>(simd, &mut strip),
+                2 => multiply_strip::<S, T, M, 2>(simd, &mut strip),
+                3 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 3>(simd, &mut strip),
+                4 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 4>(simd, &mut strip),
+                5 if const { M::IS_COMMON } => multiply_strip::<S, T, M, 5>(simd, &mut strip),
+                _ => multiply_strip::<S, T, M, TILE_ROWS>(simd, &mut strip),
             }
         }
         strip.sums.start = strip.sums.start.wrapping_add(rows * sums.stride);
-        strip.ahead += (strip.ahead_step * (left.depth.len() / UNROLL)) as isize;
     }
 }
 
 /// Kept apart from its caller, so that the inner loop has all the registers.
 #[inline(never)]
-unsafe fn multiply_strip<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize>(simd: S, strip: &Strip<T>) {
+unsafe fn multiply_strip<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize>(simd: S, strip: &mut Strip<T>) {
     simd.vectorize(
         #[inline(always)]
         || {
@@ -215,7 +229,7 @@ unsafe fn multiply_strip<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize>(si
                 let (mut strip, mut rows, Repeats { count, steps, sums }) = (*strip, rows, strip.repeats);
                 for _ in 0..count {
                     // SAFETY: the caller vouches for each repeat.
-                    unsafe { multiply_tile::<S, T, M, ROWS, 1>(simd, &strip, rows, 0) };
+                    unsafe { multiply_tile::<S, T, M, ROWS, 1>(simd, &mut strip, rows, 0) };
                     rows = rows.map(|row| row.wrapping_offset(steps[0]));
                     strip.right.start = strip.right.start.wrapping_offset(steps[1]);
                     strip.sums.start = strip.sums.start.wrapping_add(sums);
@@ -245,13 +259,14 @@ unsafe fn multiply_strip<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize>(si
 #[inline(always)]
 unsafe fn multiply_tile<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    strip: &Strip<T>,
+    strip: &mut Strip<T>,
     rows: [*const T; ROWS],
     first: usize,
 ) -> usize {
     let mut tile = [[Vector::<S, T>::splat(simd, T::default()); VECTORS]; ROWS];
     let mut right = strip.right.skip(0, first / panel_vectors::<S>());
-    let mut ahead = right.start.wrapping_byte_offset(strip.ahead);
+    let Pieces { start: mut piece, step: piece_step, count: mut pieces } = strip.ahead.take();
+    let piece_lines = (panel_vectors::<S>() * size_of::<Vector<S, T>>()).div_ceil(CACHE_LINE);
     // To save code, rarer terms unroll only their main tile, and only on wide vectors.
     let is_main = ROWS == TILE_ROWS && VECTORS == panel_vectors::<S>() && size_of::<S::f32s>() > 16;
     let unrolls = M::IS_COMMON || (M::UNROLLS && is_main);
@@ -259,8 +274,10 @@ unsafe fn multiply_tile<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize, con
     // SAFETY: the tile lies inside the operands and the sums.
     unsafe {
         for turn in turns {
-            prefetch(ahead);
-            ahead = opaque(ahead.wrapping_byte_add(strip.ahead_step));
+            if pieces > 0 {
+                (0..piece_lines).for_each(|line| prefetch(piece.wrapping_add(line * CACHE_LINE)));
+                (piece, pieces) = (piece.wrapping_offset(piece_step), pieces - 1);
+            }
             for &at in turn {
                 add_terms::<S, T, M, ROWS, VECTORS>(simd, &mut tile, rows, at, &mut right);
             }

@@ -1,6 +1,6 @@
 //! The vectors that the inner loops are written in, and the shape of a tile on each instruction set.
 
-pub use excubecl_host::{CACHE_LINE, prefetch};
+pub use excubecl_host::{CACHE_LINE, prefetch, prefetch_near};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, SimdFloatElement};
 

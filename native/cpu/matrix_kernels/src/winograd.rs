@@ -36,6 +36,8 @@ const MIN_CHANNELS: usize = 32;
 const MAX_CHANNELS: usize = 16 * MAX_TERMS;
 /// With fewer squares, reading the larger filters costs what the products save.
 const MIN_SQUARES: usize = 16;
+/// The most squares of a block. If that is all of them, filters are transformed a few at a time, in cache.
+const MAX_BLOCK_SQUARES: usize = 11 * TILE_ROWS;
 /// As wide as a block of the plain product.
 const BLOCK_FILTERS: usize = 128;
 
@@ -99,13 +101,18 @@ impl Winograd {
         inputs: &[Input],
         outputs: &[Output],
     ) -> Result<bool, OutOfMemory> {
-        let transformed = filters::transformed(context, &self.filters, &inputs[1 - self.image_input])?;
-        let Some(filters) = &*transformed else { return Ok(false) };
+        let mut transformed = None;
+        if self.squares > MAX_BLOCK_SQUARES {
+            transformed = filters::transform_all(context, &self.filters, &inputs[1 - self.image_input])?;
+            if transformed.is_none() {
+                return Ok(false);
+            }
+        }
         let [squares, columns] = self.blocks(Widths::of::<f32>(context.level), context.threads);
         let has_failed = AtomicBool::new(false);
         share(context, context.threads, squares.count * columns.count, &|space, tasks| {
             let finisher = finish.finisher(context, inputs, outputs)?;
-            let mut worker = Worker::new(self, context.level, &inputs[self.image_input], filters, finisher, space);
+            let mut worker = Worker::new(self, context.level, inputs, transformed.as_ref(), finisher, space);
             for task in tasks.take_while(|_| !has_failed.load(Ordering::Relaxed)) {
                 // SAFETY: the kernel was verified, and the tasks divide up its result.
                 if !unsafe { worker.convolve(squares.get(task / columns.count), columns.get(task % columns.count))? } {
@@ -119,9 +126,12 @@ impl Winograd {
 
     fn blocks(&self, widths: Widths, threads: usize) -> [Parts; 2] {
         // Few squares keep the transformed image in cache, but large filters have to be read for each block.
-        let limit = if self.filters.lines.len * self.filters.depth.len <= 64 * 64 { 3 } else { 11 } * TILE_ROWS;
+        let is_one_block = self.squares <= MAX_BLOCK_SQUARES;
+        let has_small_filters = self.filters.lines.len * self.filters.depth.len <= 64 * 64;
+        let limit = if has_small_filters && !is_one_block { 3 * TILE_ROWS } else { MAX_BLOCK_SQUARES };
         let mut squares = Parts::within(self.squares, TILE_ROWS, limit);
-        let mut columns = Parts::within(self.filters.lines.len, widths.panel, BLOCK_FILTERS);
+        let width = if is_one_block { filters::GROUP_FILTERS } else { BLOCK_FILTERS };
+        let mut columns = Parts::within(self.filters.lines.len, widths.panel, width);
         while !is_balanced(squares.count * columns.count, threads) {
             if squares.count == 1 && columns.can_split(BLOCK_FILTERS / 2) {
                 columns.count += 1;

@@ -151,7 +151,7 @@ pub fn download(gpu: &Gpu, buffer: &GpuBuffer) -> Vec<u8> {
 fn on_cpu(kernel: &Kernel, inputs: &[Vec<u8>], outputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let [inputs, mut outputs] =
         [inputs, outputs].map(|values| values.iter().map(|bytes| Memory::copy_of(bytes).unwrap()).collect::<Vec<_>>());
-    let sources: Vec<_> = inputs.iter().map(|bytes| Input::new(bytes, None)).collect();
+    let sources: Vec<_> = inputs.iter().map(|bytes| Input::new(bytes, false)).collect();
     let results: Vec<_> = outputs.iter_mut().map(|bytes| Output::new(bytes)).collect();
     Prepared::new(kernel.verified().unwrap(), Precision::Exact).run(&Context::serial(), &sources, &results).unwrap();
     outputs.iter().map(|bytes| bytes.to_vec()).collect()

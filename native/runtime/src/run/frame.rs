@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use excubecl_cpu::{Context, Derived, Input, Memory, Output, Prepared, TILE_BYTES, Tape};
+use excubecl_cpu::{Context, Input, Memory, Output, Prepared, TILE_BYTES, Tape};
 use excubecl_ir::{Move, Slot, Step};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -171,15 +171,10 @@ impl<'a> Frame<'a> {
         let (context, cost) = (self.context, prepared.cost());
         if prepared.fits_tape() {
             let tape = self.tape(cost);
-            // SAFETY: the tape keeps the forms. The verifier has checked the slots' types, and only inputs that the
-            // loop leaves alone have derived forms.
-            unsafe {
-                // A caller's memory stands still during a run too, and must give the sums that ours would.
-                for (input, _) in inputs.iter_mut().zip(is_changed).filter(|(_, is_changed)| !is_changed) {
-                    input.derived = input.derived.or_else(|| Some(&*tape.keep(Derived::default())));
-                }
-                return Ok(prepared.record(tape, context, &inputs, &outputs)?);
-            }
+            // A caller's memory stands still during a run too, and must give the sums that ours would.
+            inputs.iter_mut().zip(is_changed).for_each(|(input, is_changed)| input.is_fixed = !is_changed);
+            // SAFETY: the verifier has checked the slots' types, and only inputs that the loop leaves alone are fixed.
+            return Ok(unsafe { prepared.record(tape, context, &inputs, &outputs) }?);
         }
         self.actions.push(Action::Launch(Box::new(Launch { step, kernel: prepared, cost, inputs, outputs })));
         Ok(())

@@ -102,7 +102,7 @@ fn check(case: &Case, device: Device) -> Result<()> {
         same("fenced against plain", &observe_fenced(&fresh, case)?, &found)?;
     }
 
-    // By the third run, whatever is derived from the arguments is kept and used. The last owns its arguments.
+    // By the third run, a GPU's copies of the arguments are kept and used. The last owns its arguments.
     let cached = jit::compile(case.function.clone(), options)?.executable.clone();
     let many = |threads| Context { threads, ..Context::parallel() };
     same("many threads against one", &observe(&fresh, arguments.clone(), many(3))?, &found)?;

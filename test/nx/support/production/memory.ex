@@ -57,17 +57,53 @@ defmodule ExCubecl.Production.Memory do
     caches()
   end
 
-  @doc "Live bytes with a matrix, after it has been used often enough to be packed, and without it."
-  def packed_weights do
-    weights = Nx.broadcast(Nx.tensor(1.0, backend: Backend), {512, 512})
-    plain = Watch.live_bytes()
+  @doc "Live bytes with a model's weights, after each of several calls, and without them."
+  def held_weights(type) do
+    ones = &Nx.broadcast(Nx.tensor(1, type: type, backend: Backend), &1)
+    weights = {ones.({64, 64, 3, 3}), ones.({1024, 512}), ones.({768, 512})}
 
-    for _ <- 1..3,
-        do: Nx.backend_deallocate(Nx.dot(Nx.broadcast(Nx.tensor(1.0), {64, 512}), weights))
+    model =
+      ExCubecl.jit(fn {filters, matrix, table}, images ->
+        features = images |> Nx.conv(filters) |> Nx.reshape({:auto, 1024})
+        features |> Nx.dot(matrix) |> Nx.dot([1], table, [1]) |> Nx.sum()
+      end)
 
-    packed = Watch.live_bytes()
+    images = for size <- [10, 34], do: Nx.broadcast(Nx.tensor(1.0), {2, 64, size, size})
+    loaded = settled_bytes()
+
+    after_calls =
+      for _ <- 1..3, batch <- images do
+        Nx.backend_deallocate(model.(weights, batch))
+        settled_bytes()
+      end
+
+    Nx.backend_deallocate({weights, List.to_tuple(images)})
+    %{loaded: loaded, after_calls: after_calls, freed: settled_bytes()}
+  end
+
+  @doc "A GPU's cached bytes after each time that it reads a host tensor, and without the tensor."
+  def cached_weights(device) do
+    weights = Nx.broadcast(Nx.tensor(1.0, backend: {Backend, device: :cpu}), {512, 512})
+
+    cached = fn ->
+      ExCubecl.stats().memory |> Map.values() |> Enum.map(& &1.cached_bytes) |> Enum.sum()
+    end
+
+    call = fn ->
+      Nx.to_number(ExCubecl.jit_apply(&Nx.sum/1, [weights], device: device))
+      cached.()
+    end
+
+    calls = for _ <- 1..3, do: call.()
     Nx.backend_deallocate(weights)
-    [plain, packed, Watch.live_bytes()]
+    %{calls: calls, freed: cached.()}
+  end
+
+  defp settled_bytes do
+    :erlang.garbage_collect()
+    # The scheduler runs the destructors between processes.
+    Process.sleep(10)
+    Watch.live_bytes()
   end
 
   @doc "The most live bytes in each half of a training run, and how the loss moved."

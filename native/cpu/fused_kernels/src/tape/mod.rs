@@ -108,7 +108,7 @@ impl<'a> Tape<'a> {
     /// Records a plan that has one chunk. `product` holds an epilogue's whole product, and then a tile more.
     ///
     /// # Safety
-    /// The operands fit the plan. An input that has `derived` forms does not change while the tape lives.
+    /// The operands fit the plan. A fixed input does not change while the tape lives.
     pub(crate) unsafe fn kernel(
         &mut self,
         plan: &'a Plan,

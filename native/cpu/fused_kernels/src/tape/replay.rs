@@ -72,7 +72,7 @@ impl<'a> Tape<'a> {
                     let is_shifted = !node.operands.is_empty();
                     if is_shifted || !machine.load_in_place(id, view) {
                         let transfer = machine.transfer_in(id, view);
-                        if is_shifted || machine.inputs[view.operand].derived.is_none() {
+                        if is_shifted || !machine.inputs[view.operand].is_fixed {
                             self.transfer(transfer, node.size, [offset(machine, id), None]);
                         } else {
                             transfer.run();

@@ -69,7 +69,7 @@ impl Case {
     pub fn with_operands(&self, work: impl FnOnce(&[Input], &[Output])) -> Vec<Vec<u8>> {
         let sources: Vec<_> = self.data.iter().map(|bytes| Fenced::new(bytes)).collect();
         let mut targets: Vec<_> = self.blank_outputs().iter().map(|bytes| Fenced::new(bytes)).collect();
-        let inputs: Vec<_> = sources.iter().map(|source| Input::new(source.bytes(), None)).collect();
+        let inputs: Vec<_> = sources.iter().map(|source| Input::new(source.bytes(), false)).collect();
         work(&inputs, &targets.iter_mut().map(|target| Output::new(target.bytes_mut())).collect::<Vec<_>>());
         targets.iter().map(|target| target.bytes().to_vec()).collect()
     }

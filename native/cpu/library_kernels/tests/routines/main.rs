@@ -73,7 +73,7 @@ fn run_on(level: Level, routine: &Routine, operands: &[&Data]) -> Vec<Data> {
     let first_input = usize::from(matches!(routine, Routine::Scatter(_)));
     let plan = RoutinePlan::new(routine, &types[first_input..], &results);
     let memories: Vec<_> = operands[first_input..].iter().map(|data| data.memory()).collect();
-    let inputs: Vec<_> = memories.iter().map(|bytes| Input::new(bytes, None)).collect();
+    let inputs: Vec<_> = memories.iter().map(|bytes| Input::new(bytes, false)).collect();
     let run_in = |context: Context| -> Vec<Data> {
         let mut memories: Vec<_> = results.iter().map(|ty| Memory::copy_of(&vec![0xa5; ty.size()]).unwrap()).collect();
         if first_input == 1 {

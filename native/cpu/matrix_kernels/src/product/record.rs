@@ -20,7 +20,7 @@ impl ProductPlan {
     }
 
     /// # Safety
-    /// It fits a tape, and the operands have its types. An input that has `derived` forms does not change while
+    /// It fits a tape, and the operands have its types. A fixed input does not change while
     /// the tape lives.
     pub unsafe fn record<'a>(
         &'a self,
@@ -43,11 +43,11 @@ impl ProductPlan {
         let (level, widths) = (context.level, Widths::of::<T>(context.level));
         // A matrix that never changes is worth packing, however few lines it meets.
         let mut factors = self.factors.clone();
-        if factors.right.lines.len == 1 && factors.inputs(inputs)[0].derived.is_some() {
+        if factors.right.lines.len == 1 && factors.inputs(inputs)[0].is_fixed {
             factors = Factors { left: factors.right, right: factors.left, is_swapped: !factors.is_swapped, ..factors };
         }
         let [left_input, right_input] = factors.inputs(inputs);
-        let packs = right_input.derived.is_some() && factors.right.lines.len > 1;
+        let packs = right_input.is_fixed && factors.right.lines.len > 1;
         if packs {
             factors.method = Method::Tiles;
         }
@@ -63,7 +63,19 @@ impl ProductPlan {
                 &mut *tape.keep(Workspace::default());
             let left = Reader::new(level, &factors.left, left_input, left);
             let right = Reader::new(level, &factors.right, right_input, right);
-            let mut summer = Summer { factors, terms, level, widths, left, right, packed, totals };
+            let mut summer = Summer {
+                factors,
+                terms,
+                level,
+                widths,
+                left,
+                right,
+                packed,
+                is_in_place: false,
+                keeps_left: false,
+                following: None,
+                totals,
+            };
             let mut piece = Piece { batch: 0, rows: 0..rows, columns: 0..columns, depth: 0..factors.left.depth.len };
             let mut multiply = move |sums: *mut T| {
                 summer.sum_each(0..batch, &mut piece, sums, stride)?;

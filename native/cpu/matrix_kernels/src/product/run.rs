@@ -1,7 +1,6 @@
 //! Runs a planned product: shares out its blocks, and takes each finished one to the outputs.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use excubecl_fused_kernels::Block;
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
@@ -9,18 +8,30 @@ use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 use super::summer::{Piece, Summer};
 use super::{Blocks, Factors, Method, ProductPlan, SMALL_BYTES};
 use crate::finish::Finisher;
-use crate::operand::Reader;
+use crate::operand::{Reader, Region};
 use crate::packed::Packed;
-use crate::tasks::{Shared, share, threads_for};
+use crate::tasks::{Shared, share, threads_for, threads_to_wake};
+use crate::terms::Terms;
 use crate::tile::{MAX_TERMS, TILE_ROWS};
-use crate::vector::{MAX_LANES, Real, Widths};
+use crate::vector::{CACHE_LINE, MAX_LANES, Real, Widths};
 use crate::workspace::Workspace;
 
 /// The most elements of a right operand that are packed for one run. A larger one is packed block by block.
 const MAX_TEMPORARY_PACK: usize = 8 << 20;
 
-/// A right operand of up to this many elements is copied sooner than it is looked up.
+/// The same for a right operand with long, contiguous rows. Blocks copy those quickly and have fetched them ahead, so
+/// a pack gains only if it stays in L2.
+const MAX_PLAIN_PACK: usize = 64 << 10;
+
+/// A right operand of up to this many elements is copied sooner than it is shared.
 const TINY_LEN: usize = 64;
+
+/// Up to this many rows, reading panels where they lie beats copying them, however their rows are spaced.
+const FEW_ROWS: usize = 8 * TILE_ROWS;
+
+/// Rows that are a multiple of this many bytes apart compete for the same sets of L2. With 198 rows on Zen 5, they are
+/// then 7% slower in place than copied, and otherwise 3% quicker.
+const CONFLICTING_STEP: usize = 4096;
 
 /// Rows shorter than this reach the epilogue as one run.
 const SHORT_ROW: usize = 64;
@@ -32,7 +43,10 @@ struct Run<'a, T> {
     outputs: &'a [Output<'a>],
     widths: Widths,
     blocks: Blocks,
-    packed: Option<Arc<Packed>>,
+    terms: Terms,
+    /// Whether the right operand is best read where it lies.
+    is_in_place: bool,
+    packed: Option<Packed>,
     /// Where the inner loops can write the whole result themselves, with its rows padded.
     /// The result of each segment follows that of the one before.
     direct: Option<Shared<T>>,
@@ -44,16 +58,23 @@ pub fn run<T: Real>(
     inputs: &[Input],
     outputs: &[Output],
 ) -> Result<(), OutOfMemory> {
-    let (widths, threads) = (Widths::of::<T>(context.level), threads_for(context, plan.cost));
-    let blocks = plan.blocks(widths, threads);
-    let packed = pack::<T>(&plan.factors, context, plan.factors.inputs(inputs)[1], blocks.rows.count > 1)?;
-    let mut run = Run::<T> { plan, context, inputs, outputs, widths, blocks, packed, direct: None };
+    let (factors, right) = (&plan.factors, plan.factors.inputs(inputs)[1]);
+    let (widths, terms) = (Widths::of::<T>(context.level), factors.terms(context.level));
+    // Working memory follows from the threads that are worth waking, so that a later run needs no more than the first.
+    let woken = threads_to_wake(context, plan.cost);
+    let threads = if factors.method == Method::Tiles { woken } else { threads_for(context, plan.cost) };
+    let blocks = plan.blocks(widths, terms, threads);
+    let is_in_place = !terms.are_pairs() && is_best_in_place::<T>(factors, widths, right);
+    let packs =
+        factors.method == Method::Tiles && !is_in_place && blocks.rows.count > 1 && is_worth_packing(factors, widths);
+    let packed = packs.then(|| Packed::new::<T>(context, &factors.right, right, terms)).transpose()?;
+    let mut run = Run::<T> { plan, context, inputs, outputs, widths, blocks, terms, is_in_place, packed, direct: None };
     let (rows, columns) = (plan.factors.left.batch.len * plan.factors.left.lines.len, plan.factors.right.lines.len);
     let segment_len = rows * plan.factors.padded(widths, columns);
     // A core's prefetcher takes the neighbouring columns from the core that is adding to them. Summing in place then
     // measured 12% slower than summing in a private block and copying it (128 x 1536 x 384, two threads).
     let revisits_sums = plan.factors.method == Method::Stream || plan.factors.left.depth.len > MAX_TERMS;
-    let is_contended = threads > 1 && run.blocks.columns.count > 1 && revisits_sums;
+    let is_contended = woken > 1 && run.blocks.columns.count > 1 && revisits_sums;
     let mut partial_sums = None;
     if plan.segments.count > 1 {
         let room = partial_sums.insert(Scratch::new(plan.segments.count * segment_len * size_of::<T>())?);
@@ -80,31 +101,25 @@ pub fn run<T: Real>(
     Ok(())
 }
 
-/// The whole right operand as panels, if it is cached or several blocks would otherwise each copy it.
+/// Weights are stored once, as they were given, so this is how the micro-kernel mostly meets them.
 #[inline]
-fn pack<T: Real>(
-    factors: &Factors,
-    context: &Context,
-    input: &Input,
-    is_shared: bool,
-) -> Result<Option<Arc<Packed>>, OutOfMemory> {
-    let right = &factors.right;
+fn is_best_in_place<T: Real>(Factors { left, right, .. }: &Factors, widths: Widths, input: &Input) -> bool {
+    let step = right.depth.stride.unsigned_abs() * size_of::<T>();
     let is_ready = right.dtype == T::DTYPE && right.lines.stride == 1 && right.lines.run == right.lines.len;
-    let is_small = right.depth.len * right.depth.stride.unsigned_abs() <= SMALL_BYTES / size_of::<T>();
-    if factors.method != Method::Tiles || (is_ready && is_small) || right.len() <= TINY_LEN {
-        return Ok(None);
-    }
-    // Windows and padding can make a pack much larger than its source, and then it is not worth keeping.
-    let padded_len =
-        right.len() / right.lines.len * right.lines.len.next_multiple_of(Widths::of::<T>(context.level).panel);
-    let is_compact = padded_len <= (2 * input.size() / right.dtype.size()).max(SMALL_BYTES);
-    let terms = factors.terms(context.level);
-    if is_compact && let Some(packed) = Packed::cached::<T>(context, right, input, terms) {
-        return Ok(Some(packed));
-    }
-    (is_shared && padded_len <= MAX_TEMPORARY_PACK)
-        .then(|| Packed::new::<T>(context, right, input, terms).map(Arc::new))
-        .transpose()
+    let is_small = right.depth.len * step <= SMALL_BYTES;
+    // A caller's own memory may be aligned otherwise in each run.
+    let start = input.as_ptr().addr() + right.offset * size_of::<T>();
+    let is_aligned = input.is_fixed && (start | step).is_multiple_of(CACHE_LINE);
+    let is_wide = widths.panel * size_of::<T>() > CACHE_LINE;
+    let is_spread = left.lines.len <= FEW_ROWS || (is_wide && !step.is_multiple_of(CONFLICTING_STEP));
+    is_ready && (is_small || (is_aligned && is_spread && right.depth.run == right.depth.len))
+}
+
+/// Whether to copy the whole right operand once, when several blocks would otherwise each copy their part.
+fn is_worth_packing(Factors { right, .. }: &Factors, widths: Widths) -> bool {
+    let padded_len = right.len() / right.lines.len * right.lines.len.next_multiple_of(widths.panel);
+    let is_plain = right.lines.stride == 1 && right.lines.run == right.lines.len && right.lines.len >= widths.panel;
+    right.len() > TINY_LEN && padded_len <= if is_plain { MAX_PLAIN_PACK } else { MAX_TEMPORARY_PACK }
 }
 
 /// Adds a power of two of segments, pairwise, into the first.
@@ -128,18 +143,22 @@ impl<T: Real> Run<'_, T> {
         };
         let mut summer = Summer {
             factors: &plan.factors,
-            terms: plan.factors.terms(level),
+            terms: self.terms,
             level,
             widths: self.widths,
             left,
             right,
-            packed: self.packed.as_deref(),
+            packed: self.packed.as_ref(),
+            is_in_place: self.is_in_place,
+            keeps_left: self.blocks.columns.count > 1,
+            following: None,
             totals,
         };
         let mut finisher =
             self.direct.is_none().then(|| plan.finish.finisher(self.context, self.inputs, self.outputs)).transpose()?;
         for task in tasks {
             let (segment, batches, mut piece) = self.locate(task);
+            summer.following = self.right_region(task + 1);
             let first_row = batches.start * plan.factors.left.lines.len + piece.rows.start;
             let rows = first_row..first_row + batches.len() * piece.rows.len();
             let (start, stride) = match &self.direct {
@@ -182,6 +201,17 @@ impl<T: Real> Run<'_, T> {
         let Blocks { batches, rows, columns } = &self.blocks;
         let [columns, rows, batches] = [columns, rows, batches].map(|parts| parts.get(digit(parts.count)));
         (task, batches, Piece { batch: 0, rows, columns, depth: self.plan.segments.get(task) })
+    }
+
+    /// What a task reads of the right operand, if there is such a task and that may be far from the cache.
+    #[inline]
+    fn right_region(&self, task: usize) -> Option<Region> {
+        let Factors { right, method, .. } = &self.plan.factors;
+        let is_far = *method == Method::Tiles && right.len() * right.dtype.size() > SMALL_BYTES;
+        (is_far && task < self.blocks.count() * self.plan.segments.count).then(|| {
+            let (_, batches, piece) = self.locate(task);
+            Region { batch: batches.start, lines: piece.columns, depth: piece.depth }
+        })
     }
 
     /// Takes finished sums to the outputs. Rows are counted through all the matrices.

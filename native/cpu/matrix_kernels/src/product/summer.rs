@@ -7,13 +7,14 @@ use fearless_simd::Level;
 use excubecl_host::OutOfMemory;
 
 use super::{Factors, Method, SMALL_BYTES};
+use crate::ahead::Ahead;
 use crate::axes::Parts;
 use crate::dots::Dots;
 use crate::operand::{Reader, Region};
 use crate::packed::Packed;
 use crate::stream::{self, Stream};
 use crate::terms::Terms;
-use crate::tile::{self, MAX_TERMS, Sums, TILE_ROWS};
+use crate::tile::{self, Lines, MAX_TERMS, Sums, TILE_ROWS};
 use crate::vector::{MAX_LANES, Real, Widths};
 use crate::workspace::Buffer;
 
@@ -25,6 +26,9 @@ const MIN_PANELS_TO_COPY: usize = 3;
 
 /// Up to this depth, finding a strip of six rows takes about as long as multiplying it.
 const SMALL_DEPTH: usize = 16;
+
+/// The most elements of the left operand that are kept as pairs.
+const MAX_KEPT_LEN: usize = 1 << 20;
 
 /// Part of one matrix of the result, and the part of the depth to sum.
 pub struct Piece {
@@ -43,6 +47,12 @@ pub struct Summer<'a, T> {
     pub left: Reader<'a, T>,
     pub right: Reader<'a, T>,
     pub packed: Option<&'a Packed>,
+    /// Whether to read the right operand where it lies, for any number of rows.
+    pub is_in_place: bool,
+    /// Whether the next piece may have the same rows, with the same elements.
+    pub keeps_left: bool,
+    /// What the next piece is likely to read of the right operand.
+    pub following: Option<Region>,
     pub totals: &'a mut Buffer,
 }
 
@@ -176,7 +186,7 @@ impl<T: Real> Summer<'_, T> {
             unsafe {
                 match self.factors.method {
                     Method::Dots => self.add_dots(&left, &right, sums)?,
-                    Method::Tiles => self.add_tiles(&left, &right, sums)?,
+                    Method::Tiles => self.add_tiles(piece, &left, &right, sums)?,
                     Method::Stream => self.stream(&left, &right, sums)?,
                 }
             }
@@ -185,22 +195,39 @@ impl<T: Real> Summer<'_, T> {
         Ok(())
     }
 
+    /// The right operand's memory for the next call: the rest of the piece, or else the start of the next one.
     #[inline]
-    unsafe fn add_tiles(&mut self, left: &Region, right: &Region, sums: Sums<T>) -> Result<(), OutOfMemory> {
+    fn ahead(&self, piece: &Piece, now: &Region) -> Ahead {
+        let next = match &self.following {
+            _ if now.depth.end < piece.depth.end => Region { depth: now.depth.end..piece.depth.end, ..now.clone() },
+            Some(following) if following != now => following.clone(),
+            _ => return Ahead::NOTHING,
+        };
+        let next = Region { depth: next.depth.start..next.depth.end.min(next.depth.start + now.depth.len()), ..next };
+        match self.packed {
+            Some(packed) => packed
+                .panels::<T>(&next)
+                .ahead(self.terms.elements(next.depth.len()), self.widths.panels(next.lines.len())),
+            None => self.right.ahead(&next),
+        }
+    }
+
+    #[inline]
+    unsafe fn add_tiles(
+        &mut self,
+        piece: &Piece,
+        left: &Region,
+        right: &Region,
+        sums: Sums<T>,
+    ) -> Result<(), OutOfMemory> {
         let (factors, terms, widths) = (self.factors, self.terms, self.widths);
-        let panel_count = widths.panels(sums.columns);
-        let (panels, ahead) = match self.packed {
-            Some(packed) => {
-                // Next comes the rest of these panels, and after that the start of the next block's.
-                let panels = packed.panels::<T>(right);
-                let skipped = if right.depth.end == factors.right.depth.len { panel_count - 1 } else { 0 };
-                let rows = terms.elements(right.depth.len());
-                (panels, rows as isize * panels.step + skipped as isize * panels.panel_step)
-            }
-            None if terms.are_pairs() => (self.right.paired_panels(right)?, 0),
+        let (panel_count, ahead) = (widths.panels(sums.columns), self.ahead(piece, right));
+        let panels = match self.packed {
+            Some(packed) => packed.panels::<T>(right),
+            None if terms.are_pairs() => self.right.paired_panels(terms, right)?,
             None => {
                 let span = right.depth.len() * factors.right.depth.stride.unsigned_abs() * size_of::<T>();
-                (self.right.panels(right, left.lines.len() <= TILE_ROWS || span <= SMALL_BYTES)?, 0)
+                self.right.panels(right, self.is_in_place || left.lines.len() <= TILE_ROWS || span <= SMALL_BYTES)?
             }
         };
         let is_strided = factors.left.depth.stride.unsigned_abs() >= MAX_LANES && left.depth.len() >= MAX_LANES;
@@ -221,7 +248,13 @@ impl<T: Real> Summer<'_, T> {
         }
         let left = &left;
         let lines = match terms.are_pairs() {
-            true => self.left.paired_lines(left)?,
+            true if self.keeps_left && piece.rows.len() * piece.depth.len() <= MAX_KEPT_LEN => {
+                let whole =
+                    self.left.kept_paired_lines(terms, &Region { depth: piece.depth.clone(), ..left.clone() })?;
+                let first = (left.depth.start - piece.depth.start) / 2;
+                Lines { depth: &whole.depth[first..][..terms.elements(left.depth.len())], ..whole }
+            }
+            true => self.left.paired_lines(terms, left)?,
             false => self.left.lines(left, is_strided && panel_count >= MIN_PANELS_TO_COPY)?,
         };
         // SAFETY: the readers give the regions' elements, and the caller has room for the sums.

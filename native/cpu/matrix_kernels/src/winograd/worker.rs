@@ -9,13 +9,16 @@ use excubecl_fused_kernels::Block;
 use excubecl_host::{Input, OutOfMemory, dispatch};
 use excubecl_ir::DType;
 
+use super::filters::{GROUP_CHANNELS, GROUP_LEN, Group};
 use super::transforms::{Fill, transform_pixels, transform_sums};
 use super::{POINTS, Winograd};
+use crate::ahead::Ahead;
 use crate::axes::{Parts, Steps};
 use crate::finish::Finisher;
 use crate::gather::{Source, gather};
-use crate::operand::Region;
+use crate::operand::{Reader, Region};
 use crate::packed::Packed;
+use crate::terms::Terms;
 use crate::tile::{self, Lines, MAX_TERMS, Panels, Sums};
 use crate::vector::{MAX_LANES, Widths};
 use crate::workspace::{Buffer, Workspace};
@@ -74,7 +77,9 @@ pub struct Worker<'a> {
     level: Level,
     widths: Widths,
     image: &'a [u8],
-    filters: &'a Packed,
+    filters: Input<'a>,
+    /// Every filter's points, unless each task transforms its own.
+    packed: Option<&'a Packed>,
     finisher: Finisher<'a>,
     space: &'a mut Workspace,
     /// The squares whose points are in the first buffer.
@@ -88,17 +93,31 @@ impl<'a> Worker<'a> {
     pub fn new(
         plan: &'a Winograd,
         level: Level,
-        image: &Input<'a>,
-        filters: &'a Packed,
+        inputs: &[Input<'a>],
+        packed: Option<&'a Packed>,
         finisher: Finisher<'a>,
         space: &'a mut Workspace,
     ) -> Self {
         let channels = (0..plan.image.depth.len).map(|channel| plan.image.depth.offset(channel)).collect();
-        let (widths, image, pixels, fills) = (Widths::of::<f32>(level), image.bytes(), Vec::new(), Vec::new());
-        Worker { plan, level, widths, image, filters, finisher, space, transformed: 0..0, channels, pixels, fills }
+        let (image, filters) = (inputs[plan.image_input].bytes(), inputs[1 - plan.image_input]);
+        let (widths, pixels, fills) = (Widths::of::<f32>(level), Vec::new(), Vec::new());
+        Worker {
+            plan,
+            level,
+            widths,
+            image,
+            filters,
+            packed,
+            finisher,
+            space,
+            transformed: 0..0,
+            channels,
+            pixels,
+            fills,
+        }
     }
 
-    /// Gives false if a window is too sparse, or not finite.
+    /// Gives false if a window or a filter is too sparse, or not finite.
     ///
     /// # Safety
     /// The squares and filters exist, and no other thread computes the same results.
@@ -116,7 +135,11 @@ impl<'a> Worker<'a> {
                 }
                 self.transformed = squares.clone();
             }
-            self.multiply(points, sums, squares.len(), &filters);
+            if let Some(packed) = self.packed {
+                self.multiply(packed, points, sums, squares.len(), &filters);
+            } else if !self.transform_and_multiply(points, sums, squares.len(), &filters)? {
+                return Ok(false);
+            }
             self.plan.bands(&squares).try_for_each(|band| self.finish_band(&band, sums, &filters))?;
         }
         Ok(true)
@@ -167,13 +190,20 @@ impl<'a> Worker<'a> {
         (0..band.size[0]).all(|y| (0..band.size[1]).all(|x| window(y * width + x).is_enough()))
     }
 
-    unsafe fn multiply(&mut self, points: Points, sums: Points, squares: usize, filters: &Range<usize>) {
+    unsafe fn multiply(
+        &mut self,
+        packed: &Packed,
+        points: Points,
+        sums: Points,
+        squares: usize,
+        filters: &Range<usize>,
+    ) {
         let [lines, steps]: &mut [Steps; 2] = &mut self.space.steps;
         let (lines, steps) = (lines.of(points.stride, squares), steps.of(1, self.channels.len()));
         let parts = Parts::within(steps.len(), MAX_LANES, MAX_TERMS);
         let mut calls = (0..POINTS).flat_map(|point| parts.from(0).map(move |depth| (point, depth))).peekable();
         let panels = |(batch, depth): &(usize, Range<usize>)| {
-            self.filters.panels::<f32>(&Region { batch: *batch, lines: filters.clone(), depth: depth.clone() })
+            packed.panels::<f32>(&Region { batch: *batch, lines: filters.clone(), depth: depth.clone() })
         };
         while let Some(call) = calls.next() {
             let right = panels(&call);
@@ -185,6 +215,50 @@ impl<'a> Worker<'a> {
             // SAFETY: the points have been written, and the sums have room.
             unsafe { tile::multiply(self.level, left, right, ahead / size_of::<f32>() as isize, sums) };
         }
+    }
+
+    /// As [`Worker::multiply`], for one group of filters as they are stored. Gives false if they fail their check.
+    unsafe fn transform_and_multiply(
+        &mut self,
+        points: Points,
+        sums: Points,
+        squares: usize,
+        filters: &Range<usize>,
+    ) -> Result<bool, OutOfMemory> {
+        let Workspace { readers: [reader, ..], buffers: [_, _, room, ..], steps: [lines, steps, ..], .. } =
+            &mut *self.space;
+        let (lines, steps) = (lines.of(points.stride, squares), steps.of(1, self.channels.len()));
+        let room = room.reserve::<f32>((POINTS + 9) * GROUP_LEN)?;
+        // SAFETY: the kernel was verified, and the regions below are inside the operand.
+        let mut reader = unsafe { Reader::<f32>::new(self.level, &self.plan.filters, &self.filters, reader) };
+        let (mut group, parts) =
+            (Group::new(self.level, filters.clone()), Parts::within(steps.len(), MAX_LANES, GROUP_CHANNELS));
+        for (part, depth) in parts.from(0).enumerate() {
+            let panels = std::array::from_fn(|point| {
+                Panels::packed(room.wrapping_add(point * GROUP_LEN), depth.len(), self.widths)
+            });
+            // SAFETY: there is room for the points, and after them for the taps.
+            unsafe { group.transform(&mut reader, &depth, room.add(POINTS * GROUP_LEN), panels) };
+            // The points share out the fetching of the next channels' taps, which may be the next group's first.
+            let first = if part + 1 < parts.count { filters.start } else { filters.end };
+            let (next_filters, next) =
+                (first..self.plan.filters.lines.len.min(first + filters.len()), parts.get((part + 1) % parts.count));
+            for (tap, sharers) in (Parts { len: POINTS, unit: 1, count: 9 }).from(0).enumerate() {
+                let shares = Parts { len: next.len(), unit: 1, count: sharers.len() };
+                for (point, share) in sharers.zip(shares.from(next.start)) {
+                    let ahead = match next_filters.is_empty() || share.is_empty() {
+                        true => Ahead::NOTHING,
+                        false => reader.ahead(&Region { batch: tap, lines: next_filters.clone(), depth: share }),
+                    };
+                    let left = Lines { start: points.at(0, point), lines, depth: &steps[depth.clone()] };
+                    let sums =
+                        Sums { start: sums.at(0, point), stride: sums.stride, columns: filters.len(), add: part > 0 };
+                    // SAFETY: both sides' points have been written, and the sums have room.
+                    unsafe { tile::multiply_terms(self.level, Terms::Floats, left, panels[point], ahead, sums) };
+                }
+            }
+        }
+        Ok(group.is_well_filled())
     }
 
     unsafe fn finish_band(&mut self, band: &Band, sums: Points, filters: &Range<usize>) -> Result<(), OutOfMemory> {

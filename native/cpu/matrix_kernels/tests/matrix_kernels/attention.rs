@@ -122,7 +122,7 @@ fn a_broadcast_depth_beyond_any_memory_is_an_error() {
     let plan = AttentionPlan::new(&attention, &[one; 3], &[one], Precision::Exact);
     Kernel { inputs: vec![one; 3], outputs: vec![one], body: Body::Attention(Box::new(attention)) }.verify().unwrap();
     let [input, mut output] = [(); 2].map(|()| Memory::zeroed(one.size()).unwrap());
-    let inputs = [Input::new(&input, None); 3];
+    let inputs = [Input::new(&input, false); 3];
     // SAFETY: it gives up before it reads or writes an operand.
     assert!(unsafe { plan.run(&Context::serial(), &inputs, &[Output::new(&mut output)]) }.is_err());
 }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use excubecl_host::{Context, Derived, Input, Memory, Output, level_name, levels};
+use excubecl_host::{Context, Input, Memory, Output, level_name, levels};
 use excubecl_ir::{DType, Layout, Scalar, Type};
 
 pub struct Tensor {
@@ -69,22 +69,19 @@ pub fn random_layout(rng: &mut Rng, shape: &[usize], moving: impl Fn(usize) -> b
 
 /// Runs a kernel on each instruction set, and passes its name and result to `check`.
 ///
-/// Asserts that the bits are the same with one thread and with several, and with and without cached forms.
+/// Asserts that the bits are the same with one thread and with several, and with inputs that are fixed or not.
 pub fn run_everywhere(
     tensors: &[&Tensor],
     result: Type,
     run: impl Fn(&Context, &[Input], &[Output]),
     check: impl Fn(&str, &[f64]),
 ) {
-    let caches: Vec<Derived> = tensors.iter().map(|_| Derived::default()).collect();
     for &level in levels() {
-        let results = [(1, false), (2, true), (1, true), (5, true)].map(|(threads, is_cached)| {
-            run_once(tensors, is_cached.then_some(&caches), result, |inputs, outputs| {
-                run(&Context { level, threads }, inputs, outputs)
-            })
+        let results = [(1, false), (2, true), (1, true), (5, true)].map(|(threads, is_fixed)| {
+            run_once(tensors, is_fixed, result, |inputs, outputs| run(&Context { level, threads }, inputs, outputs))
         });
         check(level_name(level), &decode(&results[0], result.dtype));
-        assert!(results.iter().all(|other| *other == results[0]), "threads or caching changed the result");
+        assert!(results.iter().all(|other| *other == results[0]), "threads or fixed inputs changed the result");
     }
 }
 
@@ -94,23 +91,17 @@ pub fn run_on_tapes(
     result: Type,
     run: impl Fn(&Context, &[Input], &[Output]),
 ) -> Vec<(&'static str, Vec<f64>)> {
-    let caches: Vec<Derived> = tensors.iter().map(|_| Derived::default()).collect();
-    let cases = levels().iter().flat_map(|&level| [(level, None), (level, Some(&caches[..]))]);
-    let outcome = |(level, caches)| {
+    let cases = levels().iter().flat_map(|&level| [(level, false), (level, true)]);
+    let outcome = |(level, is_fixed)| {
         let bytes =
-            run_once(tensors, caches, result, |inputs, outputs| run(&Context { level, threads: 1 }, inputs, outputs));
+            run_once(tensors, is_fixed, result, |inputs, outputs| run(&Context { level, threads: 1 }, inputs, outputs));
         (level_name(level), decode(&bytes, result.dtype))
     };
     cases.map(outcome).collect()
 }
 
-fn run_once(
-    tensors: &[&Tensor],
-    caches: Option<&[Derived]>,
-    result: Type,
-    run: impl Fn(&[Input], &[Output]),
-) -> Vec<u8> {
-    let input = |at: usize| Input::new(&tensors[at].memory, caches.map(|caches| &caches[at]));
+fn run_once(tensors: &[&Tensor], is_fixed: bool, result: Type, run: impl Fn(&[Input], &[Output])) -> Vec<u8> {
+    let input = |at: usize| Input::new(&tensors[at].memory, is_fixed);
     let mut memory = Memory::copy_of(&vec![0xff; result.size() + 256]).unwrap();
     run(&(0..tensors.len()).map(input).collect::<Vec<_>>(), &[Output::new(&mut memory[..result.size()])]);
     assert!(memory[result.size()..].iter().all(|&byte| byte == 0xff), "it wrote past its output");

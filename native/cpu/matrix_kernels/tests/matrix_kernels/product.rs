@@ -1,5 +1,7 @@
 //! Products and convolutions against an f64 reference.
 
+use std::cell::RefCell;
+
 use fastrand::Rng;
 
 use excubecl_fused_kernels::Tape;
@@ -36,10 +38,25 @@ fn reference(product: &Product, lhs: &Tensor, rhs: &Tensor) -> Vec<(f64, f64)> {
 }
 
 fn check(product: Product, lhs: &Tensor, rhs: &Tensor) {
+    check_with(Precision::Exact, product, lhs, rhs)
+}
+
+fn has_bf16_pairs(level: &str) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    let is_quicker = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_quicker = false;
+    is_quicker && level == "avx512"
+}
+
+/// A coarse product must be the true one of the rounded operands where pairs are quicker, and exact elsewhere.
+fn check_with(precision: Precision, product: Product, lhs: &Tensor, rhs: &Tensor) {
     let (inputs, result) = ([lhs.ty, rhs.ty], Type::new(product.lane.dtype(), product.epilogue.element_count()));
     let body = Body::Product(Box::new(product.clone()));
     Kernel { inputs: inputs.into(), outputs: vec![result], body }.verify().unwrap();
-    let plan = ProductPlan::new(&product, &inputs, &[result], Precision::Exact);
+    let plan = ProductPlan::new(&product, &inputs, &[result], precision);
+    let round = |tensor: &Tensor| Tensor::new(DType::BF16, tensor.values.iter().copied());
+    let rounded = (precision != Precision::Exact).then(|| reference(&product, &round(lhs), &round(rhs)));
     let mut expected = reference(&product, lhs, rhs);
     for (sum, size) in &mut expected {
         match product.lane {
@@ -52,7 +69,8 @@ fn check(product: Product, lhs: &Tensor, rhs: &Tensor) {
     }
     let tolerance = if product.lane == Lane::F32 { 1e-5 } else { 1e-13 };
     let compare = |level: &str, results: &[f64]| {
-        for (at, (&actual, &(sum, size))) in results.iter().zip(&expected).enumerate() {
+        let expected = rounded.as_ref().filter(|_| has_bf16_pairs(level)).unwrap_or(&expected);
+        for (at, (&actual, &(sum, size))) in results.iter().zip(expected).enumerate() {
             let is_same = actual == sum || (actual.is_nan() && sum.is_nan());
             let is_close = is_same || (sum.is_finite() && (actual - sum).abs() <= tolerance * size);
             assert!(is_close, "{level}: {actual} at {at} should be {sum}, for {inputs:?} {product:?}");
@@ -191,9 +209,15 @@ fn convolutions_agree_with_the_reference() {
 #[test]
 fn convolutions_large_enough_for_winograd_agree_with_the_reference() {
     let mut rng = Rng::with_seed(7);
-    for [images, height, width, filters, channels] in
-        [[1, 8, 8, 32, 32], [3, 7, 9, 37, 35], [2, 5, 45, 32, 48], [1, 7, 7, 150, 40], [1, 9, 6, 33, 270]]
-    {
+    for [images, height, width, filters, channels] in [
+        [1, 8, 8, 32, 32],
+        [1, 6, 13, 130, 70],
+        [1, 17, 16, 70, 70],
+        [3, 7, 9, 37, 35],
+        [2, 5, 45, 32, 48],
+        [1, 7, 7, 150, 40],
+        [1, 9, 6, 33, 270],
+    ] {
         for _ in 0..4 {
             check_convolution(&mut rng, [images, height, width, filters, 3, 3, channels], 1);
         }
@@ -310,6 +334,83 @@ fn pairs_of_bf16_agree_with_the_reference() {
 }
 
 #[test]
+fn bytes_times_bf16_agree_with_the_reference() {
+    let mut rng = Rng::with_seed(13);
+    for (lhs, rhs, ranks) in layouts_for_pairs(&mut rng).into_iter().step_by(3) {
+        let mut dtypes = [DType::BF16, [DType::S8, DType::U8, DType::S4][rng.usize(..3)]];
+        rng.shuffle(&mut dtypes);
+        let [left, right] = [Tensor::random(&mut rng, dtypes[0], &lhs), Tensor::random(&mut rng, dtypes[1], &rhs)];
+        check(product_of(lhs, rhs, ranks, Lane::F32, rng.bool()), &left, &right);
+    }
+}
+
+#[test]
+fn coarse_products_round_each_operand_to_nearest() {
+    let mut rng = Rng::with_seed(14);
+    let mut layouts = Vec::new();
+    for shape in
+        [[1, 16, 16, 16], [3, 17, 33, 31], [1, 20, 300, 47], [1, 300, 130, 65], [2, 30, 140, 531], [1, 17, 19, 13_001]]
+    {
+        let sizes = shape.map(|size| [size]);
+        layouts.extend((0..8).map(|_| random_layouts(&mut rng, sizes.each_ref().map(|size| &size[..]))));
+    }
+    for shape in [[1, 9, 8, 32, 3, 3, 32], [2, 5, 19, 70, 3, 3, 35], [1, 7, 7, 20, 7, 7, 3]] {
+        for step in [1, 1, 2] {
+            let [windows, weights] = convolution(&mut rng, shape, step);
+            let turned = [&weights, &windows].map(|layout| layout.select([3, 0, 1, 2, 6, 4, 5]));
+            layouts.extend([(turned[0].clone(), turned[1].clone(), [0, 1, 3]), (windows, weights, [0, 3, 1])]);
+        }
+    }
+    for (lhs, rhs, ranks) in layouts {
+        let mut dtypes = [DType::F32, [DType::F32, DType::F32, DType::BF16, DType::F16, DType::S8][rng.usize(..5)]];
+        rng.shuffle(&mut dtypes);
+        let [left, right] = [Tensor::random(&mut rng, dtypes[0], &lhs), Tensor::random(&mut rng, dtypes[1], &rhs)];
+        let precision = if rng.bool() { Precision::Bf16 } else { Precision::Int8 };
+        check_with(precision, product_of(lhs, rhs, ranks, Lane::F32, rng.bool()), &left, &right);
+    }
+}
+
+#[test]
+fn precision_leaves_thin_integer_and_f64_products_alone() {
+    let mut rng = Rng::with_seed(15);
+    let cases = [
+        ([2, 90, 300], DType::F32, Lane::F32),
+        ([40, 40, 40], DType::F64, Lane::F64),
+        ([40, 40, 40], DType::S32, Lane::F32),
+    ];
+    for (shape, dtype, lane) in cases {
+        let Product { lhs, rhs, ranks, .. } = dense(shape, false);
+        let [left, right] =
+            [shape[0], shape[1]].map(|lines| Tensor::new(dtype, (0..lines * shape[2]).map(|_| 600.0 * rng.f64())));
+        let (product, result) =
+            (product_of(lhs, rhs, ranks, lane, false), Type::new(lane.dtype(), shape[0] * shape[1]));
+        let [exact, coarse] = [Precision::Exact, Precision::Bf16].map(|precision| {
+            let (plan, all) =
+                (ProductPlan::new(&product, &[left.ty, right.ty], &[result], precision), RefCell::new(vec![]));
+            run_everywhere(
+                &[&left, &right],
+                result,
+                // SAFETY: the kernel is valid, and the operands are made from its types.
+                |context, inputs, outputs| unsafe { plan.run(context, inputs, outputs) }.unwrap(),
+                |_, results| all.borrow_mut().extend_from_slice(results),
+            );
+            all.into_inner()
+        });
+        assert_eq!(exact, coarse, "{shape:?} {dtype:?}");
+    }
+}
+
+#[test]
+fn aligned_weights_that_are_read_where_they_lie_agree_with_the_reference() {
+    let mut rng = Rng::with_seed(16);
+    for shape in [[7, 336, 300], [60, 208, 530], [50, 1024, 70], [300, 80, 140]] {
+        let product = dense(shape, false);
+        let [left, right] = [&product.lhs, &product.rhs].map(|layout| Tensor::random(&mut rng, DType::F32, layout));
+        check(product, &left, &right);
+    }
+}
+
+#[test]
 fn non_finite_bf16_reaches_only_its_own_results() {
     let mut rng = Rng::with_seed(12);
     // The longer depths leave their values in the room that the shorter ones pad.
@@ -331,10 +432,6 @@ fn non_finite_bf16_reaches_only_its_own_results() {
 
 #[test]
 fn only_the_bf16_instruction_flushes_subnormals() {
-    #[cfg(target_arch = "x86_64")]
-    let is_used = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
-    #[cfg(not(target_arch = "x86_64"))]
-    let is_used = false;
     let (subnormal, result) = (f64::from(f32::MIN_POSITIVE) / 2.0, Type::new(DType::F32, 64));
     for dtype in [DType::BF16, DType::F32] {
         let (lhs, rhs) = (Tensor::new(DType::BF16, [subnormal; 64]), Tensor::new(dtype, [1.0; 64]));
@@ -345,7 +442,7 @@ fn only_the_bf16_instruction_flushes_subnormals() {
             // SAFETY: the kernel is valid, and the operands are made from its types.
             |context, inputs, outputs| unsafe { plan.run(context, inputs, outputs) }.unwrap(),
             |level, results| {
-                let flushes = is_used && level == "avx512" && dtype == DType::BF16;
+                let flushes = has_bf16_pairs(level) && dtype == DType::BF16;
                 assert_eq!(results, [if flushes { 0.0 } else { 8.0 * subnormal }; 64], "{level} {dtype:?}");
             },
         );

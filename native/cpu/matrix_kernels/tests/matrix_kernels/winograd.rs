@@ -108,7 +108,8 @@ impl Convolution {
 
     /// Asserts the bound that `winograd.rs` derives, and gives the share of it that was reached.
     fn share_of_bound(&self) -> f64 {
-        let roundings = 10 + self.channels.min(256) + (self.channels - 1) / 256;
+        // An image this small is summed 64 channels at a time.
+        let roundings = 10 + self.channels.min(64) + (self.channels - 1) / 64;
         let share = self.errors().of_pairs / (4.0 * roundings as f64 * ROUNDING);
         assert!(share <= 1.0, "{share} times the bound, with {} channels", self.channels);
         share
