@@ -208,6 +208,34 @@ defmodule ExCubecl do
     @spec from_tensor(Nx.Tensor.t()) :: outcome(Buffer.t())
     defdelegate from_tensor(tensor), to: ExCubecl.Bridge
 
+    @doc """
+    Holds each large float matrix of a container in blocks of 8- or 4-bit codes.
+
+    Shapes, types and names stay, so the model does not change, and every Nx function sees the
+    values that the blocks decode to. See [Faster and smaller models](quantization.md).
+
+        iex> weights = %{"kernel" => Nx.iota({64, 64}, type: :f32) |> Nx.sin()}
+        iex> %{"kernel" => kernel} = ExCubecl.quantize(weights, bits: 8)
+        iex> kernel |> Nx.all_close(weights["kernel"], atol: 0.005) |> Nx.to_number()
+        1
+
+    A matrix is an f32, f16 or bf16 tensor of two axes, each of 32 or more, and at least 4,096
+    elements. One with a NaN, an infinity or a value near its type's limit stays as it is. Tensors
+    that are still in a file, as `Safetensors.read!(path, lazy: true)` gives them, are read one at a
+    time.
+
+    ## Options
+
+      * `:bits` - `8` or `4`. A table that is named as an embedding or a language model's head
+        keeps 8.
+      * `:axis` - the axis that products sum over, which blocks should run along. By default it is
+        1 for such a table and for PyTorch's `*.weight`, and otherwise 0, as in an Axon kernel.
+        The other choice gives the same kind of results, more slowly. With this option, every
+        matrix gets `:bits`.
+    """
+    @spec quantize(container, keyword()) :: container when container: Nx.LazyContainer.t()
+    defdelegate quantize(container, opts), to: ExCubecl.Quantizer
+
     @behaviour Nx.Defn.Compiler
 
     alias ExCubecl.Outcome

@@ -2,7 +2,7 @@ defmodule ExCubecl.AheadOfTime do
   @moduledoc false
   # `ExCubecl.Export` on Nx's functions and tensors.
 
-  alias ExCubecl.{Backend, Elements, Export, Outcome, Program, Storage, Type}
+  alias ExCubecl.{Backend, Elements, Export, Outcome, Program, Quantized, Storage, Type}
   alias ExCubecl.Defn.{Capture, Tracer}
   alias Nx.Tensor, as: T
 
@@ -13,7 +13,9 @@ defmodule ExCubecl.AheadOfTime do
       {vars, fun, arguments, opts} = Capture.call(fun, args, opts)
       hooks = Map.keys(Keyword.get(opts, :hooks, %{}))
       %{trace: trace} = Tracer.trace(fun, vars, all_inputs: true, hooks: hooks)
-      frozen = Enum.map(arguments, &frozen(&1.()))
+      tensors = Enum.map(arguments, & &1.())
+      trace = Quantized.taking(trace, Quantized.among(tensors))
+      frozen = Enum.map(tensors, &frozen/1)
       Export.write(Program.compile(trace, :cpu, true, Program.precision(opts)), frozen, path, own)
     end)
   end
@@ -54,7 +56,7 @@ defmodule ExCubecl.AheadOfTime do
               "expected input #{index} to be #{describe(template)}, got #{describe(tensor)}"
       end
 
-      Backend.argument(tensor)
+      Backend.argument(Backend.decoded(tensor))
     end
   end
 

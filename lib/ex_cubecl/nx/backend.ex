@@ -22,21 +22,36 @@ defmodule ExCubecl.Backend do
 
   import ExCubecl.Elements, only: [is_narrow_float: 1]
 
-  alias ExCubecl.{Cache, Device, Elements, Error, Format, Ops, Program, Storage, Type, Versions}
+  alias ExCubecl.{
+    Cache,
+    Device,
+    Elements,
+    Error,
+    Format,
+    Ops,
+    Program,
+    Quantized,
+    Storage,
+    Type,
+    Versions
+  }
+
   alias ExCubecl.Defn.Tracer
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
 
   @enforce_keys [:ref, :device]
-  defstruct [:unrounded | @enforce_keys]
+  defstruct [:quantized, :unrounded | @enforce_keys]
 
   @typedoc """
+  With `:quantized`, the reference holds what `ExCubecl.quantize/2` made of the elements.
   `:unrounded` keeps what the next operation may need in order to do as compiled code does: the number
   that an f32 constant was made from, or a sum of narrow floats in f32, for its mean.
   """
   @type t :: %__MODULE__{
           ref: reference(),
           device: Device.t(),
+          quantized: tuple() | nil,
           unrounded: number() | reference() | nil
         }
 
@@ -77,6 +92,15 @@ defmodule ExCubecl.Backend do
     do: hd(launch(:iota, {:iota, axis}, [], [], [out], Device.resolve(opts)))
 
   @impl true
+  def to_binary(%T{data: %{quantized: {_bits, lines, depth, last?, _dtype}}} = tensor, limit) do
+    # Only whole blocks of rows can be decoded without the rest.
+    {rows, columns} = if last?, do: {lines, depth}, else: {depth, lines}
+    wanted = min(rows, (div(limit, 64 * columns) + 1) * 64)
+    matrix = %{tensor | shape: {rows, columns}, names: [nil, nil], vectorized_axes: []}
+    first = &Nx.slice_along_axis(&1, 0, wanted)
+    to_binary(if(wanted < rows, do: jit(first, [matrix]), else: decoded(matrix)), limit)
+  end
+
   def to_binary(%T{data: %{ref: ref}, type: type}, limit),
     do: ref |> Storage.to_binary(0, limit * Type.size(type)) |> Elements.from_stored(type)
 
@@ -112,7 +136,7 @@ defmodule ExCubecl.Backend do
   @impl true
   def backend_copy(%T{data: %{ref: ref}} = tensor, __MODULE__, opts) do
     device = Device.resolve(opts)
-    holding(tensor, Storage.copy(ref, device), device)
+    tensor |> holding(Storage.copy(ref, device), device) |> in_form(tensor.data.quantized)
   end
 
   def backend_copy(tensor, Nx.Tensor, opts), do: backend_copy(tensor, Nx.BinaryBackend, opts)
@@ -136,6 +160,12 @@ defmodule ExCubecl.Backend do
   end
 
   @impl true
+  def to_pointer(%T{data: %{quantized: form}}, _opts) when form != nil do
+    raise ArgumentError,
+          "a quantised tensor has no elements in memory to point to. Decode it first, " <>
+            "as Nx.multiply(tensor, 1) does"
+  end
+
   def to_pointer(%T{data: %{ref: ref}, type: type}, opts) do
     check_pointer!(opts[:kind] || opts[:mode] || :local, type)
     {address, size} = Storage.to_pointer(ref)
@@ -170,8 +200,29 @@ defmodule ExCubecl.Backend do
   end
 
   @impl true
-  def reshape(out, %T{data: %{ref: ref, device: device}}),
-    do: holding(out, Storage.share(ref), if(node(ref) == node(), do: device, else: :cpu))
+  def reshape(out, tensor), do: sharing(out, tensor, tensor.data.quantized)
+
+  @impl true
+  def transpose(out, tensor, axes) do
+    form = tensor.data.quantized
+    form = form && axes == [1, 0] && Quantized.transpose(form, tensor.shape)
+    if form, do: sharing(out, tensor, form), else: compute(:transpose, out, [tensor, axes])
+  end
+
+  @impl true
+  def as_type(out, tensor) do
+    form = tensor.data.quantized
+    form = form && Quantized.cast(form, tensor.type, out.type)
+    if form, do: sharing(out, tensor, form), else: compute(:as_type, out, [tensor])
+  end
+
+  defp sharing(out, %T{data: %{ref: ref, device: device}}, form) do
+    device = if node(ref) == node(), do: device, else: :cpu
+    out |> holding(Storage.share(ref), device) |> in_form(form)
+  end
+
+  defp in_form(tensor, nil), do: tensor
+  defp in_form(tensor, form), do: put_in(tensor.data.quantized, form)
 
   @impl true
   def squeeze(out, tensor, _axes), do: reshape(out, tensor)
@@ -274,7 +325,15 @@ defmodule ExCubecl.Backend do
   end
 
   @doc false
-  # What a program takes for a tensor of any backend.
+  # The tensor with plain elements.
+  @spec decoded(T.t(struct())) :: T.t(struct())
+  def decoded(%T{data: %{quantized: form}} = tensor) when form != nil,
+    do: compute(:as_type, tensor, [tensor])
+
+  def decoded(tensor), do: tensor
+
+  @doc false
+  # What a program takes for a tensor of any backend: its words, if it is quantised.
   @spec argument(T.t(struct())) :: Program.argument()
   def argument(%T{data: %__MODULE__{ref: ref}}), do: ref
 
@@ -293,7 +352,7 @@ defmodule ExCubecl.Backend do
 
   @doc false
   # Gives each template of a container the next storage.
-  @spec fill(Nx.Container.t(), [Storage.t()], Device.t()) :: Nx.Container.t()
+  @spec fill(Nx.Container.t(), [Storage.t() | t()], Device.t()) :: Nx.Container.t()
   def fill(%T{} = template, [storage], device), do: holding(template, storage, device)
 
   def fill(templates, storages, device) do
@@ -301,6 +360,7 @@ defmodule ExCubecl.Backend do
     filled
   end
 
+  defp holding(out, %__MODULE__{} = data, _device), do: %{out | data: data}
   defp holding(out, storage, device), do: %{out | data: %__MODULE__{ref: storage, device: device}}
 
   defp compute(name, out, args) do
@@ -310,7 +370,8 @@ defmodule ExCubecl.Backend do
 
   # Indices are arguments too, so that one program serves every slice of a shape.
   defp run(name, op, operands, outs) do
-    launch(name, op, signatures(operands), arguments(operands), outs, device(operands))
+    {inputs, forms} = {signatures(operands), Quantized.among(operands)}
+    launch(name, op, inputs, arguments(operands), outs, device(operands), forms)
   end
 
   defp arguments([index | rest]) when is_integer(index),
@@ -320,12 +381,13 @@ defmodule ExCubecl.Backend do
   defp arguments([]), do: []
 
   # `name` is that of the callback or the block, for errors.
-  defp launch(name, op, inputs, arguments, outs, device) do
+  defp launch(name, op, inputs, arguments, outs, device, forms \\ []) do
     outputs = signatures(outs)
 
     program =
-      Cache.fetch(Cache.Ops, {op, inputs, outputs, device}, fn ->
-        program = Program.compile(Tracer.single(op, inputs, outputs), device, :eager)
+      Cache.fetch(Cache.Ops, {op, inputs, outputs, device, forms}, fn ->
+        trace = Quantized.taking(Tracer.single(op, inputs, outputs), forms)
+        program = Program.compile(trace, device, :eager)
         {program, program.bytes}
       end)
 

@@ -26,7 +26,7 @@ defmodule ExCubecl.Bridge do
   @doc "Vectorized axes become leading ones."
   @spec from_tensor!(Nx.Tensor.t()) :: Buffer.t()
   def from_tensor!(%Nx.Tensor{data: %Backend{}} = tensor) do
-    %{data: %{ref: ref}, shape: shape, type: type} = Nx.devectorize(tensor)
+    %{data: %{ref: ref}, shape: shape, type: type} = Backend.decoded(Nx.devectorize(tensor))
     ref |> Storage.share() |> Buffer.wrap(Tuple.to_list(shape), type)
   end
 

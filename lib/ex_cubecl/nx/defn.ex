@@ -3,7 +3,7 @@ defmodule ExCubecl.Defn do
   # The `Nx.Defn.Compiler` behind `ExCubecl`: from a closure and its argument types to a program, through
   # a cache, and from arguments to results.
 
-  alias ExCubecl.{Backend, Cache, Device, Program, Versions}
+  alias ExCubecl.{Backend, Cache, Device, Program, Quantized, Storage, Versions}
   alias ExCubecl.Defn.{Callbacks, Capture, Tracer}
   alias Nx.Tensor, as: T
 
@@ -34,14 +34,19 @@ defmodule ExCubecl.Defn do
   @doc "Compiles `fun` for tensors or templates, with every one of them as an input, in order."
   @spec program(function(), list(), keyword()) :: Program.t()
   def program(fun, args, opts) do
-    {vars, fun, _arguments, opts} = Capture.call(fun, args, opts)
-    build(vars, fun, settings(opts), all_inputs: true).program
+    {vars, fun, arguments, opts} = Capture.call(fun, args, opts)
+    {device, optimize?, precision, hook_names} = settings(opts)
+    %{trace: trace} = Tracer.trace(fun, vars, hooks: hook_names, all_inputs: true)
+    forms = arguments |> Enum.map(& &1.()) |> Quantized.among()
+    Program.compile(Quantized.taking(trace, forms), device, optimize?, precision)
   end
 
   @spec profile(function(), list(), keyword()) :: ExCubecl.Profile.t()
   def profile(fun, args, opts) do
     {vars, fun, arguments, opts} = Capture.call(fun, args, opts)
-    execute(build(vars, fun, settings(opts)), arguments, hooks(opts), &Program.profile/3)
+    compiled = build(vars, fun, settings(opts))
+    {profile, _echoes} = execute(compiled, arguments, hooks(opts), &Program.profile/3)
+    profile
   end
 
   defp fetch(key, vars, fun, opts) do
@@ -82,8 +87,8 @@ defmodule ExCubecl.Defn do
 
   defp hooks(opts), do: Keyword.get(opts, :hooks, %{})
 
-  defp build(vars, fun, {device, optimize?, precision, hook_names}, opts \\ []) do
-    {trace, traced} = Map.pop!(Tracer.trace(fun, vars, [hooks: hook_names] ++ opts), :trace)
+  defp build(vars, fun, {device, optimize?, precision, hook_names}) do
+    {trace, traced} = Map.pop!(Tracer.trace(fun, vars, hooks: hook_names), :trace)
     program = Program.compile(trace, device, optimize?, precision)
     source = :erlang.term_to_binary({trace, optimize?, precision})
     Map.merge(traced, %{program: program, source: source})
@@ -103,22 +108,51 @@ defmodule ExCubecl.Defn do
     %{compiled | program: program}
   end
 
-  defp run(compiled, arguments, hooks) do
-    results = execute(compiled, arguments, hooks, &Program.run/3)
-    Backend.fill(compiled.output, results, compiled.program.device)
+  defp run(%{program: %{device: device}} = compiled, arguments, hooks) do
+    {results, echoes} = execute(compiled, arguments, hooks, &Program.run/3)
+
+    results =
+      Enum.reduce(echoes, results, fn {index, %T{data: data}}, results ->
+        List.insert_at(results, index, %{
+          data
+          | ref: Storage.copy(data.ref, device),
+            device: device
+        })
+      end)
+
+    Backend.fill(compiled.output, results, device)
   end
 
-  defp execute(%{program: program} = compiled, arguments, hooks, run) do
-    inputs = inputs(compiled.positions, List.to_tuple(arguments))
-    run.(program, inputs, Callbacks.bind(compiled.callbacks, hooks, program.device))
+  # Also gives the quantised arguments that are results too, each with its place among those.
+  defp execute(compiled, arguments, hooks, run) do
+    tensors = tensors(compiled.positions, List.to_tuple(arguments))
+    {program, echoes} = in_forms(compiled, Quantized.among(tensors))
+    callback = Callbacks.bind(compiled.callbacks, hooks, program.device)
+    outcome = run.(program, :lists.map(&input/1, tensors), callback)
+    {outcome, for({index, input} <- echoes, do: {index, Enum.at(tensors, input)})}
   end
 
-  defp inputs([position | rest], arguments),
-    do: [input(elem(arguments, position).()) | inputs(rest, arguments)]
+  # Nx shows a compiler only types and shapes, so the forms are not known before the call.
+  defp in_forms(%{program: program}, []), do: {program, []}
 
-  defp inputs([], _arguments), do: []
+  defp in_forms(%{program: dense, source: source}, forms) do
+    Cache.fetch(Cache.Functions, {dense.ref, forms}, fn ->
+      {trace, optimize?, precision} = :erlang.binary_to_term(source)
+      {trace, echoes} = Quantized.without_echoes(trace, forms)
 
-  defp input(%T{data: %Backend{ref: ref}} = tensor),
+      program =
+        Program.compile(Quantized.taking(trace, forms), dense.device, optimize?, precision)
+
+      {{program, echoes}, program.bytes}
+    end)
+  end
+
+  defp tensors([position | rest], arguments),
+    do: [elem(arguments, position).() | tensors(rest, arguments)]
+
+  defp tensors([], _arguments), do: []
+
+  defp input(%T{data: %Backend{ref: ref, quantized: nil}} = tensor),
     do: if(Versions.donatable?(tensor), do: {:donate, ref}, else: ref)
 
   defp input(tensor), do: Backend.argument(tensor)

@@ -85,7 +85,8 @@ impl Fuser<'_> {
             self.merge_siblings(value, &requests);
         }
         match &node.op {
-            Op::Parameter(_) | Op::Literal(_) => {}
+            // The products that read a quantised matrix ask for its words instead.
+            Op::Parameter(_) | Op::Literal(_) | Op::Dequantize(_) => {}
             Op::Result(_) => self.requests[node.operands[0]].extend(requests),
             Op::Place(place) => {
                 let group = self.store_through(value, 0, node.operands[1], &place.layout, Boundary::Updated);

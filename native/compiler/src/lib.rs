@@ -3,6 +3,7 @@
 //! Passes recurse only into nested loops and branches, never along a graph's edges.
 
 mod compose;
+mod dequantize;
 mod fuse;
 mod order;
 mod plan;
@@ -55,6 +56,7 @@ pub struct LaunchReport {
 /// Compiles a graph that has passed [`Graph::verify`].
 pub fn compile(graph: &Graph, options: Options) -> Compiled {
     let (graph, rules) = if options.optimize { rewrite::rewrite(graph) } else { (graph.clone(), Vec::new()) };
+    let graph = dequantize::expand(graph, options.target);
     debug_assert_eq!(graph.verify(), Ok(()));
     let (program, launches) = plan::plan(&graph, options);
     debug_assert_eq!(program.verify(), Ok(()));
@@ -64,5 +66,5 @@ pub fn compile(graph: &Graph, options: Options) -> Compiled {
 
 /// Fuses and plans a graph as it stands, to show what the rewrite rules are worth.
 pub fn compile_without_rules(graph: &Graph, target: Target) -> Program {
-    plan::plan(graph, Options::new(target)).0
+    plan::plan(&dequantize::expand(graph.clone(), target), Options::new(target)).0
 }

@@ -5,7 +5,7 @@ pub use excubecl_fused_kernels::{TILE_BYTES, Tape};
 pub use excubecl_host::*;
 use excubecl_ir::{Body, Kernel, Precision, Type, Verified};
 use excubecl_library_kernels::RoutinePlan;
-use excubecl_matrix_kernels::{AttentionPlan, ProductPlan};
+use excubecl_matrix_kernels::{AttentionPlan, ProductPlan, QuantizedPlan};
 
 /// A kernel that is ready to run any number of times, from any number of threads at once.
 pub struct Prepared {
@@ -34,6 +34,7 @@ impl Extent {
 enum Plan {
     Fused(Box<FusedPlan>),
     Product(Box<ProductPlan>),
+    Quantized(Box<QuantizedPlan>),
     Attention(Box<AttentionPlan>),
     Routine(Box<RoutinePlan>),
 }
@@ -46,6 +47,12 @@ impl Prepared {
             Body::Product(product) => Plan::Product(ProductPlan::new(product, inputs, outputs, precision).into()),
             Body::Attention(attention) => {
                 Plan::Attention(AttentionPlan::new(attention, inputs, outputs, precision).into())
+            }
+            Body::BiasedAttention(attention) => {
+                Plan::Attention(AttentionPlan::new(&attention.upgraded(), inputs, outputs, precision).into())
+            }
+            Body::QuantizedProduct(product, matrix) => {
+                Plan::Quantized(QuantizedPlan::new(product, *matrix, inputs, outputs, precision).into())
             }
             Body::Routine(routine) => Plan::Routine(RoutinePlan::new(routine, inputs, outputs).into()),
         };
@@ -62,6 +69,7 @@ impl Prepared {
             Plan::Fused(plan) => plan.cost(),
             Plan::Product(plan) => plan.cost(),
             Plan::Attention(plan) => plan.cost(),
+            Plan::Quantized(plan) => plan.cost(),
             Plan::Routine(plan) => plan.cost(),
         }
     }
@@ -77,6 +85,7 @@ impl Prepared {
                 Plan::Fused(plan) => plan.run(context, inputs, outputs),
                 Plan::Product(plan) => plan.run(context, inputs, outputs),
                 Plan::Attention(plan) => plan.run(context, inputs, outputs),
+                Plan::Quantized(plan) => plan.run(context, inputs, outputs),
                 Plan::Routine(plan) => plan.run(context, inputs, outputs),
             }
         }
@@ -95,7 +104,7 @@ impl Prepared {
         match &self.plan {
             Plan::Fused(plan) => plan.fits_tape(),
             Plan::Product(plan) => plan.fits_tape(),
-            Plan::Attention(_) | Plan::Routine(_) => false,
+            Plan::Attention(_) | Plan::Quantized(_) | Plan::Routine(_) => false,
         }
     }
 
@@ -114,7 +123,7 @@ impl Prepared {
             match &self.plan {
                 Plan::Fused(plan) => plan.record(tape, inputs, outputs),
                 Plan::Product(plan) => plan.record(tape, context, inputs, outputs),
-                Plan::Attention(_) | Plan::Routine(_) => unreachable!("it fits no tape"),
+                Plan::Attention(_) | Plan::Quantized(_) | Plan::Routine(_) => unreachable!("it fits no tape"),
             }
         }
     }

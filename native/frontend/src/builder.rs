@@ -13,7 +13,7 @@ mod phases;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use excubecl_ir::{DType, Dims, Function, Graph, Layout, Op, Routine, Scalar, TensorType, Type, Value};
+use excubecl_ir::{DType, Dims, Function, Graph, Layout, Op, Quantized, Routine, Scalar, TensorType, Type, Value};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -166,6 +166,16 @@ impl Builder {
         state.inputs.push(input);
         drop(state);
         self.tensor(Source::Node { depth: 0, scope: 0, value }, dtype, shape)
+    }
+
+    /// Adds an input that holds the matrix's words, and gives the matrix.
+    pub fn quantized_parameter(&self, matrix: Quantized) -> Tensor<'_> {
+        if !matrix.is_valid() {
+            return self.fail(format!("there can be no {matrix:?}"));
+        }
+        let shape = if matrix.is_depth_last { [matrix.lines, matrix.depth] } else { [matrix.depth, matrix.lines] };
+        let words = self.parameter(DType::U32, &[matrix.stored().len]);
+        self.push(Op::Dequantize(matrix), &[words], matrix.dtype, &shape)
     }
 
     pub fn constant(&self, scalar: Scalar, dtype: DType, shape: &[usize]) -> Tensor<'_> {

@@ -45,15 +45,24 @@ pub fn lower(trace: &Trace) -> Result<Function, Error> {
         budget: Cell::new(trace.nodes.len() * MAX_REPEATS),
         error: OnceCell::new(),
     };
-    let parameter = |input: &TensorType| Value::unpack(builder.parameter(input.dtype, &[input.flat().len]), input);
-    let frame = Frame::new(trace.inputs.iter().map(parameter).collect(), false);
+    let parameter = |(index, input): (usize, &TensorType)| match trace.quantized.get(&index) {
+        Some(&matrix) => Value::unpack(builder.quantized_parameter(matrix).cast(input.dtype), input),
+        None => Value::unpack(builder.parameter(input.dtype, &[input.flat().len]), input),
+    };
+    let frame = Frame::new(trace.inputs.iter().enumerate().map(parameter).collect(), false);
     let results = lowering.region(ROOT, &trace.results, &frame);
     if let Some(error) = lowering.error.into_inner() {
         return Err(error);
     }
     let function = builder.finish(&results.iter().map(|result| result.pack()).collect::<Vec<_>>())?;
     let outputs = results.iter().map(|result| result.tensor_type()).collect();
-    Ok(Function { inputs: trace.inputs.clone(), outputs, graph: function.graph })
+    let stored =
+        |(index, words)| if trace.quantized.contains_key(&index) { words } else { trace.inputs[index].clone() };
+    Ok(Function {
+        inputs: function.inputs.into_iter().enumerate().map(stored).collect(),
+        outputs,
+        graph: function.graph,
+    })
 }
 
 fn is_too_large(ty: &TensorType) -> bool {

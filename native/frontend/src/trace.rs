@@ -4,10 +4,11 @@
 //! or fold shares no value with anything outside it, while a branch may read any value of its scope.
 //! Everything deserializes from plain tuples, lists and names.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use excubecl_ir::{Binary, Compare, DType, Dims, Reduction, TensorType, Unary, variant_name};
+use excubecl_ir::{Binary, Compare, DType, Dims, Quantized, Reduction, TensorType, Unary, variant_name};
 use serde::{Deserialize, Deserializer, de};
 
 /// The index of a result among those of all the nodes.
@@ -18,6 +19,15 @@ pub struct Trace {
     pub inputs: Vec<TensorType>,
     pub nodes: Vec<TraceNode>,
     pub results: Vec<ValueId>,
+    /// By number, the inputs that arrive as the words of a quantised matrix with their elements.
+    pub quantized: BTreeMap<usize, Quantized>,
+}
+
+/// A [`Quantized`] as a tuple.
+pub type QuantizedTuple = (usize, usize, usize, bool, DType);
+
+pub fn quantized((bits, lines, depth, is_depth_last, dtype): QuantizedTuple) -> Quantized {
+    Quantized { bits, lines, depth, is_depth_last, dtype }
 }
 
 /// A [`TensorType`] as a tuple.
@@ -128,6 +138,8 @@ pub enum TraceOp {
     /// Whether the full matrices were asked for, which square results do not tell.
     Svd(bool),
     Determinant,
+    /// Gives the words of a quantised matrix.
+    Quantize(QuantizedTuple),
 
     /// The condition and the next state.
     While(ValueId, Vec<ValueId>),

@@ -81,7 +81,7 @@ fn random_nodes_lower_to_an_error_or_a_valid_graph() {
         let inputs: Vec<_> = (0..3).map(|_| dice.tensor_type()).collect();
         let parameter = |(index, ty)| TraceNode { op: TraceOp::Parameter(index), operands: vec![], results: vec![ty] };
         let nodes = inputs.iter().cloned().enumerate().map(parameter).collect();
-        let mut trace = Trace { inputs, nodes, results: vec![] };
+        let mut trace = Trace { inputs, nodes, ..Trace::default() };
         for _ in 0..40 {
             dice.extend(&mut trace);
             let Ok(function) = lower(&trace) else {

@@ -26,7 +26,7 @@ impl Limits {
 
     pub fn target(self) -> Target {
         // Shaders are inlined whole, and drivers take long over long ones.
-        Target { max_operands: self.bindings.max(7), max_nodes: 512, max_row_len: Target::CPU.max_row_len }
+        Target { max_operands: self.bindings.max(7), multiplies_quantized: false, ..Target::CPU }
     }
 
     /// What both allow.

@@ -98,6 +98,7 @@ impl Plan {
             Body::Product(product) => {
                 product::plan(self, product, [0, 1], &fused::with_outputs_from(&product.epilogue, output))
             }
+            Body::BiasedAttention(attention) => attention::plan(self, &attention.upgraded(), output),
             Body::Attention(attention) => attention::plan(self, attention, output),
             Body::Routine(Routine::Scatter(scatter)) => scatter::plan(self, scatter),
             &Body::Routine(Routine::Scan { reduction, axis, reverse }) => {
@@ -108,6 +109,9 @@ impl Plan {
             }
             &Body::Routine(Routine::Fft { rows, len, inverse }) => fft::plan(self, rows, len, inverse, [0, output]),
             &Body::Routine(Routine::RealFft { rows, len, inverse }) => fft::plan_real(self, rows, len, inverse),
+            Body::Routine(Routine::Quantize(_)) | Body::QuantizedProduct(..) => {
+                Err(refuse("only the CPU has this kernel"))
+            }
             Body::Routine(Routine::Decompose(..)) => Err(refuse("decompositions have no GPU kernel")),
         }
     }

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
-    Attention, Binary, Compare, Contraction, DynamicAxis, Layout, Reduction, Routine, Scalar, TensorType, Type, Unary,
+    Attention, Binary, Compare, Contraction, DynamicAxis, Layout, Quantized, Reduction, Routine, Scalar, TensorType,
+    Type, Unary,
 };
 
 /// The index of a node in its graph.
@@ -78,6 +79,9 @@ pub enum Op {
     Callback(Arc<Callback>),
     /// One result of a tuple node.
     Result(usize),
+
+    /// The matrix that the operand's words stand for.
+    Dequantize(Quantized),
 }
 
 /// A view that also moves along run-time axes. Operands: the source, then integer indices for each axis.

@@ -6,7 +6,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attention, Binary, Compare, DType, Dims, DynamicAxis, Lane, Layout, Reduction, Role, Routine, Scalar, Type, Unary,
+    Attention, BiasedAttention, Binary, Compare, DType, Dims, DynamicAxis, Lane, Layout, Quantized, Reduction, Role,
+    Routine, Scalar, Type, Unary,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -20,8 +21,11 @@ pub struct Kernel {
 pub enum Body {
     Fused(Fused),
     Product(Box<Product>),
-    Attention(Box<Attention>),
+    BiasedAttention(Box<BiasedAttention>),
     Routine(Routine),
+    Attention(Box<Attention>),
+    /// Input 1 holds the matrix's words, and `rhs` is a layout of what they decode to.
+    QuantizedProduct(Box<Product>, Quantized),
 }
 
 /// The index of an instruction in its kernel, standing for its result.
@@ -238,8 +242,8 @@ impl Kernel {
     pub fn fused(&self) -> Option<&Fused> {
         match &self.body {
             Body::Fused(fused) => Some(fused),
-            Body::Product(product) => Some(&product.epilogue),
-            Body::Attention(_) | Body::Routine(_) => None,
+            Body::Product(product) | Body::QuantizedProduct(product, _) => Some(&product.epilogue),
+            Body::BiasedAttention(_) | Body::Attention(_) | Body::Routine(_) => None,
         }
     }
 }

@@ -4,6 +4,7 @@
 //! Every value is a flat, dense run of elements. Shapes belong to the ops that read it, as [`Layout`]s,
 //! so a reshape is no op at all. Complex numbers are pairs of reals by the time they get here.
 
+mod attention;
 mod contraction;
 mod dtype;
 mod elementwise;
@@ -13,10 +14,12 @@ mod layout;
 mod order;
 mod print;
 mod program;
+mod quantized;
 mod routine;
 mod verify;
 
-pub use contraction::{Attention, Contraction, Role};
+pub use attention::{Attention, BiasedAttention, KeyTest, Mask};
+pub use contraction::{Contraction, Role};
 pub use dtype::{DType, Lane, Scalar, TensorType, Type};
 pub use elementwise::{Binary, Compare, Reduction, Unary};
 pub use graph::{Callback, Cond, Function, Gather, Graph, Node, Op, Place, Value, While};
@@ -25,5 +28,6 @@ pub use layout::{Dims, DynamicAxis, Layout, Splits, Strides, coalesce_together};
 pub use order::sort_indices;
 pub use print::variant_name;
 pub use program::{Literal, Move, Precision, Program, Slot, Step, Target};
+pub use quantized::{Quantized, Reading};
 pub use routine::{Axis, Decomposition, Matrices, Routine, Scatter, SortOutput};
 pub use verify::{Invalid, Verified};

@@ -3,8 +3,8 @@
 use std::fmt::{self, Debug, Display, Formatter, Write};
 
 use crate::{
-    Access, Body, DType, Fused, Graph, Instruction, Kernel, Lane, Layout, Op, Precision, Program, Role, Routine,
-    Scalar, Step, TensorType, Type,
+    Access, Attention, Body, DType, Fused, Graph, Instruction, Kernel, Lane, Layout, Op, Precision, Program, Role,
+    Routine, Scalar, Step, TensorType, Type,
 };
 
 /// The variant's name in snake case. Formatting stops before its fields, which may be very long.
@@ -78,7 +78,8 @@ impl Kernel {
             Body::Fused(fused) if fused.reduced.contains(&true) => "reduction".into(),
             Body::Fused(_) => "elementwise".into(),
             Body::Product(_) => "matmul".into(),
-            Body::Attention(_) => "attention".into(),
+            Body::QuantizedProduct(_, matrix) => format!("matmul_q{}", matrix.bits),
+            Body::BiasedAttention(_) | Body::Attention(_) => "attention".into(),
             Body::Routine(routine) => routine.name(),
         }
     }
@@ -118,6 +119,22 @@ impl Display for Access {
     }
 }
 
+/// A mask prints as `add biases if tests else add fill`, or `else fill` if that replaces the score.
+impl Display for Attention {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        write!(f, "{}, {}, {}", self.query, self.key, self.value)?;
+        for mask in &self.masks {
+            if mask.biases.is_empty() { write!(f, "; keep") } else { write!(f, "; add {}", list("", &mask.biases)) }?;
+            if !mask.tests.is_empty() {
+                let tests = mask.tests.iter().map(|(test, layout)| format!("{}{layout}", variant_name(test)));
+                let verb = if mask.replaces { "" } else { "add " };
+                write!(f, " if {} else {verb}{}", list("", tests), number(mask.fill, Lane::F32))?;
+            }
+        }
+        Ok(())
+    }
+}
+
 fn write_graph(f: &mut Formatter, graph: &Graph, indent: usize) -> fmt::Result {
     for (value, node) in graph.nodes.iter().enumerate() {
         let detail = match &node.op {
@@ -128,7 +145,8 @@ fn write_graph(f: &mut Formatter, graph: &Graph, indent: usize) -> fmt::Result {
             Op::Place(place) => place.layout.to_string(),
             Op::Assemble(layouts) => list("", layouts),
             Op::Contract(op) => format!("{} x {} -> {}", op.lhs, op.rhs, op.out),
-            Op::Attention(attention) => list("", attention.layouts()),
+            Op::Attention(attention) => attention.to_string(),
+            Op::Dequantize(matrix) => format!("{} bits", matrix.bits),
             Op::While(op) if op.is_counted => "counted".into(),
             Op::Callback(callback) => format!("{:?}", callback.name),
             _ => String::new(),
@@ -179,12 +197,13 @@ impl Display for Kernel {
         writeln!(f, "{}", self.signature())?;
         match &self.body {
             Body::Fused(fused) => write!(f, "{fused}"),
-            Body::Product(product) => {
+            Body::Product(product) | Body::QuantizedProduct(product, _) => {
                 let sizes = [Role::Batch, Role::Row, Role::Column, Role::Depth].map(|role| product.size(role));
                 writeln!(f, "  {sizes:?}: in0{} x in1{}", product.lhs, product.rhs)?;
                 write!(f, "{}", product.epilogue)
             }
-            Body::Attention(attention) => writeln!(f, "  {}", list("", attention.layouts())),
+            Body::BiasedAttention(attention) => writeln!(f, "  {}", attention.upgraded()),
+            Body::Attention(attention) => writeln!(f, "  {attention}"),
             Body::Routine(routine) => writeln!(f, "  {routine:?}"),
         }
     }

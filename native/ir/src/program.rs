@@ -16,11 +16,14 @@ pub struct Target {
     pub max_nodes: usize,
     /// The longest row that a kernel may reduce and then visit again.
     pub max_row_len: usize,
+    /// Whether it has [`crate::Body::QuantizedProduct`]. Otherwise a quantised matrix is decoded for each product.
+    pub multiplies_quantized: bool,
 }
 
 impl Target {
     /// A row of 65,536 f32, with a few temporaries, still fits a core's L2 cache.
-    pub const CPU: Target = Target { max_operands: 64, max_nodes: 512, max_row_len: 1 << 16 };
+    pub const CPU: Target =
+        Target { max_operands: 64, max_nodes: 512, max_row_len: 1 << 16, multiplies_quantized: true };
 }
 
 /// How coarsely products, convolutions and attention may take their operands. Each allows what the one before does.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, DynamicAxis, Layout, Reduction, Type};
+use crate::{DType, DynamicAxis, Layout, Quantized, Reduction, Type};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Routine {
@@ -20,6 +20,8 @@ pub enum Routine {
     /// As `Fft`, from `len` reals to the first `len / 2 + 1` complex terms, or back. The inverse ignores
     /// the imaginary parts that a real signal's transform cannot have.
     RealFft { rows: usize, len: usize, inverse: bool },
+    /// Gives the words that come nearest to the operand, whose elements must be finite for that to mean anything.
+    Quantize(Quantized),
 }
 
 /// The middle axis of a dense `[outer, len, inner]`.
@@ -134,6 +136,9 @@ impl Routine {
                 let (signal, spectrum) = (product(&[rows, len])?, product(&[rows, len / 2 + 1, 2])?);
                 let (from, to) = if inverse { (spectrum, signal) } else { (signal, spectrum) };
                 (is_wide_float && lens == [from]).then(|| vec![Type::new(dtype, to)])
+            }
+            Routine::Quantize(matrix) => {
+                (matrix.is_valid() && operands == [matrix.decoded()]).then(|| vec![matrix.stored()])
             }
             Routine::Decompose(decomposition, matrices) => {
                 let (expected, results) = decomposition.lens(matrices)?;

@@ -1,16 +1,20 @@
-//! Reads the term that the Elixir tracer makes: `{input_types, nodes, results}`.
+//! Reads the term that the Elixir tracer makes: `{input_types, nodes, results}`, and then, if any input is quantised,
+//! a list of `{number, matrix}`.
 //!
 //! The term is flat, so decoding needs little stack however deep the graph is.
 
-use excubecl_frontend::trace::{Trace, TraceNode, TraceOp, tensor_types};
+use excubecl_frontend::trace::{QuantizedTuple, Trace, TraceNode, TraceOp, quantized, tensor_types};
 use rustler::serde::from_term;
 use rustler::{Atom, ListIterator, Term};
 
 use crate::error::{Error, Result};
 
 pub fn decode(term: Term) -> Result<Trace> {
-    let (inputs, nodes, results): (Term, ListIterator, Term) =
-        term.decode().map_err(|_| Error::invalid("expected a trace to be {input_types, nodes, results}"))?;
+    let plain = |(inputs, nodes, results)| (inputs, nodes, results, Term::list_new_empty(term.get_env()));
+    let (inputs, nodes, results, matrices): (Term, ListIterator, Term, Term) = (term.decode().map(plain))
+        .or_else(|_| term.decode())
+        .map_err(|_| Error::invalid("expected a trace to be {input_types, nodes, results}"))?;
+    let matrices: Vec<(usize, QuantizedTuple)> = part(matrices, "a quantised input")?;
     let node = |(index, node)| {
         part::<TraceNode>(node, format_args!("node {index}")).map_err(|malformed| unknown_op(node).unwrap_or(malformed))
     };
@@ -18,6 +22,7 @@ pub fn decode(term: Term) -> Result<Trace> {
         inputs: tensor_types(part(inputs, "an input type")?),
         nodes: nodes.enumerate().map(node).collect::<Result<_>>()?,
         results: part(results, "a result")?,
+        quantized: matrices.into_iter().map(|(input, matrix)| (input, quantized(matrix))).collect(),
     })
 }
 

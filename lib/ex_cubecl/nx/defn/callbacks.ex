@@ -35,6 +35,7 @@ defmodule ExCubecl.Defn.Callbacks do
               "#{inspect(output)}, got: #{inspect(result)}"
     end
 
-    for leaf <- Composite.flatten_list([result]), do: Backend.argument(Nx.to_tensor(leaf))
+    for leaf <- Composite.flatten_list([result]),
+        do: leaf |> Nx.to_tensor() |> Backend.decoded() |> Backend.argument()
   end
 end

@@ -45,7 +45,7 @@ impl Fuser<'_> {
 
     fn emit_fused(&self, group: &Group) -> Launch {
         let nodes = &self.graph.nodes;
-        let inputs = group.product.iter().flat_map(|(factors, ..)| *factors).collect();
+        let inputs = group.product.iter().flat_map(|&([left, right], ..)| [left, self.stored_form(right)]).collect();
         let mut emitter = Emitter { fuser: self, code: Code::default(), inputs, registers: FxHashMap::default() };
         let is_work = |&member: &MemberId| {
             let Member { source, value, .. } = &self.members[member];
@@ -64,13 +64,19 @@ impl Fuser<'_> {
         let fused = arrange(code.instructions, stores, group.rows());
         let body = match &group.product {
             None => Body::Fused(fused),
-            Some((_, contraction, lane)) => Body::Product(Box::new(Product {
-                lhs: contraction.lhs.clone(),
-                rhs: contraction.rhs.clone(),
-                ranks: [Role::Batch, Role::Row, Role::Column].map(|role| contraction.axes(role).count()),
-                lane: *lane,
-                epilogue: fused,
-            })),
+            Some(([_, right], contraction, lane)) => {
+                let product = Box::new(Product {
+                    lhs: contraction.lhs.clone(),
+                    rhs: contraction.rhs.clone(),
+                    ranks: [Role::Batch, Role::Row, Role::Column].map(|role| contraction.axes(role).count()),
+                    lane: *lane,
+                    epilogue: fused,
+                });
+                match nodes[*right].op {
+                    Op::Dequantize(matrix) => Body::QuantizedProduct(product, matrix),
+                    _ => Body::Product(product),
+                }
+            }
         };
         let mut shown: Vec<_> = work.iter().map(|&member| self.members[member].value).chain(outputs.clone()).collect();
         shown.sort_unstable();

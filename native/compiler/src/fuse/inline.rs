@@ -213,7 +213,7 @@ impl Fuser<'_> {
             Op::Gather(gather) => self.inline_gather(group, &layout, gather, &node.operands)?,
             Op::Contract(contraction) => {
                 self.become_epilogue(member, contraction).ok_or(Boundary::Product)?;
-                self.pin_all(group, &node.operands);
+                self.pin_all(group, &[node.operands[0], self.stored_form(node.operands[1])]);
                 Source::Computed([][..].into())
             }
             _ => {
@@ -224,6 +224,12 @@ impl Fuser<'_> {
         self.groups[group].inputs.remove(&value);
         self.groups[group].op_count += usize::from(node.op.is_elementwise());
         Ok(())
+    }
+
+    /// What a product's right operand is read from.
+    pub(super) fn stored_form(&self, value: Value) -> Value {
+        let node = &self.graph.nodes[value];
+        if let Op::Dequantize(_) = node.op { node.operands[0] } else { value }
     }
 
     fn inline_gather(
@@ -273,13 +279,14 @@ impl Fuser<'_> {
         }
         let store = group.members.iter().position(|&member| member == group.outputs[0].place)?;
         let choices = [contraction.normalized(), contraction.swapped().normalized()].into_iter().enumerate();
+        let operands = &self.graph.nodes[value].operands;
         let (_, is_swapped, contraction, layouts) = choices
+            .filter(|&(is_swapped, _)| is_swapped == 0 || self.stored_form(operands[1]) == operands[1])
             .filter_map(|(is_swapped, contraction)| {
                 let layouts = self.rebased(member, &axes_where(&contraction.out, &contraction.out, true))?;
                 Some((layouts[store].strides.last().map(|stride| stride.abs()), is_swapped == 1, contraction, layouts))
             })
             .min_by_key(|&(store_stride, is_swapped, ..)| (store_stride, is_swapped))?;
-        let operands = &self.graph.nodes[value].operands;
         let factors = if is_swapped { [operands[1], operands[0]] } else { [operands[0], operands[1]] };
         self.set_layouts(id, layouts);
         self.groups[id].product = Some((factors, contraction, self.graph.nodes[value].ty.dtype.lane()));

@@ -1,17 +1,18 @@
 //! Rules on elementwise ops.
 
 use egg::Id;
-use excubecl_ir::{Binary, Compare, DType, Layout, Op, Reduction, Scalar, Type, Unary};
+use excubecl_ir::{Binary, Compare, DType, Layout, Op, Quantized, Reduction, Scalar, Type, Unary};
 use smallvec::SmallVec;
 
 use super::fold::fold;
 use super::sparse_sum::add_slice_in_place;
 use super::{Rewriter, Rule, Term};
-use crate::compose::axes_where;
+use crate::compose::{axes_where, compose_each};
 
 pub const RULES: &[(&str, Rule)] = &[
     ("fold-constants", fold_constants),
     ("drop-identity", drop_identity),
+    ("decode-to-narrow", decode_to_narrow),
     ("test-truth-once", test_truth_once),
     ("test-low-bits", test_low_bits),
     ("power-to-product", power_to_product),
@@ -19,6 +20,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("divide-by-power-of-two", divide_by_power_of_two),
     ("divide-by-shifting", divide_by_shifting),
     ("add-slice-in-place", add_slice_in_place),
+    ("sign-the-smaller-factor", sign_the_smaller_factor),
     ("compute-before-broadcast", compute_before_broadcast),
     ("compute-before-join", compute_before_join),
 ];
@@ -45,20 +47,29 @@ fn drop_identity(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     }
 }
 
+/// A product can then still read the words.
+fn decode_to_narrow(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Term { op: Op::Dequantize(matrix), operands, .. } = rw.term(term.operands[0]) else { return None };
+    let narrow = Quantized { dtype: term.ty.dtype, ..*matrix };
+    (term.op == Op::Cast && matrix.dtype == DType::F32 && narrow.is_valid())
+        .then_some(operands[0])
+        .map(|words| rw.add(Op::Dequantize(narrow), &[words], term.ty))
+}
+
 /// The operand of an integer comparison with 0.
-fn compared_with_zero(rw: &Rewriter, term: &Term) -> Option<Id> {
+pub fn compared_with_zero(rw: &Rewriter, term: &Term) -> Option<Id> {
     let (Op::Compare(Compare::Equal | Compare::NotEqual), &[a, b]) = (&term.op, &term.operands[..]) else {
         return None;
     };
     (rw.as_constant(b) == Some(Scalar(0)) && !rw.ty(b).dtype.is_float()).then_some(a)
 }
 
-/// Logical ops, `any` and `all` first test their operands against 0, which a comparison's result does not need.
-fn test_truth_once(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+/// Whether every element is known to be 0 or 1.
+pub fn is_truth(rw: &Rewriter, class: Id) -> bool {
     /// Bounds the search through a long run of logical ops.
     const MAX_DEPTH: usize = 4;
-    fn is_truth(rw: &Rewriter, class: Id, depth: usize) -> bool {
-        let Term { op, operands, .. } = rw.term(class);
+    fn within(rw: &Rewriter, class: Id, depth: usize) -> bool {
+        let Term { op, operands, ty, .. } = rw.term(class);
         let keeps_truths = matches!(
             op,
             Op::Binary(Binary::BitwiseAnd | Binary::BitwiseOr | Binary::BitwiseXor)
@@ -66,9 +77,15 @@ fn test_truth_once(rw: &mut Rewriter, term: &Term) -> Option<Id> {
                 | Op::View(_)
         );
         matches!(op, Op::Compare(_))
-            || (keeps_truths && depth < MAX_DEPTH && operands.iter().all(|&operand| is_truth(rw, operand, depth + 1)))
+            || (ty.dtype == DType::U8 && matches!(op, Op::Constant(Scalar(0 | 1))))
+            || (keeps_truths && depth < MAX_DEPTH && operands.iter().all(|&operand| within(rw, operand, depth + 1)))
     }
-    compared_with_zero(rw, term).filter(|&value| term.op == Op::Compare(Compare::NotEqual) && is_truth(rw, value, 0))
+    within(rw, class, 0)
+}
+
+/// Logical ops, `any` and `all` first test their operands against 0, which a comparison's result does not need.
+fn test_truth_once(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    compared_with_zero(rw, term).filter(|&value| term.op == Op::Compare(Compare::NotEqual) && is_truth(rw, value))
 }
 
 /// Whether a power of two divides a number does not depend on its sign.
@@ -171,6 +188,30 @@ fn divide_by_shifting(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     }
     let multiple = with(rw, Binary::BitwiseAnd, raised, -divisor);
     Some(rw.add(Op::Binary(Binary::Subtract), &[dividend, multiple], term.ty))
+}
+
+/// A pattern of signs moves from one factor to another that repeats, as from a rotated query to the sines.
+fn sign_the_smaller_factor(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let (Op::Binary(Binary::Multiply), &[a, b]) = (&term.op, &term.operands[..]) else { return None };
+    let (signed, other) = if rw.term(a).op == Op::Select { (a, b) } else { (b, a) };
+    let Term { op: Op::Select, operands: choices, .. } = rw.term(signed) else { return None };
+    let negates = |at: usize| {
+        let Term { op, operands, .. } = rw.term(choices[at]);
+        *op == Op::Unary(Unary::Negate) && rw.egraph.find(operands[0]) == rw.egraph.find(choices[3 - at])
+    };
+    let negated_at = (1..3).find(|&at| negates(at))?;
+    let (plain, views) = (choices[3 - negated_at], [rw.as_view(choices[0])?, rw.as_view(other)?]);
+    let layouts = compose_each(&Layout::contiguous(&[term.ty.len]), views.iter().map(|&(layout, _)| layout))?;
+    let broadcast = Layout::reducing(&layouts[0].shape, |axis| layouts.iter().all(|layout| layout.strides[axis] == 0));
+    let ty = Some(Type::new(term.ty.dtype, broadcast.distinct_len())).filter(|ty| ty.len < term.ty.len)?;
+
+    let sources = views.map(|(_, source)| source);
+    let [pattern, factor] = [0, 1].map(|at| rw.view(&axes_where(&layouts[at], &broadcast, true), sources[at]));
+    let mut choices = [pattern, factor, factor];
+    choices[negated_at] = rw.add(Op::Unary(Unary::Negate), &[factor], ty);
+    let signed = rw.add(Op::Select, &choices, ty);
+    let signed = rw.view(&broadcast, signed);
+    Some(rw.add(term.op.clone(), &[plain, signed], term.ty))
 }
 
 /// An op on operands that all repeat in the same way is done once for each distinct element.

@@ -4,15 +4,19 @@ use std::sync::Arc;
 
 use egg::Id;
 use excubecl_ir::{Cond, Graph, Node, Op, Scalar, Type, While};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Rewriter;
 use super::fold::fold;
+use super::{Rewriter, Term};
 use crate::order::{replace_with_parameters, tidy};
 
 /// Threefry is 5 trips of a loop of 4. Longer loops gain little, and cost compile time.
 const MAX_UNROLLED_TRIPS: usize = 8;
 const MAX_UNROLLED_NODES: usize = 1000;
+
+/// The most that a loop holds of its invariants in wider types. A small layer's weights are worth that, and stay in
+/// cache. A model's would take several times its size.
+const MAX_WIDENED_BYTES: usize = 4 << 20;
 
 /// What a subgraph's parameter becomes.
 #[derive(Clone, Copy)]
@@ -20,6 +24,8 @@ enum Argument {
     Parameter(usize),
     /// A constant or an iota, which costs nothing to make again inside.
     Inlined(Id),
+    /// A quantised matrix, or views and casts of one, made again inside from the parameter that holds its words.
+    Decoded(Id, usize),
 }
 
 /// The operands of a rewritten loop or branch.
@@ -61,6 +67,9 @@ impl Rewriter {
         if let Some(trips) = self.unrolled_trips(old, initial) {
             self.note("unroll-loop");
             return self.unroll(&old.body, initial, trips);
+        }
+        if let Some(results) = self.insert_while_without_repeats(old, initial) {
+            return results;
         }
 
         // State that the body hands back unchanged stops being state, and so keeps its identity.
@@ -106,8 +115,21 @@ impl Rewriter {
     fn argument(&self, class: Id, operands: &mut Operands) -> Argument {
         match self.term(class).op {
             Op::Constant(_) | Op::Iota => Argument::Inlined(class),
+            _ if let Some(steps) = self.decoding(class) => {
+                Argument::Decoded(class, operands.capture(steps[0].operands[0]))
+            }
             _ => Argument::Parameter(operands.capture(class)),
         }
+    }
+
+    /// The terms that lead from a quantised matrix's words to the class, if they only decode, view and cast.
+    fn decoding(&self, class: Id) -> Option<Vec<&Term>> {
+        let mut steps = vec![self.term(class)];
+        while let Term { op: Op::View(_) | Op::Cast, operands, .. } = steps[steps.len() - 1] {
+            steps.push(self.term(operands[0]));
+        }
+        steps.reverse();
+        matches!(steps[0].op, Op::Dequantize(_)).then_some(steps)
     }
 
     fn nested(&mut self, graph: &Graph, arguments: &[Argument], operands: &Operands) -> Graph {
@@ -115,6 +137,13 @@ impl Rewriter {
         let mut inner = Box::new(Rewriter { fired: std::mem::take(&mut self.fired), ..Rewriter::default() });
         let inner_class = |&argument: &Argument| match argument {
             Argument::Parameter(index) => inner.add(Op::Parameter(index), &[], parameters[index]),
+            Argument::Decoded(class, index) => {
+                let words = inner.add(Op::Parameter(index), &[], parameters[index]);
+                self.decoding(class)
+                    .into_iter()
+                    .flatten()
+                    .fold(words, |from, step| inner.add(step.op.clone(), &[from], step.ty))
+            }
             Argument::Inlined(class) => inner.add(self.term(class).op.clone(), &[], self.ty(class)),
         };
         let arguments: Vec<_> = arguments.iter().map(inner_class).collect();
@@ -127,23 +156,30 @@ impl Rewriter {
     fn hoist(&mut self, graph: &mut Graph, state_len: usize, operands: &mut Operands) {
         // For each invariant node: its class out here, and the length of the longest value that it comes from.
         let mut outside: Vec<Option<(Id, usize)>> = Vec::with_capacity(graph.nodes.len());
-        for Node { op, operands: inputs, ty } in &graph.nodes {
+        let gathers = graph.nodes.iter().filter(|node| matches!(node.op, Op::Gather(_)));
+        let tables: FxHashSet<_> = gathers.map(|node| node.operands[0]).collect();
+        for (value, Node { op, operands: inputs, ty }) in graph.nodes.iter().enumerate() {
             let inputs: Option<(Vec<_>, Vec<_>)> = inputs.iter().map(|&input| outside[input]).collect();
             outside.push(match (op, inputs) {
                 (Op::Parameter(index), _) => (*index >= state_len).then(|| (operands.classes[*index], ty.len)),
                 (_, Some((classes, lens))) if *ty != Type::TUPLE => {
                     let is_stored = matches!(op, Op::Literal(_) | Op::Contract(_) | Op::Reduce(..) | Op::Assemble(_));
-                    let len = if is_stored { ty.len } else { lens.into_iter().max().unwrap_or(1) };
+                    let len =
+                        if is_stored || tables.contains(&value) { ty.len } else { lens.into_iter().max().unwrap_or(1) };
                     Some((self.add(op.clone(), &classes, *ty), len))
                 }
                 _ => None,
             });
         }
+        let (is_widened, mut room) = (widened_values(graph), MAX_WIDENED_BYTES);
         replace_with_parameters(graph, |value, node| {
             let (class, source_len) = outside[value]?;
-            let is_work = !node.operands.is_empty() && !matches!(node.op, Op::View(_));
+            let is_work =
+                !node.operands.is_empty() && !matches!(node.op, Op::View(_)) && self.decoding(class).is_none();
             // What is larger than its sources is better fused into its reader than stored.
-            (is_work && node.ty.len <= source_len).then(|| {
+            let widened_bytes = if is_widened[value] { node.ty.size() } else { 0 };
+            (is_work && node.ty.len <= source_len && widened_bytes <= room).then(|| {
+                room -= widened_bytes;
                 self.note("hoist-invariant");
                 operands.capture(class)
             })
@@ -168,6 +204,23 @@ impl Rewriter {
         }
         None
     }
+}
+
+/// For each node, whether it stands for every element of a parameter in a wider type, as a dequantised weight does.
+fn widened_values(graph: &Graph) -> Vec<bool> {
+    let mut sources: Vec<Option<Type>> = Vec::with_capacity(graph.nodes.len());
+    for Node { op, operands, ty } in &graph.nodes {
+        let largest = || operands.iter().filter_map(|&operand| sources[operand]).max_by_key(|ty| (ty.len, ty.size()));
+        sources.push(match op {
+            Op::Parameter(_) => Some(*ty),
+            _ if op.is_elementwise() || matches!(op, Op::View(_)) => largest(),
+            _ => None,
+        });
+    }
+    let is_wider = |(node, source): (&Node, Option<Type>)| {
+        source.is_some_and(|source| node.ty.len <= source.len && node.ty.size() > source.size())
+    };
+    graph.nodes.iter().zip(sources).map(is_wider).collect()
 }
 
 fn known_results(graph: &Graph, arguments: &[Option<Scalar>]) -> Vec<Option<Scalar>> {

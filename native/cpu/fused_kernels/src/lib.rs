@@ -15,8 +15,8 @@ mod scalar;
 mod tape;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};
-use excubecl_ir::{Fused, Type};
-use fearless_simd::Simd;
+use excubecl_ir::{DType, Fused, Type};
+use fearless_simd::prelude::*;
 
 pub use chain::TILE_BYTES;
 pub use epilogue::{Block, Epilogue, EpiloguePlan};
@@ -64,4 +64,14 @@ impl FusedPlan {
 #[inline(always)]
 pub fn exp<S: Simd>(x: S::f32s) -> S::f32s {
     math::exp(math::Pack::<S, _, 1>::new([x])).0[0]
+}
+
+/// Each lane rounded to f16 or bf16, or as it is for any other type.
+#[inline(always)]
+pub fn round_to<S: Simd>(dtype: DType, x: S::f32s) -> S::f32s {
+    match dtype {
+        DType::BF16 => chain::round_to_bf16::<S, u32>(x).bitcast(),
+        DType::F16 => chain::round_to_f16::<S, u32>(x),
+        _ => x,
+    }
 }

@@ -1,10 +1,11 @@
-//! Scatter, scan, sort, FFT and decompositions on the CPU: the ops with an algorithm of their own.
+//! Scatter, scan, sort, FFT, decompositions and quantising on the CPU: the ops with an algorithm of their own.
 //!
 //! No result depends on the thread count, and memory that grows with the input is allocated fallibly.
 
 mod arithmetic;
 mod fft;
 mod linear_algebra;
+mod quantize;
 mod scan;
 mod scatter;
 mod sort;
@@ -15,6 +16,7 @@ use excubecl_ir::{DType, Routine, Type};
 
 use fft::{FftPlan, Transform};
 use linear_algebra::DecompositionPlan;
+use quantize::QuantizePlan;
 use scan::ScanPlan;
 use scatter::ScatterPlan;
 use sort::SortPlan;
@@ -27,6 +29,7 @@ enum Plan {
     Sort(SortPlan),
     Fft(FftPlan),
     Decompose(DecompositionPlan),
+    Quantize(QuantizePlan),
 }
 
 impl RoutinePlan {
@@ -45,6 +48,7 @@ impl RoutinePlan {
                 let real = matches!(routine, Routine::RealFft { .. });
                 Plan::Fft(FftPlan { rows, transform: Transform { len, inverse, real, double } })
             }
+            Routine::Quantize(matrix) => Plan::Quantize(QuantizePlan(matrix)),
             Routine::Decompose(decomposition, matrices) => {
                 Plan::Decompose(DecompositionPlan { decomposition, matrices, double })
             }
@@ -59,6 +63,7 @@ impl RoutinePlan {
             Plan::Sort(plan) => plan.cost(),
             Plan::Fft(plan) => plan.cost(),
             Plan::Decompose(plan) => plan.cost(),
+            Plan::Quantize(plan) => plan.cost(),
         };
         cost as u64
     }
@@ -72,6 +77,7 @@ impl RoutinePlan {
             Plan::Sort(plan) => plan.run(context, &inputs[0], outputs),
             Plan::Fft(plan) => plan.run(context, &inputs[0], &outputs[0]),
             Plan::Decompose(plan) => plan.run(context, inputs, outputs),
+            Plan::Quantize(plan) => plan.run(context, &inputs[0], &outputs[0]),
         }
     }
 }

@@ -15,6 +15,7 @@ mod operand;
 mod packed;
 mod pairs;
 mod product;
+mod quantized;
 #[cfg(target_arch = "x86_64")]
 mod rounded;
 mod stored;
@@ -28,5 +29,6 @@ mod workspace;
 
 pub use attention::AttentionPlan;
 pub use product::ProductPlan;
+pub use quantized::QuantizedPlan;
 pub use tile::{Lines, MAX_TERMS, Panels, Sums, multiply};
 pub use vector::{Real, Vector, Widths, load, opaque, store};

@@ -1,10 +1,10 @@
 //! The table from each of Nx's ops, elementwise and control flow aside, to its lowering.
 
-use excubecl_ir::{DType, Dims, Reduction, TensorType};
+use excubecl_ir::{DType, Dims, Reduction, Routine, TensorType};
 
 use super::value::Value;
 use super::{fourier, linear_algebra, reduction, window};
-use crate::trace::{ConvAxis, TraceOp};
+use crate::trace::{ConvAxis, TraceOp, quantized};
 use crate::{Builder, Conv, DotAxes, Padding, Tensor};
 
 /// The results, still to be converted and reshaped to `types`, or `None` if the operands do not fit.
@@ -96,6 +96,9 @@ fn single<'b>(builder: &'b Builder, op: &TraceOp, operands: &[Value<'b>], ty: &T
             linear_algebra::triangular_solve(a, b, *lower, *left, *transform, ty)?
         }
         (TraceOp::Solve, &[a, b]) => linear_algebra::solve(a, b, None, ty)?,
+        (TraceOp::Quantize(matrix), &[a]) => {
+            builder.routine(Routine::Quantize(quantized(*matrix)), &[a.real()?], [&ty.shape])[0].into()
+        }
         (TraceOp::Determinant, &[a]) => linear_algebra::determinant(a, ty)?,
         _ => return None,
     })

@@ -71,6 +71,7 @@ impl Graph {
                 can_contract(ty.dtype, [a, b]) && lhs.shape == out.shape && rhs.shape == out.shape && reorders
             }
             (Op::Attention(attention), _) => verify_attention(attention, &operands, ty).map(|()| true)?,
+            (Op::Dequantize(matrix), &[a]) => matrix.is_valid() && a == matrix.stored() && ty == matrix.decoded(),
             (Op::Routine(routine), _) => routine.results(&operands).is_some(),
             (Op::While(op), _) => {
                 node.op.subgraphs().all(|graph| graph.parameters == operands)

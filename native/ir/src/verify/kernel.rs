@@ -2,7 +2,8 @@
 
 use super::{Checked, MAX_INDICES, can_contract, get, in_bounds, require, verify_attention, within};
 use crate::{
-    Access, Body, Fused, Instruction, Invalid, Kernel, Lane, Layout, Level, Product, Role, Routine, Store, Target, Type,
+    Access, Attention, Body, Fused, Instruction, Invalid, Kernel, Lane, Layout, Level, Product, Role, Routine, Store,
+    Target, Type,
 };
 
 /// Far more than fusion makes. It bounds the time to plan a kernel, which may grow as the square.
@@ -30,11 +31,14 @@ impl Kernel {
         require(!self.outputs.is_empty(), "a kernel has no output")?;
         match &self.body {
             Body::Fused(fused) => self.verify_fused(fused, None),
-            Body::Product(product) => self.verify_product(product),
-            Body::Attention(attention) => {
-                require(self.outputs.len() == 1, "attention has one output")?;
-                verify_attention(attention, &self.inputs, self.outputs[0])
+            Body::Product(product) => self.verify_product(product, *get(&self.inputs, 1)?),
+            Body::QuantizedProduct(product, matrix) => {
+                require(matrix.is_valid() && *get(&self.inputs, 1)? == matrix.stored(), "a bad quantised matrix")?;
+                self.verify_product(product, matrix.decoded())?;
+                require(product.lane == Lane::F32 && matrix.reading_in(product).is_some(), "a bad quantised product")
             }
+            Body::BiasedAttention(attention) => self.verify_attention(&attention.upgraded()),
+            Body::Attention(attention) => self.verify_attention(attention),
             Body::Routine(routine) => {
                 let mut target = &[][..];
                 if let Routine::Scatter(scatter) = routine {
@@ -47,15 +51,20 @@ impl Kernel {
         }
     }
 
-    fn verify_product(&self, product: &Product) -> Checked {
+    fn verify_attention(&self, attention: &Attention) -> Checked {
+        require(self.outputs.len() == 1, "attention has one output")?;
+        verify_attention(attention, &self.inputs, self.outputs[0])
+    }
+
+    fn verify_product(&self, product: &Product, right: Type) -> Checked {
         let Product { lhs, rhs, ranks, lane, epilogue } = product;
         in_bounds(lhs, [], get(&self.inputs, 0)?.len)?;
-        in_bounds(rhs, [], get(&self.inputs, 1)?.len)?;
+        in_bounds(rhs, [], right.len)?;
         let rank = ranks.iter().fold(0usize, |sum, &rank| sum.saturating_add(rank));
         require(lhs.shape == rhs.shape && rank <= lhs.rank(), "a product's shapes differ")?;
         let stands_still = |layout: &Layout, role| layout.strides[product.axes(role)].iter().all(|&stride| stride == 0);
         require(stands_still(lhs, Role::Column) && stands_still(rhs, Role::Row), "an axis has the wrong role")?;
-        let has_lane = can_contract(lane.dtype(), [self.inputs[0], self.inputs[1]]);
+        let has_lane = can_contract(lane.dtype(), [self.inputs[0], right]);
         require(has_lane && !epilogue.reduced.contains(&true), "a product has a bad lane or epilogue")?;
         self.verify_fused(epilogue, Some(*lane))?;
         require(epilogue.element_count() == lhs.len() / product.size(Role::Depth), "an epilogue has the wrong size")

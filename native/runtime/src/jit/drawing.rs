@@ -91,8 +91,10 @@ impl Drawing {
     fn add_kernel(&mut self, kernel: &Kernel, launch: Option<usize>, inputs: &[Sources]) -> Vec<Sources> {
         let (fused, product) = match &kernel.body {
             Body::Fused(fused) => (fused, vec![]),
-            Body::Product(product) => (&product.epilogue, self.add(kernel.kind(), launch, &inputs[..2].concat())),
-            Body::Attention(_) | Body::Routine(_) => {
+            Body::Product(product) | Body::QuantizedProduct(product, _) => {
+                (&product.epilogue, self.add(kernel.kind(), launch, &inputs[..2].concat()))
+            }
+            Body::BiasedAttention(_) | Body::Attention(_) | Body::Routine(_) => {
                 return vec![self.add(kernel.kind(), launch, &inputs.concat()); kernel.outputs.len()];
             }
         };

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ops::RangeInclusive;
 
 use excubecl_frontend::{Builder, Tensor};
-use excubecl_ir::{DType, Dims, Function, Scalar};
+use excubecl_ir::{DType, Dims, Function, Quantized, Scalar};
 use fastrand::Rng;
 
 use crate::bitwise::EVERY_FLOAT;
@@ -216,12 +216,28 @@ impl<'b> Generator<'b> {
                 let fraction = || Scalar::from_float(2.0 * self.random.borrow_mut().f64() - 1.0, dtype);
                 Value { error: f64::MIN_POSITIVE, ..Value::exact(self.data(dtype, shape, fraction), 1.0) }
             }
+            (5, true) if len > 1 && dtype != DType::F64 && dtype.bits() > 8 => self.quantized(dtype, shape),
             (3..7, false) => {
                 let any = || Scalar::from_integer(self.random.borrow_mut().i64(..).into(), dtype);
                 Value::exact(self.data(dtype, shape, any), f64::INFINITY)
             }
             _ => small_value(self.data(dtype, shape, small)),
         }
+    }
+
+    /// A parameter of codes near zero with scales of ±1, cut into a matrix at any axis.
+    fn quantized(&self, dtype: DType, shape: &[usize]) -> Value<'b> {
+        let (before, after) = shape.split_at(self.pick(&[1, shape.len() - 1]));
+        let (mut sizes, is_depth_last) = ([before, after].map(|axes| axes.iter().product()), self.one_in(2));
+        sizes.rotate_left(usize::from(!is_depth_last));
+        let matrix = Quantized { bits: self.pick(&[4, 8]), lines: sizes[0], depth: sizes[1], is_depth_last, dtype };
+        let word = |at: usize| match (at % Quantized::group_words(matrix.bits), self.random.borrow_mut().u32(..)) {
+            (..Quantized::PANEL_LINES, bits) => bits & 0x8000_8000 | 0x3f80_3f80,
+            (_, bits) if matrix.bits == 8 => (bits & 0x0f0f_0f0f) + 0x7878_7878,
+            (_, bits) => (bits & 0x3333_3333) + 0x6666_6666,
+        };
+        self.arguments.borrow_mut().push((0..matrix.stored().len).map(word).flat_map(u32::to_le_bytes).collect());
+        Value::exact(self.builder.quantized_parameter(matrix).reshape(shape), 14.0)
     }
 
     /// A parameter with its argument, or sometimes a literal.

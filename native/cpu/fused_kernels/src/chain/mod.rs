@@ -15,6 +15,7 @@ mod run;
 use std::sync::OnceLock;
 
 pub use emit::{Readers, can_resize, emit};
+pub use narrow::{round_to_bf16, round_to_f16};
 pub use run::Pass;
 
 use crate::function::Function;
