@@ -374,7 +374,7 @@ def qr(node, x):
     return lax.linalg.qr(cast(x, node.dtype), full_matrices=node.shape[-1] > min(x.shape[-2:]))
 
 
-def eigh(node, x):
+def eigh(node, _epsilon, x):
     vectors, values = lax.linalg.eigh(cast(x, node.dtype))
     order = jnp.argsort(-jnp.abs(values))
     return (
