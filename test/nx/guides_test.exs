@@ -20,7 +20,11 @@ defmodule ExCubecl.GuidesTest do
     if Guide.blocks(path, "elixir") != [] do
       @tag skip: path == "docs/gpu.md" and ExCubecl.Device.all() == [:cpu] and "there is no GPU"
       test "the Elixir of #{path} runs", %{tmp_dir: folder} do
-        assert Guide.run(Guide.blocks(unquote(path), "elixir"), unquote(path), folder) == :ok
+        # Bumblebee's models are for the examples and `make check-models`.
+        blocks =
+          Enum.reject(Guide.blocks(unquote(path), "elixir"), &(elem(&1, 0) =~ "Bumblebee."))
+
+        assert Guide.run(blocks, unquote(path), folder) == :ok
       end
     end
   end

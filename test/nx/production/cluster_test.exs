@@ -17,6 +17,10 @@ defmodule ExCubecl.Production.ClusterTest do
                Peer.call(here, Cluster, :use_remote_tensor, [other, device, false])
 
       assert message =~ "Nx.backend_copy"
+
+      assert Peer.call(here, Cluster, :use_remote_quantized, [other, device]) ==
+               List.duplicate(true, 6)
+
       assert Peer.call(here, Cluster, :send_compiled, [other, device]) == {other, [3, 5, 7]}
     end
   end

@@ -17,6 +17,34 @@ defmodule ExCubecl.Production.Cluster do
     error in ExCubecl.Error -> error
   end
 
+  @doc "Whether each use of a quantised tensor from the other node gives what it gives there."
+  def use_remote_quantized(other, device) do
+    {tensor, expected} = :erpc.call(other, __MODULE__, :lend_quantized, [device])
+    Enum.zip_with(use_quantized(tensor), expected, &==/2)
+  end
+
+  def lend_quantized(device) do
+    tensor = {64, 64} |> Nx.iota(type: :f32, backend: {Backend, device: device})
+    tensor = ExCubecl.quantize(tensor, bits: 4)
+    :persistent_term.put({__MODULE__, :quantized}, tensor)
+    {tensor, use_quantized(tensor)}
+  end
+
+  defp use_quantized(tensor) do
+    copy = &Nx.backend_copy(&1, Backend)
+
+    uses = [
+      & &1,
+      &Nx.add(&1, 1),
+      &Nx.transpose/1,
+      ExCubecl.jit(& &1),
+      ExCubecl.jit(&Nx.negate/1),
+      copy
+    ]
+
+    Enum.map(uses, &Nx.to_binary(&1.(tensor)))
+  end
+
   def lend(device, keep?),
     do: tap(tensor(device), &(keep? and :persistent_term.put(__MODULE__, &1)))
 
