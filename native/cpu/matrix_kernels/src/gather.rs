@@ -77,9 +77,16 @@ struct ByVectors<'a, T>(Source<'a>, Panels<T>);
 impl<T: Real> Loop<T> for ByVectors<'_, T> {
     #[inline(always)]
     unsafe fn run<S: Simd, E: Stored<T>>(&self, simd: S) {
-        let ByVectors(source, to) = *self;
+        let ByVectors(source, mut to) = *self;
         let lanes = Vector::<S, T>::LEN;
-        let Source { rows, columns, .. } = source;
+        let Source { rows, mut columns, .. } = source;
+        let panel_len = panel_vectors::<S>() * lanes;
+        if columns.len() >= panel_len && is_run(columns, columns.len()) {
+            let (from, panels) = (source.start.cast::<E>().wrapping_offset(columns[0]), columns.len() / panel_len);
+            // SAFETY: these panels are part of what the caller vouches for.
+            unsafe { copy_panels::<S, T, E>(simd, from, rows, panels, to) };
+            (columns, to) = (&columns[panels * panel_len..], to.skip(0, panels));
+        }
         let gap = |offsets: &[isize]| offsets.get(1).map_or(usize::MAX, |second| second.abs_diff(offsets[0]));
         let along_rows = gap(columns) <= gap(rows);
         let (outer, inner) = if along_rows { (rows.len(), columns.len()) } else { (columns.len(), rows.len()) };
@@ -92,6 +99,28 @@ impl<T: Real> Loop<T> for ByVectors<'_, T> {
                 let first = panel.wrapping_add(across % panel_vectors::<S>() * lanes);
                 // SAFETY: the block is part of what the caller vouches for.
                 unsafe { copy_block::<S, T, E>(simd, source.start.cast(), rows, columns, first, to.step) };
+            }
+        }
+    }
+}
+
+/// Copies whole panels from rows that are contiguous.
+#[inline(always)]
+unsafe fn copy_panels<S: Simd, T: Real, E: Stored<T>>(
+    simd: S,
+    from: *const E,
+    rows: &[isize],
+    panels: usize,
+    to: Panels<T>,
+) {
+    let (lanes, vectors) = (Vector::<S, T>::LEN, panel_vectors::<S>());
+    for (row, &offset) in rows.iter().enumerate() {
+        for panel in 0..panels {
+            let (from, to) =
+                (from.wrapping_offset(offset).wrapping_add(panel * vectors * lanes), to.skip(row, panel).start);
+            for at in (0..vectors).map(|vector| vector * lanes) {
+                // SAFETY: the row has these elements, and the panel has room for them.
+                unsafe { store(E::load(simd, from.add(at)), to.add(at)) };
             }
         }
     }

@@ -77,6 +77,12 @@ impl<T: Real> Stream<'_, T> {
         let rows: [_; COUNT] = std::array::from_fn(|row| start.wrapping_offset(right.rows[first + row * gap]));
         let (lines, whole) = (left.lines.len().clamp(1, LINES), sums.columns - sums.columns % lanes);
         let ahead = if size_of::<E>() < size_of::<f32>() { self.ahead::<E>() } else { 0 };
+        if first == 0 && size_of::<E>() < size_of::<f32>() {
+            // Nothing came before to fetch the start of each run.
+            for at in (0..sums.columns.min(AHEAD_BYTES / size_of::<E>())).step_by(CACHE_LINE / size_of::<E>()) {
+                rows.iter().for_each(|row| prefetch_near(row.wrapping_add(at)));
+            }
+        }
         let mut factors = [[T::default(); COUNT]; LINES];
         // SAFETY: a line's offset plus a depth offset is an element of the left operand, and every column read or
         // written is one of the `sums.columns`.

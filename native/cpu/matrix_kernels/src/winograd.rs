@@ -36,7 +36,7 @@ const MIN_CHANNELS: usize = 32;
 const MAX_CHANNELS: usize = 16 * MAX_TERMS;
 /// With fewer squares, reading the larger filters costs what the products save.
 const MIN_SQUARES: usize = 16;
-/// The most squares of a block. If that is all of them, filters are transformed a few at a time, in cache.
+/// The most squares of a block.
 const MAX_BLOCK_SQUARES: usize = 11 * TILE_ROWS;
 /// As wide as a block of the plain product.
 const BLOCK_FILTERS: usize = 128;
@@ -102,7 +102,7 @@ impl Winograd {
         outputs: &[Output],
     ) -> Result<bool, OutOfMemory> {
         let mut transformed = None;
-        if self.squares > MAX_BLOCK_SQUARES {
+        if self.shares_points() {
             transformed = filters::transform_all(context, &self.filters, &inputs[1 - self.image_input])?;
             if transformed.is_none() {
                 return Ok(false);
@@ -124,13 +124,23 @@ impl Winograd {
         Ok(!has_failed.into_inner())
     }
 
+    /// Whether the filters are one group, whose points a thread can keep in its cache.
+    fn has_small_filters(&self) -> bool {
+        self.filters.lines.len <= filters::GROUP_FILTERS && self.filters.depth.len <= filters::GROUP_CHANNELS
+    }
+
+    /// Whether all the filters are transformed first. Otherwise tasks transform a group at a time, in cache, which
+    /// would repeat the work for each block of squares.
+    fn shares_points(&self) -> bool {
+        self.squares > MAX_BLOCK_SQUARES && !self.has_small_filters()
+    }
+
     fn blocks(&self, widths: Widths, threads: usize) -> [Parts; 2] {
         // Few squares keep the transformed image in cache, but large filters have to be read for each block.
-        let is_one_block = self.squares <= MAX_BLOCK_SQUARES;
-        let has_small_filters = self.filters.lines.len * self.filters.depth.len <= 64 * 64;
-        let limit = if has_small_filters && !is_one_block { 3 * TILE_ROWS } else { MAX_BLOCK_SQUARES };
+        let is_cut_finely = self.has_small_filters() && self.squares > MAX_BLOCK_SQUARES;
+        let limit = if is_cut_finely { 3 * TILE_ROWS } else { MAX_BLOCK_SQUARES };
         let mut squares = Parts::within(self.squares, TILE_ROWS, limit);
-        let width = if is_one_block { filters::GROUP_FILTERS } else { BLOCK_FILTERS };
+        let width = if self.shares_points() { BLOCK_FILTERS } else { filters::GROUP_FILTERS };
         let mut columns = Parts::within(self.filters.lines.len, widths.panel, width);
         while !is_balanced(squares.count * columns.count, threads) {
             if squares.count == 1 && columns.can_split(BLOCK_FILTERS / 2) {

@@ -110,8 +110,9 @@ fn is_best_in_place<T: Real>(Factors { left, right, .. }: &Factors, widths: Widt
     // A caller's own memory may be aligned otherwise in each run.
     let start = input.as_ptr().addr() + right.offset * size_of::<T>();
     let is_aligned = input.is_fixed && (start | step).is_multiple_of(CACHE_LINE);
+    // AVX2's panels, whose rows are one cache line each, measured up to 70% slower in place.
     let is_wide = widths.panel * size_of::<T>() > CACHE_LINE;
-    let is_spread = left.lines.len <= FEW_ROWS || (is_wide && !step.is_multiple_of(CONFLICTING_STEP));
+    let is_spread = is_wide && (left.lines.len <= FEW_ROWS || !step.is_multiple_of(CONFLICTING_STEP));
     is_ready && (is_small || (is_aligned && is_spread && right.depth.run == right.depth.len))
 }
 

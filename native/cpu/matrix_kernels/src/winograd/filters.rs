@@ -35,7 +35,8 @@ pub const GROUP_LEN: usize = GROUP_CHANNELS * GROUP_FILTERS + MAX_LANES;
 /// One matrix of channels by filters for each point, or `None` if the filters fail the check.
 pub fn transform_all(context: &Context, filters: &Operand, input: &Input) -> Result<Option<Packed>, OutOfMemory> {
     let (level, widths) = (context.level, Widths::of::<f32>(context.level));
-    let packed = Packed::empty::<f32>(widths, POINTS, filters.lines.len, filters.depth.len)?;
+    // An odd number of rows keeps the points out of each other's cache sets.
+    let packed = Packed::empty::<f32>(widths, POINTS, filters.lines.len, filters.depth.len | 1)?;
     let groups = Parts::within(filters.lines.len, widths.panel, GROUP_FILTERS);
     let has_failed = AtomicBool::new(false);
     share(context, threads_to_wake(context, filters.len() as u64), groups.count, &|space, tasks| {

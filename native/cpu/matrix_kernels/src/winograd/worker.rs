@@ -84,6 +84,8 @@ pub struct Worker<'a> {
     space: &'a mut Workspace,
     /// The squares whose points are in the first buffer.
     transformed: Range<usize>,
+    /// The filters whose last group of channels has its points in the second reader's copy.
+    transformed_filters: Range<usize>,
     channels: Vec<isize>,
     pixels: Vec<isize>,
     fills: Vec<Fill>,
@@ -111,6 +113,7 @@ impl<'a> Worker<'a> {
             finisher,
             space,
             transformed: 0..0,
+            transformed_filters: 0..0,
             channels,
             pixels,
             fills,
@@ -225,10 +228,9 @@ impl<'a> Worker<'a> {
         squares: usize,
         filters: &Range<usize>,
     ) -> Result<bool, OutOfMemory> {
-        let Workspace { readers: [reader, ..], buffers: [_, _, room, ..], steps: [lines, steps, ..], .. } =
-            &mut *self.space;
+        let Workspace { readers: [reader, spare, ..], steps: [lines, steps, ..], .. } = &mut *self.space;
         let (lines, steps) = (lines.of(points.stride, squares), steps.of(1, self.channels.len()));
-        let room = room.reserve::<f32>((POINTS + 9) * GROUP_LEN)?;
+        let room = spare.copy.reserve::<f32>((POINTS + 9) * GROUP_LEN)?;
         // SAFETY: the kernel was verified, and the regions below are inside the operand.
         let mut reader = unsafe { Reader::<f32>::new(self.level, &self.plan.filters, &self.filters, reader) };
         let (mut group, parts) =
@@ -237,8 +239,13 @@ impl<'a> Worker<'a> {
             let panels = std::array::from_fn(|point| {
                 Panels::packed(room.wrapping_add(point * GROUP_LEN), depth.len(), self.widths)
             });
-            // SAFETY: there is room for the points, and after them for the taps.
-            unsafe { group.transform(&mut reader, &depth, room.add(POINTS * GROUP_LEN), panels) };
+            if parts.count > 1 || self.transformed_filters != *filters {
+                // SAFETY: there is room for the points, and after them for the taps.
+                unsafe { group.transform(&mut reader, &depth, room.add(POINTS * GROUP_LEN), panels) };
+                if part + 1 == parts.count && !group.is_well_filled() {
+                    return Ok(false);
+                }
+            }
             // The points share out the fetching of the next channels' taps, which may be the next group's first.
             let first = if part + 1 < parts.count { filters.start } else { filters.end };
             let (next_filters, next) =
@@ -258,7 +265,8 @@ impl<'a> Worker<'a> {
                 }
             }
         }
-        Ok(group.is_well_filled())
+        self.transformed_filters = filters.clone();
+        Ok(true)
     }
 
     unsafe fn finish_band(&mut self, band: &Band, sums: Points, filters: &Range<usize>) -> Result<(), OutOfMemory> {
