@@ -12,12 +12,15 @@ mod batching;
 mod contraction;
 mod control;
 mod counting;
+mod diagonals;
 mod extract;
 mod fold;
+mod repeats;
 mod sparse_sum;
 mod term;
 mod trips;
 mod views;
+mod widening;
 
 use std::collections::BTreeMap;
 
@@ -31,7 +34,7 @@ use term::{Forms, Term};
 type Rule = fn(&mut Rewriter, &Term) -> Option<Id>;
 
 /// The first rule that applies wins, and its result goes through the rules in turn.
-const RULES: [&[(&str, Rule)]; 3] = [views::RULES, algebra::RULES, contraction::RULES];
+const RULES: [&[(&str, Rule)]; 4] = [views::RULES, algebra::RULES, diagonals::RULES, contraction::RULES];
 
 /// Bounds the stack where one rewrite leads to another.
 const MAX_RULE_DEPTH: usize = 24;

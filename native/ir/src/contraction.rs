@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dims, Layout, Scalar, coalesce_together};
+use crate::{Dims, Layout, coalesce_together};
 
 /// `result[out(i)]` is the sum of `lhs[lhs(i)] * rhs[rhs(i)]` over the indices `i` of one shared shape.
 ///
@@ -57,39 +57,5 @@ impl Contraction {
         let same_role = |at: usize| at > 0 && self.role(order[at]) == self.role(order[at - 1]);
         coalesce_together(&mut [&mut lhs, &mut rhs, &mut out], same_role);
         Contraction { lhs, rhs, out }
-    }
-}
-
-/// `softmax(scale * query · keyᵀ + bias) · value` for each batch index, computed in f32.
-///
-/// The operands are query, key, value and, if it has a layout, bias, each of any float type of at most
-/// 32 bits. The result is a dense `[batch.., queries, width]`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Attention {
-    /// `[batch.., queries, depth]`
-    pub query: Layout,
-    /// `[batch.., keys, depth]`
-    pub key: Layout,
-    /// `[batch.., keys, width]`
-    pub value: Layout,
-    /// `[batch.., queries, keys]`
-    pub bias: Option<Layout>,
-    /// An f32.
-    pub scale: Scalar,
-}
-
-impl Attention {
-    pub fn layouts(&self) -> impl Iterator<Item = &Layout> {
-        [&self.query, &self.key, &self.value].into_iter().chain(&self.bias)
-    }
-
-    pub fn batch(&self) -> &[usize] {
-        &self.query.shape[..self.query.rank() - 2]
-    }
-
-    /// The sizes of `[queries, keys, depth, width]`.
-    pub fn sizes(&self) -> [usize; 4] {
-        let at = self.batch().len();
-        [self.query.shape[at], self.key.shape[at], self.query.shape[at + 1], self.value.shape[at + 1]]
     }
 }

@@ -4,9 +4,11 @@ mod graph;
 mod kernel;
 mod program;
 
+use std::iter::{repeat, repeat_n};
+
 pub use kernel::Verified;
 
-use crate::{Attention, DType, DynamicAxis, Lane, Layout, Type};
+use crate::{Attention, DType, DynamicAxis, KeyTest, Lane, Layout, Type};
 
 /// Says which rule a graph, kernel or program breaks.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -58,14 +60,27 @@ fn is_count(ty: Type) -> bool {
 fn verify_attention(attention: &Attention, operands: &[Type], result: Type) -> Checked {
     let is_f32_lane = |dtype: DType| dtype.lane() == Lane::F32;
     require(attention.layouts().count() == operands.len(), "attention has one layout per operand")?;
+    let mask_operands = operands.len() - Attention::FIRST_MASK_OPERAND;
+    require(mask_operands.max(attention.masks.len()) <= Attention::MAX_MASK_OPERANDS, "attention has too many masks")?;
     let rank = attention.query.rank();
     require(rank >= 2 && attention.layouts().all(|layout| layout.rank() == rank), "attention's ranks differ")?;
     let [queries, keys, depth, width] = attention.sizes();
-    let matrices = [[queries, depth], [keys, depth], [keys, width], [queries, keys]];
-    for ((layout, operand), matrix) in attention.layouts().zip(operands).zip(matrices) {
+    let matrices = [[queries, depth], [keys, depth], [keys, width]].into_iter().chain(repeat([queries, keys]));
+    let tests = attention
+        .masks
+        .iter()
+        .flat_map(|mask| mask.tests.iter().map(|&(test, _)| Some(test)).chain(repeat_n(None, mask.biases.len())));
+    let tests = repeat_n(None, Attention::FIRST_MASK_OPERAND).chain(tests);
+    for (((layout, operand), matrix), test) in attention.layouts().zip(operands).zip(matrices).zip(tests) {
         in_bounds(layout, [], operand.len)?;
         require(layout.shape[..] == [attention.batch(), &matrix].concat(), "attention's shapes differ")?;
-        require(is_f32_lane(operand.dtype), "attention computes in f32")?;
+        match test.map(KeyTest::is_limit) {
+            None => require(is_f32_lane(operand.dtype), "attention computes in f32"),
+            Some(false) => require(operand.dtype == DType::U8, "a mask's truths are u8"),
+            Some(true) => {
+                require(operand.dtype == DType::S32 && layout.strides[rank - 1] == 0, "a query's limit is one s32")
+            }
+        }?;
     }
     let terms = (attention.query.len() / depth).saturating_mul(keys).saturating_mul(depth.max(width));
     require(terms <= MAX_INDICES, "attention has too many indices")?;

@@ -5,9 +5,10 @@
 //! shared node counts once. A form may read only older classes, so there is no cycle.
 
 use egg::Id;
-use excubecl_ir::{Binary, Graph, Node, Op, Type};
+use excubecl_ir::{Binary, Graph, Node, Op, Type, Unary};
 
 use super::contraction::is_degenerate;
+use super::widening::reads_widened_once;
 use super::{Rewriter, Term};
 
 /// How many multiply-adds of a matrix product take the time of one elementwise op on one element.
@@ -51,6 +52,17 @@ impl<'a> Selection<'a> {
         self.forms[age].expect("every class has a form")
     }
 
+    /// A view is free, except that a gather needs it in memory. A product needs a widened matrix there too.
+    fn cost(&self, term: &Term) -> f64 {
+        if let Op::Contract(contraction) = &term.op
+            && reads_widened_once(self.rewriter, contraction, &term.operands)
+        {
+            return 8.0 * contraction.out.len() as f64;
+        }
+        let is_table_viewed = matches!(term.op, Op::Gather(_)) && self.rewriter.as_view(term.operands[0]).is_some();
+        cost(term) + if is_table_viewed { self.rewriter.ty(term.operands[0]).len as f64 } else { 0.0 }
+    }
+
     /// Adds or removes a reader of each class, and gives the cost of all that this brings in or frees.
     fn count(&mut self, classes: &[Id], add: bool) -> f64 {
         let mut pending = classes.to_vec();
@@ -59,7 +71,7 @@ impl<'a> Selection<'a> {
             let age = self.rewriter.age(class);
             self.readers[age] = if add { self.readers[age] + 1 } else { self.readers[age] - 1 };
             if self.readers[age] == usize::from(add) {
-                total += cost(self.form(age));
+                total += self.cost(self.form(age));
                 pending.extend(&self.form(age).operands);
             }
         }
@@ -70,8 +82,8 @@ impl<'a> Selection<'a> {
     fn switch(&mut self, age: usize, form: &'a Term) -> f64 {
         let old = self.form(age);
         self.forms[age] = Some(form);
-        let added = cost(form) + self.count(&form.operands, true);
-        added - (cost(old) + self.count(&old.operands, false))
+        let added = self.cost(form) + self.count(&form.operands, true);
+        added - (self.cost(old) + self.count(&old.operands, false))
     }
 
     fn reconsider(&mut self, age: usize) {
@@ -94,6 +106,8 @@ fn cost(term: &Term) -> f64 {
     let len = term.ty.len as f64;
     match &term.op {
         Op::Parameter(_) | Op::Constant(_) | Op::Literal(_) | Op::Result(_) | Op::View(_) => 0.0,
+        Op::Unary(Unary::Negate) => len / 4.0,
+        Op::Select => len / 2.0,
         Op::Binary(Binary::Pow) => 16.0 * len,
         Op::Binary(Binary::Divide | Binary::Remainder) => 8.0 * len,
         Op::Reduce(_, layout) => layout.len() as f64,

@@ -1,9 +1,11 @@
 //! Rules that turn chains of index maps into one.
 
 use egg::Id;
-use excubecl_ir::{DynamicAxis, Gather, Layout, Op, Place, Scalar};
+use excubecl_ir::{Binary, DType, DynamicAxis, Gather, Layout, Op, Place, Scalar, Type, Unary};
 
 use super::affine::trace_indices;
+use super::repeats::update_before_repeating;
+use super::widening::gather_before_widening;
 use super::{Rewriter, Rule, Term};
 use crate::compose::{as_box, compose_among, compose_each, sum};
 
@@ -14,9 +16,12 @@ pub const RULES: &[(&str, Rule)] = &[
     ("view-of-part", view_of_part),
     ("view-of-gather", view_of_gather),
     ("gather-of-view", gather_of_view),
+    ("gather-before-widening", gather_before_widening),
     ("absorb-index-view", absorb_index_view),
     ("static-index", static_index),
     ("static-start", static_start),
+    ("update-before-repeating", update_before_repeating),
+    ("join-of-slices", join_of_slices),
     ("fill-only-borders", fill_only_borders),
 ];
 
@@ -73,20 +78,20 @@ fn view_of_part(rw: &mut Rewriter, term: &Term) -> Option<Id> {
 }
 
 /// A gather's own layout, then those of its indices.
-fn gather_layouts(gather: &Gather) -> Vec<Layout> {
+pub fn gather_layouts(gather: &Gather) -> Vec<Layout> {
     std::iter::once(&gather.layout).chain(gather.axes.iter().map(|(_, layout)| layout)).cloned().collect()
 }
 
 /// The inverse of [`gather_layouts`].
-fn with_layouts(gather: &Gather, mut layouts: Vec<Layout>) -> Op {
+pub fn with_layouts(gather: &Gather, mut layouts: Vec<Layout>) -> Op {
     let layout = layouts.remove(0);
     Op::Gather(Box::new(Gather { layout, axes: gather.axes.iter().map(|(axis, _)| *axis).zip(layouts).collect() }))
 }
 
 fn view_of_gather(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (view, Term { op: Op::Gather(gather), operands, .. }) = viewed(rw, term)? else { return None };
-    // A broadcast would repeat each lookup.
-    if view.distinct_len() < view.len() {
+    // A broadcast or an overlap would repeat each lookup.
+    if view.distinct_len().min(view.extent()?.len()) < view.len() {
         return None;
     }
     let op = with_layouts(gather, compose_each(view, gather_layouts(gather).iter())?);
@@ -99,11 +104,35 @@ fn gather_of_view(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let splits = gather.layout.splits_for(view);
     let layout = gather.layout.split(&splits);
     let composed = layout.with_dynamic(gather.axes.iter().map(|(axis, _)| *axis)).through(view)?;
-    let axes = gather.axes.iter().zip(&composed.strides[layout.rank()..]).map(|((axis, indices), &stride)| {
-        Some((DynamicAxis { stride: stride.try_into().ok()?, ..*axis }, indices.split(&splits)))
-    });
-    let gather = Gather { axes: axes.collect::<Option<_>>()?, layout: composed.select(0..layout.rank()) };
-    Some(rw.add(Op::Gather(Box::new(gather)), &[&[source], &term.operands[1..]].concat(), term.ty))
+    let (mut moved, strides) = (composed.select(0..layout.rank()), &composed.strides[layout.rank()..]);
+    let mut operands = [&[source], &term.operands[1..]].concat();
+    // An axis that runs backwards is taken from its far end, which is worth the arithmetic on a single index.
+    strides.iter().zip(&operands[1..]).all(|(&stride, &index)| stride >= 0 || rw.ty(index).len == 1).then_some(())?;
+    let mut axes = Vec::new();
+    for (((axis, indices), &stride), index) in gather.axes.iter().zip(strides).zip(&mut operands[1..]) {
+        if stride < 0 {
+            moved.offset -= axis.limit * stride.unsigned_abs();
+            let limit = i32::try_from(axis.limit).ok()?.into();
+            let forwards = rw.clamped(*index, 0, limit);
+            let limit = rw.constant(Scalar::from_integer(limit, DType::S32), rw.ty(forwards));
+            *index = rw.add(Op::Binary(Binary::Subtract), &[limit, forwards], rw.ty(forwards));
+        }
+        axes.push((DynamicAxis { stride: stride.unsigned_abs(), ..*axis }, indices.split(&splits)));
+    }
+    Some(rw.add(Op::Gather(Box::new(Gather { layout: moved, axes })), &operands, term.ty))
+}
+
+impl Rewriter {
+    /// Integers of any type as s32, within bounds that fit it.
+    pub(super) fn clamped(&mut self, mut class: Id, least: i128, greatest: i128) -> Id {
+        let ty = self.ty(class);
+        let (low, high) = ty.dtype.integer_range();
+        for (op, bound) in [(Binary::Max, least), (Binary::Min, greatest)] {
+            let bound = self.constant(Scalar::from_integer(bound.clamp(low, high), ty.dtype), ty);
+            class = self.add(Op::Binary(op), &[class, bound], ty);
+        }
+        self.add(Op::Cast, &[class], Type::new(DType::S32, ty.len))
+    }
 }
 
 fn absorb_index_view(rw: &mut Rewriter, term: &Term) -> Option<Id> {
@@ -163,6 +192,51 @@ fn static_start(rw: &mut Rewriter, term: &Term) -> Option<Id> {
         }
     }
     (place.axes.len() < old.axes.len()).then(|| rw.add(Op::Place(Box::new(place)), &operands, term.ty))
+}
+
+/// Two slices of one value, joined in any order and one perhaps negated, are a view of it. So a token's rotary
+/// embedding is one kernel.
+fn join_of_slices(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    /// Shorter runs would leave vectors mostly empty.
+    const MIN_RUN: usize = 16;
+    /// For more, a reader that is cut in two at the seam is quicker, although it is one more launch.
+    const MAX_LEN: usize = 16 << 10;
+    (term.ty.len <= MAX_LEN).then_some(())?;
+    let (Op::Assemble(layouts), &[first, second]) = (&term.op, &term.operands[..]) else { return None };
+    let slice = |part: Id| {
+        let is_negated = rw.term(part).op == Op::Unary(Unary::Negate);
+        // A slice of a product has a better form, which would compute the product piece by piece.
+        let forms = &rw.egraph[if is_negated { rw.term(part).operands[0] } else { part }].nodes;
+        forms.iter().find_map(|form| match &form.op {
+            Op::View(layout) => Some((layout.coalesced(), rw.egraph.find(form.operands[0]), is_negated)),
+            _ => None,
+        })
+    };
+    let [(a, source, negates_a), (b, other, negates_b)] = [slice(first)?, slice(second)?];
+    let stacked = |a: &Layout, b: &Layout| {
+        let parts = [(2, b.offset as isize - a.offset as isize)];
+        a.axes().eq(b.axes()).then(|| Layout::from_axes(parts.into_iter().chain(a.axes()), a.offset))
+    };
+    let to_parts = stacked(&layouts[0].coalesced(), &layouts[1].coalesced())?.inverse()?;
+    let view = to_parts.reshaped_through(&stacked(&a, &b)?)?;
+    let which = to_parts.reshaped_through(&Layout::from_axes([(2, 1), (a.len(), 0)], 0))?;
+    let has_long_runs =
+        |layout: &Layout, step| layout.axes().last().is_some_and(|(len, own)| own == step && len >= MIN_RUN);
+    (source == other && has_long_runs(&view, 1) && has_long_runs(&which, 0) && !(negates_a && negates_b))
+        .then_some(())?;
+
+    let plain = rw.view(&view, source);
+    if !negates_a && !negates_b {
+        return Some(plain);
+    }
+    let negated = rw.add(Op::Unary(Unary::Negate), &[plain], term.ty);
+    let parts = rw.add(Op::Iota, &[], Type::new(DType::U8, 2));
+    let is_second = rw.view(&which, parts);
+    Some(rw.add(
+        Op::Select,
+        &if negates_a { [is_second, plain, negated] } else { [is_second, negated, plain] },
+        term.ty,
+    ))
 }
 
 /// Padding, and the gradient of a slice, write their fill only around the tensor, and their readers may skip both.

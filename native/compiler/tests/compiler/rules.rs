@@ -36,6 +36,10 @@ fn views() {
         let table = input(b, &[9, 4]);
         pick(hit, table.transpose(&[1, 0]), table.reverse(&[0])).take(b.parameter(DType::S32, &[3]), 0)
     });
+    check("gather-before-widening", |b, hit| {
+        let table = b.parameter(pick(hit, DType::S8, DType::F64), &[9, 4]).cast(DType::F32);
+        (table * 0.5).take(b.parameter(DType::S32, &[3]), 0)
+    });
     check("static-index", |b, hit| {
         let [frame, sample] = [0, 1].map(|axis| b.iota(DType::S32, &[5, 8], Some(axis)));
         input(b, &[24]).take(frame * pick(hit, 4.0, 5.0) + sample, 0)
@@ -53,6 +57,11 @@ fn algebra_keeps_special_values() {
     check("drop-identity", |b, hit| input(b, &[8]) * pick(hit, 1.0, 0.0));
     check("power-to-product", |b, hit| input(b, &[8]).binary(Binary::Pow, pick(hit, 3.0, 0.5)));
     check("power-to-root", |b, hit| input(b, &[8]).binary(Binary::Pow, pick(hit, -0.5, 1.5)));
+    check("decode-to-narrow", |b, hit| {
+        let dtype = pick(hit, DType::F32, DType::F16);
+        b.quantized_parameter(excubecl_ir::Quantized { bits: 4, lines: 16, depth: 64, is_depth_last: true, dtype })
+            .cast(DType::BF16)
+    });
     check("divide-by-power-of-two", |b, hit| input(b, &[8]) / pick(hit, -4.0, 3.0));
     check("divide-by-shifting", |b, hit| b.parameter(DType::S32, &[8]) % pick(hit, 4.0, -4.0));
     check("test-low-bits", |b, hit| (b.parameter(DType::S32, &[8]) % 4.0).equal(pick(hit, 0.0, 1.0)));
@@ -171,6 +180,50 @@ fn loops() {
             |s| s[0].less(9.0),
             |s| vec![s[0] + 1.0, s[1] + s[pick(hit, 2, 1)].unary(Unary::Exp), s[2]],
         )[1]
+    });
+}
+
+#[test]
+fn diagonals() {
+    fn positions(b: &Builder) -> [Tensor<'_>; 2] {
+        [0, 1].map(|axis| b.iota(DType::S32, &[20, 40], Some(axis)))
+    }
+    check("distance-of-indices", |b, hit| {
+        let [row, column] = positions(b);
+        (row * pick(hit, 1.0, 2.0) + 3.0).less(column)
+    });
+    check("compute-on-diagonals", |b, hit| {
+        let [row, column] = positions(b);
+        (row - column) * if hit { column - row } else { row }
+    });
+}
+
+#[test]
+fn repeats_and_rotations() {
+    fn cached<'b>(b: &'b Builder, cache: Tensor<'b>, at: Tensor<'b>, heads: Tensor<'b>) -> Tensor<'b> {
+        let zero = b.full(0.0, DType::S32, &[]);
+        cache.place(&[at, zero], heads.reshape(&[2, 1, 16]).broadcast(&[2, 3, 16]).reshape(&[1, 96]))
+    }
+    check("update-before-repeating", |b, hit| {
+        let cache = pick(hit, b.full(0.0, DType::F32, &[50, 96]), input(b, &[50, 96]));
+        cached(b, cache, b.parameter(DType::S32, &[]), input(b, &[32]))
+    });
+    check("keep-state-unrepeated", |b, hit| {
+        let state = [b.parameter(DType::S32, &[]), b.full(0.0, DType::F32, &[50, 96]), input(b, &[32])];
+        let trip = |s: &[_]| {
+            let cache = cached(b, s[1], s[0], s[2]);
+            let read = if hit { cache } else { cache.unary(Unary::Exp) }.transpose(&[1, 0]).slice_axis(0, 0, 32);
+            vec![s[0] + 1.0, cache, read.reduce(Reduction::Max, &[1])]
+        };
+        b.while_loop(&state, |s| s[0].less(50.0), trip)[2]
+    });
+    check("sign-the-smaller-factor", |b, hit| {
+        let (x, is_kept) = (input(b, &[9, 64]), b.parameter(DType::U8, &[64]).broadcast(&[9, 64]));
+        is_kept.select(x, x.unary(Unary::Negate)) * input(b, pick(hit, &[64], &[9, 1]))
+    });
+    check("join-of-slices", |b, hit| {
+        let [x, y] = [(); 2].map(|()| input(b, &[9, 64]));
+        b.concatenate(&[x.slice_axis(1, 32, 32).unary(Unary::Negate), pick(hit, x, y).slice_axis(1, 0, 32)], 1)
     });
 }
 

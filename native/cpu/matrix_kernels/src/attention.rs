@@ -1,75 +1,113 @@
 //! Attention, one block of queries against one block of keys at a time.
 //!
-//! The scores of a few queries go from the first product through the softmax to the second while they are in
-//! cache. Each query keeps its greatest score so far, and rescales its sums when a later block raises it.
+//! The scores of a group of queries go from the first product through the softmax to the second while they are in
+//! cache. Each query keeps its greatest score so far, and rescales its sums when a later block raises it. A group
+//! visits only the span of keys that its masks leave it.
 
+mod few;
+mod masks;
 mod softmax;
+mod worker;
 
 use std::ops::Range;
 
 use fearless_simd::Level;
+use smallvec::SmallVec;
 
-use excubecl_host::{Context, Input, Memory, OutOfMemory, Output, narrow};
+use excubecl_host::{Context, Input, Memory, OutOfMemory, Output, Scratch};
 use excubecl_ir::{Attention, DType, Lane, Layout, Precision, Type};
 
-use crate::axes::{Parts, Steps};
-use crate::dots::{self, Dots};
-use crate::gather::Source;
-use crate::operand::{Operand, Reader, Region};
-use crate::stored::RunLoop;
+use crate::axes::Parts;
+use crate::operand::Operand;
 use crate::tasks::{Shared, is_balanced, share, threads_for};
-use crate::tile::{self, Lines, MAX_TERMS, Panels, Sums, TILE_ROWS};
+use crate::terms::Terms;
+use crate::tile::{MAX_TERMS, TILE_ROWS};
 use crate::vector::{MAX_LANES, MAX_PANEL, Widths};
-use crate::workspace::{Buffer, Workspace};
-use softmax::{Running, Scores};
+use masks::{MaskPlan, Masks, Span};
+use softmax::{Partial, Running};
+use worker::Worker;
 
 /// Queries that share one copy of the keys and values.
 const BLOCK_QUERIES: usize = 64 * TILE_ROWS;
-/// Queries whose scores are held at once.
+/// Queries whose scores are held at once. A group starts at a multiple of this, whatever the number of threads.
 const GROUP_QUERIES: usize = 2 * TILE_ROWS;
+
+/// With fewer, copying the keys and values as pairs takes longer than it saves.
+const MIN_PAIRED_QUERIES: usize = 2 * GROUP_QUERIES;
+
+/// A few queries have their keys cut into pieces of at least half this many, to make up to so many tasks.
+const PIECE_KEYS: usize = 128;
+const MAX_PIECES: usize = 64;
 
 /// Far more working memory than any real model's attention needs.
 const MAX_UNCHECKED_BYTES: usize = 64 << 20;
+
+/// Some queries of one matrix.
+#[derive(Clone)]
+struct Rows {
+    batch: usize,
+    queries: Range<usize>,
+}
 
 pub struct AttentionPlan {
     query: Operand,
     key: Operand,
     /// Its lines are its columns, and its depth is the keys.
     value: Operand,
-    bias: Option<Operand>,
+    masks: Vec<MaskPlan>,
     scale: f32,
     result: DType,
-    /// Whether there are so few queries that the keys are better read where they lie.
-    uses_dots: bool,
-    cost: u64,
+    /// Whether there are so few queries that the keys and values are better read where they lie.
+    is_few: bool,
+    /// Whether the product with the keys, and that with the values, may take their operands as bf16.
+    allows_bf16: [bool; 2],
+    /// In nanoseconds, for all the queries of one matrix.
+    cost_per_key: f64,
 }
 
 impl AttentionPlan {
     /// The kernel has passed verification.
-    pub fn new(attention: &Attention, inputs: &[Type], outputs: &[Type], _precision: Precision) -> AttentionPlan {
+    pub fn new(attention: &Attention, inputs: &[Type], outputs: &[Type], precision: Precision) -> AttentionPlan {
         let rank = attention.batch().len();
         let operand = |layout: &Layout, input: usize, lines: usize, depth: usize| {
             Operand::new(layout, inputs[input].dtype, [0..rank, lines..lines + 1, depth..depth + 1])
         };
         let (query, key) = (operand(&attention.query, 0, rank, rank + 1), operand(&attention.key, 1, rank, rank + 1));
-        let [queries, keys, depth, width] = attention.sizes().map(|size| size as f64);
-        // A core does about 40 multiply-adds or 2 exponentials, or reads 5 elements, in a nanosecond.
-        let per_key = queries * ((depth + width) / 40.0 + 0.5) + (depth + width) / 5.0;
+        let value = operand(&attention.value, 2, rank + 1, rank);
+        let [queries, _, depth, width] = attention.sizes().map(|size| size as f64);
+        // A result in bf16 comes of weights in bf16.
+        let are_bf16 = [[query.dtype, key.dtype], [outputs[0].dtype, value.dtype]].map(|pair| pair == [DType::BF16; 2]);
         AttentionPlan {
-            value: operand(&attention.value, 2, rank + 1, rank),
-            bias: attention.bias.as_ref().map(|bias| operand(bias, 3, rank, rank + 1)),
+            allows_bf16: are_bf16
+                .map(|exact| query.lines.len >= MIN_PAIRED_QUERIES && (exact || precision >= Precision::Bf16)),
+            masks: attention.numbered_masks().map(|(mask, first)| MaskPlan::new(mask, first, inputs)).collect(),
             scale: attention.scale.to_float(Lane::F32) as f32,
             result: outputs[0].dtype,
-            uses_dots: query.lines.len <= dots::MAX_FEW && key.depth.stride == 1 && key.depth.len >= dots::MIN_DEPTH,
-            cost: (query.batch.len as f64 * (100.0 + keys * per_key)) as u64,
+            is_few: query.lines.len <= few::MAX_QUERIES
+                && few::can_read(key.dtype, &key.depth)
+                && few::can_read(value.dtype, &value.lines),
+            // A core does about 40 multiply-adds or 2 exponentials, or reads 5 elements, in a nanosecond.
+            cost_per_key: queries * ((depth + width) / 40.0 + 0.5) + (depth + width) / 5.0,
             query,
             key,
+            value,
         }
     }
 
-    /// Roughly how many nanoseconds it takes on one thread.
+    /// Roughly how many nanoseconds it takes on one thread, if no key is skipped.
     pub fn cost(&self) -> u64 {
-        self.cost
+        self.cost_of(self.key.lines.len)
+    }
+
+    /// What the micro-kernel multiplies the keys as, and the values.
+    fn terms(&self, level: Level) -> [Terms; 2] {
+        let dtypes = [[self.query.dtype, self.key.dtype], [DType::F32, self.value.dtype]];
+        [0, 1]
+            .map(|at| if self.allows_bf16[at] { Terms::rounded(dtypes[at], DType::F32, level) } else { Terms::Floats })
+    }
+
+    fn cost_of(&self, keys: usize) -> u64 {
+        (self.query.batch.len as f64 * (100.0 + keys as f64 * self.cost_per_key)) as u64
     }
 
     /// Copies and offset tables grow with the depth and the width, which broadcasting can make far larger than any
@@ -83,149 +121,96 @@ impl AttentionPlan {
     /// # Safety
     /// The kernel has passed verification, and each operand is aligned and as long as its type says.
     pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
-        let (threads, batch) = (threads_for(context, self.cost), self.query.batch.len);
+        let (mut threads, batch) = (threads_for(context, self.cost()), self.query.batch.len);
         self.check_room(threads)?;
+        // SAFETY: the caller's promise.
+        let mut masks = unsafe { Masks::new(context.level, &self.masks, inputs, self.key.lines.len) };
+        let result = Shared(outputs[0].as_ptr());
+        if self.is_few && 2 * batch <= MAX_PIECES {
+            let mut spans = SmallVec::<[Span; MAX_PIECES / 2]>::new();
+            spans.extend((0..batch).map(|batch| masks.span(&self.all_rows(batch))));
+            let longest = spans.iter().map(|span| span.keys.len()).max().unwrap_or(0);
+            threads = threads_for(context, self.cost_of(longest));
+            if longest > PIECE_KEYS {
+                // SAFETY: the caller's promise.
+                return unsafe { self.run_in_pieces(&Context { threads, ..*context }, inputs, &masks, &spans, result) };
+            }
+        }
         let mut blocks = Parts::within(self.query.lines.len, GROUP_QUERIES, BLOCK_QUERIES);
         while !is_balanced(batch * blocks.count, threads) && blocks.can_split(2 * GROUP_QUERIES) {
             blocks.count += 1;
         }
-        let result = Shared(outputs[0].as_ptr());
         share(context, threads, batch * blocks.count, &|space, tasks| {
-            let mut worker = Worker::new(self, context.level, inputs, space);
+            let mut worker = Worker::new(self, context.level, inputs, masks.clone(), space);
             for task in tasks {
-                let (batch, queries) = (task / blocks.count, blocks.get(task % blocks.count));
-                let first = (batch * self.query.lines.len + queries.start) * self.value.lines.len;
+                let rows = Rows { batch: task / blocks.count, queries: blocks.get(task % blocks.count) };
                 // SAFETY: these rows of the result belong to this task alone.
-                unsafe { worker.attend(batch, queries, result.at(first * self.result.size()))? };
+                unsafe { worker.attend(&rows, result.at(self.result_offset(&rows)))? };
             }
             Ok(())
         })
     }
-}
 
-/// One block of keys, in the form that the first product reads.
-#[derive(Clone, Copy)]
-enum Keys<'a> {
-    Lines(Source<'a>),
-    Panels(Panels<f32>),
-}
-
-struct Worker<'a> {
-    plan: &'a AttentionPlan,
-    level: Level,
-    inputs: &'a [Input<'a>],
-    query: Reader<'a, f32>,
-    key: Reader<'a, f32>,
-    value: Reader<'a, f32>,
-    bias: Option<Reader<'a, f32>>,
-    buffers: &'a mut [Buffer; 3],
-    steps: &'a mut [Steps; 2],
-}
-
-impl<'a> Worker<'a> {
-    fn new(plan: &'a AttentionPlan, level: Level, inputs: &'a [Input<'a>], space: &'a mut Workspace) -> Self {
-        let Workspace { readers: [query, key, value, bias], buffers, steps } = space;
-        // SAFETY: the kernel was verified, and `attend` asks only for regions of its operands.
-        let reader = |operand, input: usize, space| unsafe { Reader::new(level, operand, &inputs[input], space) };
-        Worker {
-            plan,
-            level,
-            inputs,
-            query: reader(&plan.query, 0, query),
-            key: reader(&plan.key, 1, key),
-            value: reader(&plan.value, 2, value),
-            bias: plan.bias.as_ref().map(|operand| reader(operand, 3, bias)),
-            buffers,
-            steps,
-        }
+    fn all_rows(&self, batch: usize) -> Rows {
+        Rows { batch, queries: 0..self.query.lines.len }
     }
 
+    /// In bytes.
+    fn result_offset(&self, rows: &Rows) -> usize {
+        (rows.batch * self.query.lines.len + rows.queries.start) * self.value.lines.len * self.result.size()
+    }
+
+    /// Shares out the keys instead of the queries. A cache keeps all heads of a key together, so a thread takes a
+    /// piece of every matrix before the next piece.
+    ///
     /// # Safety
-    /// The queries exist, and `result` has room for their rows.
-    unsafe fn attend(&mut self, batch: usize, queries: Range<usize>, result: *mut u8) -> Result<(), OutOfMemory> {
-        let Worker { plan, level, buffers: [scores, sums, running], steps: [score_rows, score_columns], .. } = self;
-        let (level, widths) = (*level, Widths::of::<f32>(*level));
-        let (depth, width, count) = (plan.key.depth.len, plan.value.lines.len, queries.len());
-        let sum_stride = widths.padded(width);
-        let is_direct = sum_stride == width && plan.result == DType::F32;
-        let sums = if is_direct { result.cast::<f32>() } else { sums.reserve(count * sum_stride)? };
-        let scores = scores.reserve::<f32>(GROUP_QUERIES * MAX_TERMS)?;
-        // SAFETY: the buffer is initialised, and any bits are a pair of floats.
-        let running = unsafe { std::slice::from_raw_parts_mut(running.reserve::<Running>(count)?, count) };
-        running.fill(Running::START);
-        let query_lines =
-            self.query.lines(&Region { batch, lines: queries.clone(), depth: 0..depth }, plan.uses_dots)?;
-        let is_few = count <= TILE_ROWS;
-        let all_keys = plan.key.lines.len;
-        for keys in Parts::within(all_keys, 4 * MAX_LANES, MAX_TERMS).from(0) {
-            let region = Region { batch, lines: keys.clone(), depth: 0..depth };
-            let key_block = match plan.uses_dots {
-                true => Keys::Lines(self.key.stored_lines(&region)?),
-                false => Keys::Panels(self.key.panels(&region, is_few)?),
-            };
-            let values = self.value.panels(&Region { batch, lines: 0..width, depth: keys.clone() }, is_few)?;
-            let region = Region { batch, lines: queries.clone(), depth: keys.clone() };
-            let bias = self.bias.as_mut().map(|bias| bias.lines(&region, true)).transpose()?;
-            let stride = widths.padded(keys.len());
-            let groups = Parts::within(count, TILE_ROWS, GROUP_QUERIES);
-            // The groups share out the fetching of the next keys and values, which may be the next batch's first.
-            let (next_batch, first) = if keys.end < all_keys { (batch, keys.end) } else { (batch + 1, 0) };
-            let next = Parts { len: keys.len().min(all_keys - first), unit: 1, count: groups.count };
-            for (group, next) in groups.from(0).zip(next.from(first)) {
-                if groups.count > 1 {
-                    plan.key.prefetch(
-                        self.inputs[1].bytes(),
-                        &Region { batch: next_batch, lines: next.clone(), depth: 0..depth },
-                    );
-                    plan.value
-                        .prefetch(self.inputs[2].bytes(), &Region { batch: next_batch, lines: 0..width, depth: next });
-                }
-                let scores = Sums { start: scores, stride, columns: keys.len(), add: false };
-                let start = sums.wrapping_add(group.start * sum_stride);
-                let sums = Sums { start, stride: sum_stride, columns: width, add: keys.start > 0 };
-                let lines = score_rows.of(stride, group.len());
-                let weights = Lines { start: scores.start, lines, depth: score_columns.of(1, keys.len()) };
-                // SAFETY: the readers give these blocks, and the scores and sums have room for the group.
-                unsafe {
-                    score(level, query_lines.select(group.clone()), key_block, scores);
-                    let bias = bias.map(|bias| bias.select(group.clone()));
-                    softmax::weigh(level, Scores { scores, scale: plan.scale, bias }, &mut running[group], sums);
-                    tile::multiply(level, weights, values, 0, sums);
-                }
-            }
-        }
-        // SAFETY: every row of the sums has been written, and has its place in the result.
-        unsafe {
-            softmax::normalize(level, running, Sums { start: sums, stride: sum_stride, columns: width, add: false });
-            for row in (0..count).filter(|_| !is_direct) {
-                let to = result.add(row * width * plan.result.size());
-                narrow(level, plan.result, sums.add(row * sum_stride).cast(), to, 1, width);
-            }
-        }
-        Ok(())
-    }
-}
+    /// As for [`AttentionPlan::run`].
+    unsafe fn run_in_pieces(
+        &self,
+        context: &Context,
+        inputs: &[Input],
+        masks: &Masks,
+        spans: &[Span],
+        result: Shared<u8>,
+    ) -> Result<(), OutOfMemory> {
+        let (batch, queries) = (self.query.batch.len, self.query.lines.len);
+        let pieces_of =
+            |len: usize| Parts { len, unit: MAX_LANES, count: len.div_ceil(PIECE_KEYS).clamp(1, MAX_PIECES / batch) };
+        let pieces = spans.iter().map(|span| pieces_of(span.keys.len()).count).max().unwrap_or(0);
 
-/// # Safety
-/// As for the inner loop that the form of the keys calls for.
-unsafe fn score(level: Level, queries: Lines<f32>, keys: Keys, mut scores: Sums<f32>) {
-    for part in Parts::within(queries.depth.len(), MAX_LANES, MAX_TERMS).from(0) {
-        let queries = Lines { depth: &queries.depth[part.clone()], ..queries };
-        // SAFETY: the caller's promise. A part is at least a vector long if the whole depth is.
-        unsafe {
-            match keys {
-                Keys::Lines(keys) => {
-                    let (many, Sums { start, stride, add, .. }) =
-                        (Source { columns: &keys.columns[part], ..keys }, scores);
-                    f32::run_loop(
-                        level,
-                        keys.dtype,
-                        &Dots { few: queries, many, results: start, steps: [stride, 1], add },
-                    )
+        let stride = Widths::of::<f32>(context.level).padded(self.value.lines.len);
+        let scratch = Scratch::new(MAX_PIECES * queries * (stride * size_of::<f32>() + size_of::<Running>()))?;
+        let sums = Shared(scratch.start().cast::<f32>());
+        let running = Shared(sums.at(MAX_PIECES * queries * stride).cast::<Running>());
+        let partial = |task: usize| Partial {
+            running: running.at(task * queries),
+            sums: sums.at(task * queries * stride),
+            stride,
+            width: self.value.lines.len,
+        };
+        share(context, context.threads, batch * pieces, &|space, tasks| {
+            let mut worker = Worker::new(self, context.level, inputs, masks.clone(), space);
+            for task in tasks {
+                let (piece, span) = (task / batch, &spans[task % batch].keys);
+                if let Some(keys) = pieces_of(span.len()).from(span.start).nth(piece) {
+                    // SAFETY: each task has a partial result of its own.
+                    unsafe { worker.visit(&self.all_rows(task % batch), &[Some(keys)], partial(task))? };
                 }
-                Keys::Panels(keys) => tile::multiply(level, queries, keys.skip(part.start, 0), 0, scores),
             }
-        }
-        scores.add = true;
+            Ok(())
+        })?;
+        share(context, 1, batch, &|space, tasks| {
+            let mut worker = Worker::new(self, context.level, inputs, masks.clone(), space);
+            for first in tasks {
+                let (rows, span) = (self.all_rows(first), &spans[first..=first]);
+                let others = (1..pieces_of(span[0].keys.len()).count).map(|piece| partial(first + piece * batch));
+                // SAFETY: the first piece and the others have been visited, and the result has room for the rows.
+                unsafe {
+                    others.for_each(|other| softmax::merge(context.level, partial(first), other, queries));
+                    worker.finish(&rows, span, partial(first), result.at(self.result_offset(&rows)))?;
+                }
+            }
+            Ok(())
+        })
     }
 }

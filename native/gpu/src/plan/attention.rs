@@ -1,7 +1,10 @@
 //! Attention. A workgroup takes a tile of queries through the keys a tile at a time, and rescales its sums as the
 //! greatest score grows, so that the scores never reach memory. A few queries take three plain kernels instead.
 
-use excubecl_ir::{Attention, Binary, Compare, Fused, Instruction, Lane, Layout, Product, Reduction, Store, Unary};
+use excubecl_ir::{
+    Attention, Binary, Compare, Fused, Instruction, KeyTest, Lane, Layout, Mask, Product, Reduction, Register, Scalar,
+    Store, Unary,
+};
 
 use super::evaluate::position;
 use super::frame::{Frame, Lanes, Mode};
@@ -20,7 +23,6 @@ const MIN_TILED: usize = 16;
 const QUERY: usize = 0;
 const KEY: usize = 1;
 const VALUE: usize = 2;
-const BIAS: usize = 3;
 
 pub fn plan(plan: &mut Plan, attention: &Attention, output: usize) -> Planned {
     let [queries, _, _, width] = attention.sizes();
@@ -64,19 +66,17 @@ fn run_tile<'a>(frame: &'a Frame<'a>, attention: &Attention, workgroup: Value<'a
             multiply(frame, panels, &[row_quad], column_quad, &products);
         });
         let columns = [0, 1, 2, 3].map(|at| first_key + column_quad * 4 + at);
-        let bias = attention.bias.as_ref().map(|layout| {
-            let bias = matrix(BIAS, layout, [0, 1]);
-            let start = position(frame, &bias.batch, batch);
-            let rows = rows.map(|row| start + position(frame, &bias.outer, row.min(queries - 1)));
-            (frame.whole(BIAS, Mode::Read), rows, columns.map(|at| position(frame, &bias.depth, at.min(keys - 1))))
-        });
+        let products = products.iter().flat_map(|row| row.get().components(4));
+        let mut scores: Vec<_> = products.map(|product| product * scale).collect();
+        mask_scores(
+            frame,
+            attention,
+            batch,
+            [rows.map(|row| row.min(queries - 1)), columns.map(|at| at.min(keys - 1))],
+            &mut scores,
+        );
         let scores = [0, 1, 2, 3].map(|row| {
-            let score = |(column, product): (usize, Value<'a>)| {
-                let added =
-                    bias.as_ref().map_or(zero, |(buffer, rows, columns)| buffer.get(rows[row] + columns[column]));
-                columns[column].less(keys).select(product.fma(scale, added), lowest)
-            };
-            products[row].get().components(4).into_iter().enumerate().map(score).collect::<Lanes>()
+            (0..4).map(|column| columns[column].less(keys).select(scores[4 * row + column], lowest)).collect::<Lanes>()
         });
 
         let before = greatest.map(Variable::get);
@@ -116,6 +116,55 @@ fn run_tile<'a>(frame: &'a Frame<'a>, attention: &Attention, workgroup: Value<'a
     }
 }
 
+/// The comparison that a test makes, and the order in it of the operand and of 0 or, for a limit, the key's index.
+fn comparison(test: KeyTest) -> (Compare, [usize; 2]) {
+    match test {
+        KeyTest::NonZero => (Compare::NotEqual, [0, 1]),
+        KeyTest::Zero => (Compare::Equal, [0, 1]),
+        KeyTest::Before => (Compare::Less, [1, 0]),
+        KeyTest::From => (Compare::LessEqual, [0, 1]),
+    }
+}
+
+/// Masks a thread's scores, which are those of four queries with four keys.
+fn mask_scores<'a>(
+    frame: &'a Frame<'a>,
+    attention: &Attention,
+    batch: Value<'a>,
+    [queries, keys]: [[Value<'a>; 4]; 2],
+    scores: &mut [Value<'a>],
+) {
+    let read = |(layout, operand): (&Layout, usize)| -> Vec<_> {
+        let (grid, buffer) = (matrix(operand, layout, [0, 1]), frame.whole(operand, Mode::Read));
+        let start = position(frame, &grid.batch, batch);
+        let rows = queries.map(|query| start + position(frame, &grid.outer, query));
+        let columns = keys.map(|key| position(frame, &grid.depth, key));
+        (0..16).map(|at| buffer.get(rows[at / 4] + columns[at % 4])).collect()
+    };
+    for (mask, first) in attention.numbered_masks() {
+        let operands: Vec<_> = mask.layouts().zip(first..).map(read).collect();
+        let (tested, biases) = operands.split_at(mask.tests.len());
+        for (at, score) in scores.iter_mut().enumerate() {
+            let bias = biases.iter().map(|bias| bias[at]).reduce(|sum, bias| sum + bias);
+            let passes = mask.tests.iter().zip(tested).map(|(&(test, _), tested)| {
+                let other = if test.is_limit() {
+                    keys[at % 4].bitcast(Lane::S32)
+                } else {
+                    frame.constant(Scalar(0), Lane::U32)
+                };
+                let (op, order) = comparison(test);
+                let [a, b] = order.map(|side| [tested[at], other][side]);
+                a.compare(op, b)
+            });
+            let passed = bias.map_or(*score, |bias| *score + bias);
+            *score = passes.reduce(|all, passes| all & passes).map_or(passed, |passes| {
+                let fill = frame.constant(mask.fill, Lane::F32);
+                passes.select(passed, if mask.replaces { fill } else { *score + fill })
+            });
+        }
+    }
+}
+
 fn plan_in_steps(plan: &mut Plan, attention: &Attention, output: usize) -> Planned {
     let [queries, keys, depth, width] = attention.sizes();
     let batch = attention.batch();
@@ -150,17 +199,17 @@ fn plan_in_steps(plan: &mut Plan, attention: &Attention, output: usize) -> Plann
 
 fn softmax(attention: &Attention, layout: Layout, scores: usize, weights: usize) -> Fused {
     let mut instructions = Vec::new();
-    let mut push = |instruction| {
-        instructions.push((instruction, Lane::F32));
+    let mut push_as = |instruction, lane| {
+        instructions.push((instruction, lane));
         instructions.len() - 1
     };
-    let (product, scale) =
-        (push(Instruction::Load(access(scores, layout.clone()))), push(Instruction::Constant(attention.scale)));
-    let mut score = push(Instruction::Binary(Binary::Multiply, product, scale));
-    if let Some(bias) = &attention.bias {
-        let bias = push(Instruction::Load(access(BIAS, bias.clone())));
-        score = push(Instruction::Binary(Binary::Add, score, bias));
+    let product = push_as(Instruction::Load(access(scores, layout.clone())), Lane::F32);
+    let scale = push_as(Instruction::Constant(attention.scale), Lane::F32);
+    let mut score = push_as(Instruction::Binary(Binary::Multiply, product, scale), Lane::F32);
+    for (mask, first) in attention.numbered_masks() {
+        score = masked(&mut push_as, mask, first, score);
     }
+    let mut push = |instruction| push_as(instruction, Lane::F32);
     let greatest = push(Instruction::Reduce(Reduction::Max, score));
     let shifted = push(Instruction::Binary(Binary::Subtract, score, greatest));
     let weight = push(Instruction::Unary(Unary::Exp, shifted));
@@ -173,4 +222,36 @@ fn softmax(attention: &Attention, layout: Layout, scores: usize, weights: usize)
         instructions,
         stores: vec![Store { value, access: access(weights, layout) }],
     }
+}
+
+/// Adds the instructions for one mask, whose operands start at `first`.
+fn masked(
+    push: &mut impl FnMut(Instruction, Lane) -> Register,
+    mask: &Mask,
+    first: usize,
+    score: Register,
+) -> Register {
+    let mut bias = None;
+    for (layout, operand) in mask.biases.iter().zip(first + mask.tests.len()..) {
+        let term = push(Instruction::Load(access(operand, layout.clone())), Lane::F32);
+        bias = Some(bias.map_or(term, |sum| push(Instruction::Binary(Binary::Add, sum, term), Lane::F32)));
+    }
+    let passed = bias.map_or(score, |bias| push(Instruction::Binary(Binary::Add, score, bias), Lane::F32));
+    if mask.tests.is_empty() {
+        return passed;
+    }
+    let fill = push(Instruction::Constant(mask.fill), Lane::F32);
+    let failed = if mask.replaces { fill } else { push(Instruction::Binary(Binary::Add, score, fill), Lane::F32) };
+    mask.tests.iter().zip(first..).fold(passed, |kept, ((test, layout), operand)| {
+        let (other, lane) = if test.is_limit() {
+            let index = Layout::reducing(&layout.shape, |axis| axis + 1 < layout.rank());
+            (Instruction::Bitcast(push(Instruction::Position(index), Lane::U32)), Lane::S32)
+        } else {
+            (Instruction::Constant(Scalar(0)), Lane::U32)
+        };
+        let sides = [push(Instruction::Load(access(operand, layout.clone())), lane), push(other, lane)];
+        let (op, [a, b]) = comparison(*test);
+        let passes = push(Instruction::Compare(op, sides[a], sides[b]), Lane::U32);
+        push(Instruction::Select(passes, kept, failed), Lane::F32)
+    })
 }

@@ -159,9 +159,21 @@ fn a_kernel_must_keep_to_its_operands_and_to_a_bounded_size() {
     assert_refused(&scatter(1, Layout::uniform(&[1; 1000], 2)), "too many axes");
 
     let (tall, scale) = (Layout::uniform(&[1 << 40, 1], 0), Scalar(0));
-    let attention = Attention { query: tall.clone(), key: tall.clone(), value: tall, bias: None, scale };
+    let attention = Attention { query: tall.clone(), key: tall.clone(), value: tall, masks: vec![], scale };
     let attention = file_launching(&[f32s(1); 3], &[f32s(1 << 40)], Body::Attention(attention.into()));
     assert_refused(&attention, "attention has too many indices");
+
+    let masked = |test, layout: Layout, operand| {
+        let (square, fill) = (Layout::contiguous(&[2, 2]), Scalar(0));
+        let masks = vec![Mask { tests: vec![(test, layout)], biases: vec![], fill, replaces: true }];
+        let attention = Attention { query: square.clone(), key: square.clone(), value: square, masks, scale };
+        file_launching(&[f32s(4), f32s(4), f32s(4), operand], &[f32s(4)], Body::Attention(attention.into()))
+    };
+    let (per_query, [bytes, words]) = (Layout::reducing(&[2, 2], |axis| axis == 1), [DType::U8, DType::S32]);
+    assert_eq!(load(&masked(KeyTest::Before, per_query.clone(), Type::new(words, 2))), Ok(()));
+    assert_refused(&masked(KeyTest::Before, per_query.clone(), Type::new(bytes, 2)), "limit is one s32");
+    assert_refused(&masked(KeyTest::Zero, per_query, Type::new(words, 2)), "truths are u8");
+    assert_refused(&masked(KeyTest::Zero, Layout::contiguous(&[2, 2]), Type::new(bytes, 3)), "leaves its operand");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The random ops on tensors. Each gives `None` if it does not suit its operand.
 
-use excubecl_frontend::{Conv, DotAxes, Padding, Window};
+use excubecl_frontend::{Conv, DotAxes, Padding, Tensor, Window};
 use excubecl_ir::{Axis, Binary, Compare, DType, Dims, Reduction, Routine, SortOutput, Unary};
 
 use crate::generator::{FLOATS, Generator, INTEGERS};
@@ -186,6 +186,9 @@ impl<'b> Generator<'b> {
             return Some(x.merged(fill, x.tensor.pad(fill.tensor, &padding)));
         }
         let axis = self.below(shape.len());
+        if shape[axis].is_multiple_of(2) && self.one_in(2) {
+            return self.rotate(x, axis);
+        }
         let mut parts = vec![x];
         for _ in 0..self.between(1..=3) {
             shape[axis] = self.pick(&[shape[axis], 1, 2]);
@@ -196,6 +199,18 @@ impl<'b> Generator<'b> {
         }
         let result = self.builder.concatenate(&parts.iter().map(|part| part.tensor).collect::<Vec<_>>(), axis);
         Some(parts.iter().fold(x, |whole, &part| whole.merged(part, result)))
+    }
+
+    /// Swaps the halves of an axis, as a rotary embedding does.
+    fn rotate(&self, x: Value<'b>, axis: usize) -> Option<Value<'b>> {
+        let (shape, negated) = (x.tensor.shape(), self.below(3));
+        let half = |at: usize| {
+            let half = x.tensor.slice_axis(axis, at * shape[axis] / 2, shape[axis] / 2);
+            if at == negated { half.unary(Unary::Negate) } else { half }
+        };
+        let rotated = x.moved(self.builder.concatenate(&[half(1), half(0)], axis)).rounded();
+        let factor = self.like(x.dtype(), &shape[axis..]);
+        rotated.product(factor, rotated.tensor * factor.tensor)
     }
 
     /// A stencil on a ring, or on padding.
@@ -321,6 +336,34 @@ impl<'b> Generator<'b> {
         x.smooth(x.tensor, 1.0, x.bound).smooth(result, 2.0, 1.0)
     }
 
+    /// The indices of a matrix's rows and columns, as one column and one row, perhaps shifted.
+    fn positions(&self, rows: usize, columns: usize) -> [Tensor<'b>; 2] {
+        let dtype = self.pick(&[DType::S32, DType::S32, DType::S64, DType::U32, DType::U8]);
+        [[rows, 1], [1, columns]].map(|shape| match (self.builder.iota(dtype, &shape, None), self.below(5)) {
+            (index, 0) => index + self.source(dtype, &[]).tensor,
+            (index, 1) => index - 3.0,
+            (index, _) => index,
+        })
+    }
+
+    /// Which keys each query sees: by padding, by order, by distance, or by two of those.
+    fn mask(&self, batch: usize, queries: usize, keys: usize) -> Option<Tensor<'b>> {
+        let ([row, column], op) = (self.positions(queries, keys), self.pick(Compare::ALL));
+        let given = |shape: &[usize]| Some(self.like(DType::U8, shape)).filter(|kept| kept.is_exact());
+        let mask = match self.below(6) {
+            0 => given(&[batch, 1, 1, keys])?.tensor,
+            1 => given(&[queries, keys])?.tensor,
+            2 => column.compare(op, row),
+            3 => row.compare(op, column),
+            4 => (row - column).compare(op, 5.0),
+            _ => (column - row).compare(op, 2.0),
+        };
+        if !self.one_in(3) {
+            return Some(mask);
+        }
+        Some(mask.binary(self.pick(&[Binary::BitwiseAnd, Binary::BitwiseOr]), self.mask(batch, queries, keys)?))
+    }
+
     fn attend(&self, x: Value<'b>) -> Option<Value<'b>> {
         let [batch, heads] = [2, 3].map(|most| self.between(1..=most));
         let [queries, keys, depth] = [self.size(), self.size(), self.size().min(16)];
@@ -328,18 +371,31 @@ impl<'b> Generator<'b> {
             return None;
         }
         let by_head = |value: Value<'b>| value.moved(value.tensor.transpose(&[0, 2, 1, 3]));
+        // A NaN that a mask rules out need not spread.
+        let numbers = |value: Value<'b>| value.moved(value.tensor.equal(value.tensor).select(value.tensor, 0.0));
         let query = by_head(x.cast(DType::F32)?.tamed().resized(&[batch, queries, heads, depth]));
-        let [key, value] = [(); 2].map(|()| by_head(self.like(DType::F32, &[batch, keys, heads, depth]).tamed()));
+        let [key, value] =
+            [(); 2].map(|()| by_head(numbers(self.like(DType::F32, &[batch, keys, heads, depth]).tamed())));
         let along = |contract| DotAxes { contract, batch: &[0, 1] };
         let products = query.tensor.dot(along(&[3]), key.tensor, along(&[3]), DType::F32);
         let scaled = self.pick(&[products * 0.125, products / 8.0]);
         let scores = query.product(key, products)?.total(depth, products);
         let mut scores = Value { tensor: scaled, bound: scores.bound / 8.0, ..scores };
-        if !self.one_in(3) {
-            let mask = self.pick(&[[batch, 1, 1, keys], [1, 1, queries, keys]]);
-            let is_kept = Some(self.like(DType::U8, &mask)).filter(|kept| kept.is_exact())?.tensor;
-            let fill = self.pick(&[f32::MIN.into(), f64::NEG_INFINITY]);
-            scores.tensor = scaled + is_kept.select(self.builder.full(0.0, DType::F32, &mask), fill);
+        for _ in 0..self.below(3) {
+            let (is_kept, fill) = (self.mask(batch, queries, keys)?, self.pick(&[f32::MIN.into(), f64::NEG_INFINITY]));
+            let (shape, zero) = (scaled.shape(), is_kept.cast(DType::F32).full_like(0.0));
+            scores.tensor = match self.below(4) {
+                0 => is_kept.broadcast(&shape).select(scores.tensor, fill),
+                1 => is_kept.equal(0.0).broadcast(&shape).select(scaled.full_like(fill), scores.tensor),
+                2 => scores.tensor + is_kept.select(zero, fill),
+                _ => {
+                    let table = numbers(self.like(DType::F32, &[heads, 5]).tamed());
+                    let [row, column] = self.positions(queries, keys);
+                    let bias = table.tensor.take((column - row).unary(Unary::Abs), 1).broadcast(&shape);
+                    scores = scores.sum(table, scores.tensor);
+                    scores.tensor + is_kept.broadcast(&shape).select(bias, fill)
+                }
+            };
         }
         let weights = self.softmax(scores, 3);
         if self.one_in(4) {

@@ -9,7 +9,7 @@ use fearless_simd::prelude::*;
 
 use excubecl_host::dispatch;
 
-use crate::tile::{Lines, Sums};
+use crate::tile::Sums;
 use crate::vector::{load, store};
 
 /// What a query has seen so far.
@@ -22,35 +22,109 @@ pub struct Running {
 
 impl Running {
     /// The least finite score, so that a first block of -inf gets weights of 0 and not NaN.
-    pub const START: Running = Running { greatest: f32::MIN, total: 0.0 };
+    const START: Running = Running { greatest: f32::MIN, total: 0.0 };
 }
 
-/// The products of some queries with a block of keys, and what turns them into scores.
+/// The least of the rows' greatest scores.
+pub fn least_greatest(running: &[Running]) -> f32 {
+    running.iter().fold(f32::INFINITY, |least, running| least.min(running.greatest))
+}
+
+/// What some queries have made of the keys that they have seen: their weighted sums of values, not yet normalised.
 #[derive(Clone, Copy)]
-pub struct Scores<'a> {
-    pub scores: Sums<f32>,
-    pub scale: f32,
-    /// Its lines are contiguous.
-    pub bias: Option<Lines<'a, f32>>,
+pub struct Partial {
+    pub running: *mut Running,
+    /// Rows `stride` apart, which is `width` in whole vectors.
+    pub sums: *mut f32,
+    pub stride: usize,
+    pub width: usize,
 }
 
-/// Turns the scores into weights, and rescales the `sums` of earlier blocks to match them.
+impl Partial {
+    pub fn skip(self, rows: usize) -> Partial {
+        Partial { running: self.running.wrapping_add(rows), sums: self.sums.wrapping_add(rows * self.stride), ..self }
+    }
+
+    pub fn sums(self, add: bool) -> Sums<f32> {
+        Sums { start: self.sums, stride: self.stride, columns: self.width, add }
+    }
+
+    /// # Safety
+    /// It has so many rows, and nothing else uses them meanwhile.
+    pub unsafe fn running<'a>(self, rows: usize) -> &'a mut [Running] {
+        // SAFETY: the caller's promise. Working memory is initialised, and any bits are a pair of floats.
+        unsafe { std::slice::from_raw_parts_mut(self.running, rows) }
+    }
+
+    /// Forgets all keys. Unless `clears`, the sums are left for the first block of keys to overwrite.
+    ///
+    /// # Safety
+    /// As for [`Partial::running`].
+    pub unsafe fn start(self, rows: usize, clears: bool) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.running(rows).fill(Running::START);
+            if clears {
+                self.sums.write_bytes(0, rows * self.stride);
+            }
+        }
+    }
+
+    /// # Safety
+    /// It has both rows.
+    pub unsafe fn copy_row(self, from: usize, to: usize) {
+        let (from, to) = (self.skip(from), self.skip(to));
+        // SAFETY: the caller's promise.
+        unsafe {
+            *to.running = *from.running;
+            to.sums.copy_from(from.sums, self.stride);
+        }
+    }
+}
+
+/// Adds to `whole` what the same queries made of other keys.
 ///
 /// # Safety
-/// The scores, the bias and the sums have a row for each of `running`.
-pub unsafe fn weigh(level: Level, scores: Scores, running: &mut [Running], sums: Sums<f32>) {
-    // SAFETY: the caller's promise.
-    dispatch!(level, simd => unsafe { weigh_rows(simd, scores, running, sums) })
+/// Each has so many rows of its own.
+pub unsafe fn merge(level: Level, whole: Partial, part: Partial, rows: usize) {
+    dispatch!(level, simd => for row in 0..rows {
+        // SAFETY: the caller's promise.
+        unsafe { merge_row(simd, whole.skip(row), part.skip(row)) };
+    })
 }
 
 #[inline(always)]
-unsafe fn weigh_rows<S: Simd>(simd: S, scores: Scores, running: &mut [Running], sums: Sums<f32>) {
-    let (lanes, rows) = (S::f32s::LEN, scores.scores);
+unsafe fn merge_row<S: Simd>(simd: S, whole: Partial, part: Partial) {
+    // SAFETY: both rows exist, padded to whole vectors.
+    unsafe {
+        let (own, other) = (*whole.running, *part.running);
+        let greatest = own.greatest.max(other.greatest);
+        let own_factor = weight_of(simd, S::f32s::splat(simd, own.greatest - greatest));
+        let other_factor = weight_of(simd, S::f32s::splat(simd, other.greatest - greatest));
+        *whole.running = Running { greatest, total: own.total * own_factor[0] + other.total * other_factor[0] };
+        for at in (0..whole.stride).step_by(S::f32s::LEN) {
+            let added = load::<S, S::f32s>(simd, part.sums.add(at)) * other_factor;
+            store(load::<S, S::f32s>(simd, whole.sums.add(at)).mul_add(own_factor, added), whole.sums.add(at));
+        }
+    }
+}
+
+/// Scales the scores and turns them into weights, and rescales the `sums` of earlier blocks to match them.
+///
+/// # Safety
+/// The scores and the sums have a row for each of `running`.
+pub unsafe fn weigh(level: Level, scores: Sums<f32>, scale: f32, running: &mut [Running], sums: Sums<f32>) {
+    // SAFETY: the caller's promise.
+    dispatch!(level, simd => unsafe { weigh_rows(simd, scores, scale, running, sums) })
+}
+
+#[inline(always)]
+unsafe fn weigh_rows<S: Simd>(simd: S, rows: Sums<f32>, scale: f32, running: &mut [Running], sums: Sums<f32>) {
+    let lanes = S::f32s::LEN;
     // Each step is taken for all rows before the next, so that one row's reduction overlaps another's loop.
     for (row, running) in running.iter_mut().enumerate() {
-        let bias = scores.bias.map(|bias| bias.start.wrapping_offset(bias.lines[row] + bias.depth[0]));
         // SAFETY: the row exists, padded to whole vectors.
-        let greatest = unsafe { scale_row(simd, rows.start.add(row * rows.stride), rows.columns, scores.scale, bias) };
+        let greatest = unsafe { scale_row(simd, rows.start.add(row * rows.stride), rows.columns, scale) };
         if sums.add && greatest > running.greatest {
             let factor = weight_of(simd, S::f32s::splat(simd, running.greatest - greatest));
             running.total *= factor[0];
@@ -98,27 +172,21 @@ fn weight_of<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     vanishes.select(zero, series) * power
 }
 
-/// Applies the scale and the bias, pads the row with -inf, and returns its greatest score.
+/// Applies the scale, pads the row with -inf, and returns its greatest score.
 #[inline(always)]
-unsafe fn scale_row<S: Simd>(simd: S, row: *mut f32, len: usize, scale: f32, bias: Option<*const f32>) -> f32 {
+unsafe fn scale_row<S: Simd>(simd: S, row: *mut f32, len: usize, scale: f32) -> f32 {
     let lanes = S::f32s::LEN;
     let (whole, least) = (len / lanes * lanes, S::f32s::splat(simd, f32::NEG_INFINITY));
     let mut greatest = least;
-    // SAFETY: the row is padded to whole vectors. The bias is not, so its last part is read lane by lane.
+    // SAFETY: the row is padded to whole vectors.
     unsafe {
         for at in (0..len / lanes).map(|vector| vector * lanes) {
-            let mut scores = load::<S, S::f32s>(simd, row.add(at)) * scale;
-            if let Some(bias) = bias {
-                scores += load::<S, S::f32s>(simd, bias.add(at));
-            }
+            let scores = load::<S, S::f32s>(simd, row.add(at)) * scale;
             greatest = greatest.max(scores);
             store(scores, row.add(at));
         }
         if whole < len {
-            let mut scores = load::<S, S::f32s>(simd, row.add(whole)) * scale;
-            if let Some(bias) = bias {
-                scores += S::f32s::from_fn(simd, |lane| *bias.add((whole + lane).min(len - 1)));
-            }
+            let scores = load::<S, S::f32s>(simd, row.add(whole)) * scale;
             let scores = S::f32s::from_fn(simd, |lane| lane as f32).simd_lt((len - whole) as f32).select(scores, least);
             greatest = greatest.max(scores);
             store(scores, row.add(whole));
