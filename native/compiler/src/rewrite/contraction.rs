@@ -3,6 +3,7 @@
 use egg::Id;
 use excubecl_ir::{Binary, Contraction, DType, Layout, Op, Reduction, Role, Type};
 
+use super::widening::reads_widened_once;
 use super::{Rewriter, Rule, Term, attention};
 use crate::compose::{axes_where, compose_among, compose_each};
 
@@ -142,7 +143,7 @@ pub fn is_degenerate(contraction: &Contraction) -> bool {
 
 fn thin_dot_to_sum(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let Op::Contract(contraction) = &term.op else { return None };
-    if !is_degenerate(contraction) {
+    if !is_degenerate(contraction) && !reads_widened_once(rw, contraction, &term.operands) {
         return None;
     }
     let Contraction { lhs, rhs, out } = contraction.normalized();

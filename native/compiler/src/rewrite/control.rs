@@ -7,6 +7,7 @@ use excubecl_ir::{Cond, Graph, Node, Op, Scalar, Type, While};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::fold::fold;
+use super::widening::widened_values;
 use super::{Rewriter, Term};
 use crate::order::{replace_with_parameters, tidy};
 
@@ -204,23 +205,6 @@ impl Rewriter {
         }
         None
     }
-}
-
-/// For each node, whether it stands for every element of a parameter in a wider type, as a dequantised weight does.
-fn widened_values(graph: &Graph) -> Vec<bool> {
-    let mut sources: Vec<Option<Type>> = Vec::with_capacity(graph.nodes.len());
-    for Node { op, operands, ty } in &graph.nodes {
-        let largest = || operands.iter().filter_map(|&operand| sources[operand]).max_by_key(|ty| (ty.len, ty.size()));
-        sources.push(match op {
-            Op::Parameter(_) => Some(*ty),
-            _ if op.is_elementwise() || matches!(op, Op::View(_)) => largest(),
-            _ => None,
-        });
-    }
-    let is_wider = |(node, source): (&Node, Option<Type>)| {
-        source.is_some_and(|source| node.ty.len <= source.len && node.ty.size() > source.size())
-    };
-    graph.nodes.iter().zip(sources).map(is_wider).collect()
 }
 
 fn known_results(graph: &Graph, arguments: &[Option<Scalar>]) -> Vec<Option<Scalar>> {
