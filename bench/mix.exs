@@ -7,6 +7,8 @@ defmodule Bench.MixProject do
     axon: "~> 0.8.1",
     bumblebee: "~> 0.7.0",
     nx: "~> 0.12",
+    nx_image: "~> 0.1.2",
+    nx_signal: "~> 0.2.0",
     polaris: "~> 0.1",
     scholar: "~> 0.4.2"
   ]

@@ -1,7 +1,7 @@
 defmodule Bench do
   @moduledoc """
   Times ExCubecl beside its peers: `make bench`, or `make bench ONLY="fused matmul"`.
-  `EAGER=1` runs both sides op by op.
+  `EAGER=1` runs both sides op by op, and `LARGE=1` gives `scholar` and `media` ten times the data.
 
   To add a program, give it an entry in a module under `Bench.Programs`. XLA's side is made from
   its recorded graph.
@@ -11,7 +11,7 @@ defmodule Bench do
 
   @modules Enum.map(
              ~w(Fused Movement Loops Dense Layers Analysis Simulation Sequences Learning Signals) ++
-               ~w(Linalg Buffers Calls Compiling Models Chat Training Scaling),
+               ~w(Linalg Buffers Calls Compiling Models Chat Training Scholar Media Scaling),
              &Module.concat(Bench.Programs, &1)
            )
 
