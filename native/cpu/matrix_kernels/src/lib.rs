@@ -3,7 +3,7 @@
 //! Matrix products, convolutions and attention share one micro-kernel (`tile`), which reads its left operand
 //! through offset tables and its right one as panels. `operand` finds or makes those forms for any layout and
 //! type. The order of every sum follows from the shapes and the instruction set alone, never from the number of
-//! threads or from what is cached.
+//! threads or from whether an operand is copied. Nothing is kept from one run to the next.
 
 mod ahead;
 mod attention;
