@@ -1,10 +1,10 @@
 //! Runs one kernel on host memory.
 
 use excubecl_fused_kernels::FusedPlan;
-pub use excubecl_fused_kernels::{TILE_BYTES, Tape};
 pub use excubecl_host::*;
 use excubecl_ir::{Body, Kernel, Precision, Type, Verified};
 use excubecl_library_kernels::RoutinePlan;
+pub use excubecl_loop_kernels::*;
 use excubecl_matrix_kernels::{AttentionPlan, ProductPlan, QuantizedPlan};
 
 /// A kernel that is ready to run any number of times, from any number of threads at once.
@@ -97,34 +97,5 @@ impl Prepared {
             && self.inputs.iter().zip(inputs).all(|(extent, input)| extent.admits(input.as_ptr(), input.size()))
             && self.outputs.iter().zip(outputs).all(|(extent, output)| extent.admits(output.as_ptr(), output.size()));
         assert!(fits, "the operands do not fit the kernel");
-    }
-
-    /// Whether it is small enough to record.
-    pub fn fits_tape(&self) -> bool {
-        match &self.plan {
-            Plan::Fused(plan) => plan.fits_tape(),
-            Plan::Product(plan) => plan.fits_tape(),
-            Plan::Attention(_) | Plan::Quantized(_) | Plan::Routine(_) => false,
-        }
-    }
-
-    /// # Safety
-    /// It fits a tape. A fixed input does not change while the tape lives.
-    pub unsafe fn record<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        context: &Context,
-        inputs: &[Input<'a>],
-        outputs: &[Output<'a>],
-    ) -> Result<(), OutOfMemory> {
-        self.check(inputs, outputs);
-        // SAFETY: as in `run`, and the caller keeps the inputs still.
-        unsafe {
-            match &self.plan {
-                Plan::Fused(plan) => plan.record(tape, inputs, outputs),
-                Plan::Product(plan) => plan.record(tape, context, inputs, outputs),
-                Plan::Attention(_) | Plan::Quantized(_) | Plan::Routine(_) => unreachable!("it fits no tape"),
-            }
-        }
     }
 }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use excubecl_cpu::LoopKernel;
 use excubecl_ir::{Kernel, Precision, Program, Slot, Step, Type};
 use rustc_hash::FxHashMap;
 
 use crate::buffer::check_size;
-use crate::run::SmallLoop;
 use crate::{Buffer, Device, Error, Result, Run, gpu};
 
 /// Filling fresh pages, or copying a shared output, goes at about this many bytes a nanosecond.
-const BYTES_PER_NANOSECOND: u64 = 4;
+pub(crate) const BYTES_PER_NANOSECOND: u64 = 4;
 
 /// What a step costs apart from its kernel, in nanoseconds, allowing for an allocation.
 pub(crate) const STEP_COST: u64 = 30;
@@ -27,7 +27,7 @@ pub struct Executable {
     pub(crate) literals: Vec<Buffer>,
     /// For each slot, the index of its type among the distinct ones. Empty unless the program loops.
     pub(crate) slot_classes: Vec<usize>,
-    small_loops: Vec<SmallLoop>,
+    pub(crate) loops: Vec<LoopKernel>,
     cost: u64,
     /// For a caller that chooses a thread by how long the last run took.
     pub was_quick: AtomicBool,
@@ -86,14 +86,18 @@ impl Executable {
         let ends = (program.parameters.len() + program.results.len()) as u64;
         let cost = costs.fold(4 * STEP_COST * ends, u64::saturating_add);
         let slot_classes = if has_loops(&program) { classes(&program.slots) } else { vec![] };
-        let small_loops = if device == Device::Cpu { SmallLoop::find_all(&program) } else { vec![] };
+        let mut loops = vec![];
+        if device == Device::Cpu && !slot_classes.is_empty() {
+            let literals: Option<Vec<_>> = literals.iter().map(Buffer::host_bytes).collect();
+            loops = LoopKernel::find_all(&program, &literals.expect("literals are in host memory"));
+        }
         Ok(Arc::new(Executable {
             program,
             device,
             kernels,
             literals,
             slot_classes,
-            small_loops,
+            loops,
             cost,
             was_quick: false.into(),
         }))
@@ -182,10 +186,9 @@ impl Executable {
         deliveries.map(deliver).collect()
     }
 
-    #[inline]
-    pub(crate) fn small_loop_at(&self, step: usize) -> Option<&SmallLoop> {
-        let earlier = self.small_loops.partition_point(|small| small.steps.end <= step);
-        self.small_loops.get(earlier).filter(|small| small.steps.contains(&step))
+    /// Makes native code of its loops now, instead of when they are hot. Gives whether all have some.
+    pub fn compile_loops(&self) -> bool {
+        self.loops.iter().all(LoopKernel::compile)
     }
 
     pub(crate) fn slot_types(&self, slots: &[Slot]) -> impl ExactSizeIterator<Item = Type> {

@@ -4,10 +4,9 @@
 
 mod budget;
 mod counts;
-mod frame;
+mod looping;
 mod profile;
 mod slots;
-mod small_loop;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,12 +19,9 @@ use crate::{Buffer, Device, Error, Executable, Result};
 use budget::Budget;
 pub use budget::SLICE;
 use counts::Counts;
+use looping::Looping;
 pub use profile::{Event, Profile, Total};
 use slots::Slots;
-pub(crate) use small_loop::SmallLoop;
-
-/// After this many trips a small loop goes on in a frame, which costs about what the next as many save.
-const HOT_TRIPS: usize = 16;
 
 pub struct Run {
     executable: Arc<Executable>,
@@ -35,8 +31,8 @@ pub struct Run {
 struct State {
     slots: Slots,
     next: usize,
-    /// Trips of small loops in a row. A frame may round otherwise, so pauses must not change when one starts.
-    trips: usize,
+    /// While it is inside a loop kernel.
+    looping: Option<Box<Looping>>,
     counts: Counts,
     context: Context,
     profile: Option<Box<Profile>>,
@@ -64,7 +60,7 @@ impl Run {
             state: State {
                 slots,
                 next: 0,
-                trips: 0,
+                looping: None,
                 counts: Counts::default(),
                 context: Context::parallel(),
                 profile: None,
@@ -156,6 +152,7 @@ impl Run {
     /// Roughly how many nanoseconds the next step takes on one thread.
     pub fn next_cost(&self) -> u64 {
         match self.executable.program().steps.get(self.state.next) {
+            _ if let Some(looping) = &self.state.looping => looping.next_cost(&self.executable),
             Some(Step::Launch { kernel, .. }) => self.executable.kernels[*kernel].cost,
             _ => STEP_COST,
         }
@@ -167,13 +164,19 @@ impl State {
     fn advance(&mut self, executable: &Executable, budget: &mut Budget) -> Result<Status> {
         let program = executable.program();
         while let Some(step) = program.steps.get(self.next) {
-            if self.trips >= HOT_TRIPS {
-                if let Some(hot) = executable.small_loop_at(self.next).filter(|_| self.profile.is_none())
-                    && hot.run(executable, self, budget)?
-                {
+            // A profile has a time for each launch, so it takes the steps one by one.
+            if !executable.loops.is_empty()
+                && self.looping.is_none()
+                && self.profile.is_none()
+                && let Ok(index) = executable.loops.binary_search_by_key(&self.next, |kernel| kernel.steps.start)
+            {
+                self.looping = Some(Box::new(Looping::enter(executable, index, &self.slots)?));
+            }
+            if let Some(looping) = &mut self.looping {
+                if !looping.advance(executable, &mut self.slots, &self.context, budget, &mut self.next)? {
                     return Ok(Status::Paused);
                 }
-                self.trips = 0;
+                self.looping = None;
                 continue;
             }
             let mut following = self.next + 1;
@@ -196,11 +199,7 @@ impl State {
                 Step::Jump(_) | Step::JumpIfZero { .. } | Step::CountDown(_) if !budget.spend(STEP_COST) => {
                     return Ok(Status::Paused);
                 }
-                Step::Jump(to) if *to > self.next => following = *to,
-                Step::Jump(to) => {
-                    self.trips = executable.small_loop_at(self.next).map_or(0, |_| self.trips + 1);
-                    following = *to;
-                }
+                Step::Jump(to) => following = *to,
                 Step::JumpIfZero { predicate, to } => {
                     if self.slots.inspect(*predicate, |bytes| bytes == [0])? {
                         following = *to;

@@ -5,7 +5,6 @@ use std::ops::Range;
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 use excubecl_ir::{Access, Fused, Instruction, Type};
 
-use crate::Tape;
 use crate::execute::machine::Machine;
 use crate::plan::Plan;
 
@@ -69,24 +68,6 @@ impl EpiloguePlan {
         // SAFETY: the operands fit the plan, and the scratch memory stays with the machine.
         let machine = unsafe { Machine::new(&self.plan, context.level, inputs, outputs, scratch.start()) };
         Ok(Epilogue { machine, _scratch: scratch, size: self.plan.product_size() })
-    }
-
-    pub fn fits_tape(&self) -> bool {
-        let Plan { space, capacity, kept_capacity, .. } = &self.plan;
-        space.chunk_len(0..space.shape.len()) <= *capacity && space.chunk_len(0..space.split) <= *kept_capacity
-    }
-
-    /// # Safety
-    /// As for [`crate::FusedPlan::record`]. `product` holds all the results densely, then [`crate::TILE_BYTES`] more.
-    pub unsafe fn record<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        inputs: &[Input<'a>],
-        outputs: &[Output<'a>],
-        product: *const u8,
-    ) -> Result<(), OutOfMemory> {
-        // SAFETY: the operands and the product fit the plan, which has one chunk.
-        unsafe { tape.kernel(&self.plan, inputs, outputs, product) }
     }
 }
 

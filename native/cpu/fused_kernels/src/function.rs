@@ -30,6 +30,7 @@ struct Arguments {
 
 impl Function {
     /// Whether it has a vector form whose last bits the scalar library would not match.
+    #[inline(always)]
     pub fn is_approximated(self) -> bool {
         use Unary::*;
         match self {

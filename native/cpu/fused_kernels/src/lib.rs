@@ -2,25 +2,23 @@
 //!
 //! [`plan`] cuts a kernel's indices into chunks that fit L1, and its instructions into steps over a chunk.
 //! Most of the work is in the steps that are [`chain`]s. [`execute`] runs the others, and shares out chunks.
-//! The small kernels of a hot loop go on a [`tape`].
 
 mod chain;
 mod epilogue;
 mod execute;
 mod function;
 mod math;
+mod operation;
 mod plan;
 mod registers;
 mod scalar;
-mod tape;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};
 use excubecl_ir::{DType, Fused, Type};
 use fearless_simd::prelude::*;
 
-pub use chain::TILE_BYTES;
 pub use epilogue::{Block, Epilogue, EpiloguePlan};
-pub use tape::Tape;
+pub use operation::{Operation, WordFunction};
 
 pub struct FusedPlan {
     plan: plan::Plan,
@@ -41,22 +39,6 @@ impl FusedPlan {
     pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         // SAFETY: verification keeps every access inside operands of those types.
         unsafe { execute::run(&self.plan, context, inputs, outputs) }
-    }
-
-    pub fn fits_tape(&self) -> bool {
-        self.plan.is_one_chunk
-    }
-
-    /// # Safety
-    /// As for [`FusedPlan::run`], and it fits a tape. A fixed input does not change while the tape lives.
-    pub unsafe fn record<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        inputs: &[Input<'a>],
-        outputs: &[Output<'a>],
-    ) -> Result<(), OutOfMemory> {
-        // SAFETY: the operands fit the plan, which has one chunk.
-        unsafe { tape.kernel(&self.plan, inputs, outputs, std::ptr::null()) }
     }
 }
 

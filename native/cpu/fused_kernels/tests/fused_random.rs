@@ -2,8 +2,8 @@
 
 mod support;
 
-use excubecl_fused_kernels::{Block, EpiloguePlan, FusedPlan, TILE_BYTES, Tape};
-use excubecl_host::{Context, Input};
+use excubecl_fused_kernels::{Block, EpiloguePlan, FusedPlan};
+use excubecl_host::Context;
 use excubecl_ir::{Binary, DType, Instruction, Lane, Layout, Reduction, Scalar, Type, Unary};
 use support::{Case, contexts, random};
 
@@ -59,47 +59,6 @@ fn epilogues_agree_with_the_reference_however_they_are_cut_into_blocks() {
                 }
             });
             assert_same(&case, &actual, &expected, format_args!("seed {seed}, pitch {pitch}, {context:?}"));
-        }
-    }
-}
-
-#[test]
-fn tapes_agree_with_the_reference_on_data_that_arrives_after_recording() {
-    for seed in seeds(3000) {
-        let lane = [None, None, Some(Lane::F32), Some(Lane::F64)][seed as usize % 4];
-        let case = random::case_within(seed, lane, if seed % 3 == 0 { 4 } else { 600 });
-        let fused = lane.is_none().then(|| FusedPlan::new(&case.fused, &case.inputs, &case.outputs));
-        let columns = case.fused.shape.last().copied().unwrap_or(1);
-        let epilogue = lane.map(|_| EpiloguePlan::new(&case.fused, &case.inputs, &case.outputs, columns));
-        if !fused.iter().all(FusedPlan::fits_tape) || !epilogue.iter().all(EpiloguePlan::fits_tape) {
-            continue;
-        }
-        let expected = case.expected();
-        let product = [&case.data.last().cloned().unwrap_or_default()[..], &[0; TILE_BYTES]].concat();
-        for context in contexts().filter(|context| context.threads == 1) {
-            let actual = case.with_operands(|inputs, outputs| {
-                let changes = |at: usize| seed >> (2 + at % 4) & 1 == 0;
-                let marked = |(at, input): (usize, &Input<'_>)| (input.as_ptr(), input.size(), changes(at));
-                let places: Vec<_> = inputs.iter().enumerate().map(marked).collect();
-                let mut inputs = inputs.to_vec();
-                let mut tape = Tape::new(context.level);
-                // SAFETY: the operands fit and outlive the tape, and the inputs' memory is writable.
-                unsafe {
-                    for (input, &(start, len, changes)) in inputs.iter_mut().zip(&places) {
-                        if changes { start.cast_mut().write_bytes(1, len) } else { input.is_fixed = true }
-                    }
-                    fused.iter().for_each(|plan| plan.record(&mut tape, &inputs, outputs).unwrap());
-                    epilogue
-                        .iter()
-                        .for_each(|plan| plan.record(&mut tape, &inputs, outputs, product.as_ptr()).unwrap());
-                    for (data, &(start, len, _)) in case.data.iter().zip(&places) {
-                        start.cast_mut().copy_from(data.as_ptr(), len);
-                    }
-                    tape.run();
-                    tape.run();
-                }
-            });
-            assert_same(&case, &actual, &expected, format_args!("seed {seed}, {context:?}"));
         }
     }
 }

@@ -6,49 +6,33 @@ use std::marker::PhantomData;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OutOfMemory(pub usize);
 
-/// Memory that a kernel reads. It is an address, not a slice, because a loop's tape keeps it while the bytes change.
+/// Memory that a kernel reads.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
-    start: *const u8,
-    size: usize,
-    /// Whether the bytes never change, so that a tape may read them ahead of time.
+    bytes: &'a [u8],
+    /// Whether the memory is not a caller's, who could change it between runs.
     pub is_fixed: bool,
-    borrow: PhantomData<&'a [u8]>,
 }
-
-// SAFETY: it stands for a shared borrow of bytes.
-unsafe impl Send for Input<'_> {}
-// SAFETY: as above.
-unsafe impl Sync for Input<'_> {}
 
 impl<'a> Input<'a> {
     #[inline]
     pub fn new(bytes: &'a [u8], is_fixed: bool) -> Self {
-        Input { start: bytes.as_ptr(), size: bytes.len(), is_fixed, borrow: PhantomData }
-    }
-
-    /// # Safety
-    /// The bytes are valid for `'a`, and nothing writes them while a kernel that has the input runs.
-    #[inline]
-    pub unsafe fn from_raw(bytes: *const [u8]) -> Self {
-        Input { start: bytes.cast(), size: bytes.len(), is_fixed: false, borrow: PhantomData }
+        Input { bytes, is_fixed }
     }
 
     #[inline]
     pub fn as_ptr(&self) -> *const u8 {
-        self.start
+        self.bytes.as_ptr()
     }
 
     #[inline]
     pub fn size(&self) -> usize {
-        self.size
+        self.bytes.len()
     }
 
-    /// For use during one run of a kernel.
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
-        // SAFETY: both constructors ensure that the bytes are valid, and stand still while a kernel runs.
-        unsafe { std::slice::from_raw_parts(self.start, self.size) }
+        self.bytes
     }
 }
 

@@ -1,6 +1,5 @@
 //! Plans a batch of matrix products: which inner loop computes it, and how it is cut into tasks.
 
-mod record;
 mod run;
 mod summer;
 

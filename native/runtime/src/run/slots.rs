@@ -24,7 +24,7 @@ pub(super) struct Slots {
 }
 
 #[cold]
-fn empty(slot: Slot) -> Error {
+pub(super) fn empty(slot: Slot) -> Error {
     Error::invalid(format!("the program reads ${slot}, which is empty"))
 }
 
@@ -119,9 +119,27 @@ impl Slots {
         }
     }
 
-    /// The slot's bytes, in the buffer that it has if that may be written.
+    pub fn take(&mut self, slot: Slot) -> Option<Buffer> {
+        self.held[slot].take()
+    }
+
+    /// Of the slot's elements in host memory, or 0.
+    pub fn address(&self, slot: Slot) -> u64 {
+        self.held[slot]
+            .as_ref()
+            .and_then(Buffer::host_bytes)
+            .map_or(0, |bytes| bytes.as_ptr().expose_provenance() as u64)
+    }
+
+    /// The slot's bytes in host memory, in the buffer that it has if that may be written.
+    #[inline]
     pub fn writable(&mut self, executable: &Executable, slot: Slot) -> Result<&mut [u8]> {
-        self.make_writable(executable, slot, Device::Cpu)?;
+        if self.held[slot].is_none() {
+            self.held[slot] = executable.slot_classes.get(slot).and_then(|&class| self.spares[class].pop());
+        }
+        if !self.held[slot].as_ref().is_some_and(Buffer::is_reusable) {
+            self.make_writable(executable, slot, Device::Cpu)?;
+        }
         Ok(self.held[slot].as_mut().and_then(Buffer::bytes_mut).expect("the slot was made writable"))
     }
 
@@ -136,13 +154,7 @@ impl Slots {
     ) -> Result<()> {
         let mut writing = SmallVec::<[Output; 8]>::new();
         for &slot in outputs {
-            if self.held[slot].is_none() {
-                self.held[slot] = executable.slot_classes.get(slot).and_then(|&class| self.spares[class].pop());
-            }
-            if !self.held[slot].as_ref().is_some_and(Buffer::is_reusable) {
-                self.make_writable(executable, slot, Device::Cpu)?;
-            }
-            let output = self.held[slot].as_mut().and_then(Buffer::bytes_mut).expect("the slot was made writable");
+            let output = self.writable(executable, slot)?;
             // SAFETY: the buffer stays in its slot through the launch, nothing else
             // holds it, and the verifier has checked that the slot is no other operand.
             writing.push(unsafe { Output::from_raw(output) });

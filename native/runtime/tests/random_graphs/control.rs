@@ -25,7 +25,6 @@ impl<'b> Generator<'b> {
 
     fn repeat(&self, x: Value<'b>) -> Vec<Value<'b>> {
         let initial = self.carried(x);
-        // Some are long enough to go on in a frame.
         let most = if self.depth.get() == 0 && self.max_len < 10_000 && self.one_in(3) { MAX_TRIPS } else { 5 };
         let trips = Scalar::from_integer(self.between(0..=most) as i128, DType::S32);
         let limit = if self.one_in(2) {

@@ -106,7 +106,10 @@ fn check(case: &Case, device: Device) -> Result<()> {
     let cached = jit::compile(case.function.clone(), options)?.executable.clone();
     let many = |threads| Context { threads, ..Context::parallel() };
     same("many threads against one", &observe(&fresh, arguments.clone(), many(3))?, &found)?;
-    same("cached against fresh", &observe(&cached, arguments.clone(), many(2))?, &found)?;
+    if !cached.compile_loops() && cfg!(feature = "codegen") {
+        return Err(Error::invalid("a loop has no native code"));
+    }
+    same("cached, with native loops, against fresh", &observe(&cached, arguments.clone(), many(2))?, &found)?;
     for (argument, original) in arguments.iter().zip(&case.arguments) {
         if read(argument)? != *original {
             return Err(Error::invalid("an argument was overwritten"));

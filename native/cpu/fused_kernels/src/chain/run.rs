@@ -61,36 +61,6 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Records it as one call.
-    ///
-    /// # Safety
-    /// As for [`Pass::run`], whenever the tape runs.
-    pub unsafe fn record(self, tape: &mut crate::Tape<'a>) {
-        let vector = vector_bytes(self.level);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.end {
-                _ if self.rows > 1 || self.end > if self.tiled > 0 { TILE } else { SHORT_TILE } * vector => {
-                    tape.call(move || self.run())
-                }
-                _ if self.tiled > 0 => dispatch!(self.level, simd => self.record_tile::<_, TILE>(simd, tape)),
-                _ => dispatch!(self.level, simd => self.record_tile::<_, SHORT_TILE>(simd, tape)),
-            }
-        }
-    }
-
-    unsafe fn record_tile<S: Convention, const N: usize>(&self, simd: S, tape: &mut crate::Tape<'a>) {
-        let edge = Edge { repeated: 0, missing: (size_of::<[S::u8s; N]>() - self.end) as u32 };
-        let at = Cursor { edge, ..self.start::<S, N>() };
-        tape.call(move || {
-            simd.vectorize(
-                // SAFETY: the caller's promise.
-                #[inline(always)]
-                || unsafe { tile::<S, N>(simd, at) },
-            )
-        })
-    }
-
     #[inline(always)]
     fn start<S: Convention, const N: usize>(&self) -> Cursor {
         let linked = &self.chain.linked[size_of::<S::u8s>() / 32][usize::from(N == TILE)];

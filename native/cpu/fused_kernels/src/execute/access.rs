@@ -103,10 +103,6 @@ impl Machine<'_> {
         unsafe { self.transfer_to_slot(id, start, from).run() }
     }
 
-    pub fn transfer_in(&self, id: Id, view: &View) -> Transfer {
-        self.transfer_to_slot(id, self.input_start(id, view), Side::View(view))
-    }
-
     /// Puts the node's place in its slot. Rows that are all alike are copied once, if chains allow it.
     #[inline(always)]
     fn transfer_to_slot(&self, id: Id, start: *const u8, from: Side) -> Transfer {

@@ -1,14 +1,13 @@
 //! Computes the values that are the same for every index, one scalar at a time.
 //!
-//! A kernel of one element, such as a loop's counter, has no others. A tape computes its rarer ops here too.
+//! A kernel of one element, such as a loop's counter, has no others.
 
 use excubecl_host::{Input, Output};
-use excubecl_ir::Binary;
 use fearless_simd::Level;
 
-use crate::function::Function;
-use crate::plan::node::{Node, Op, unsigned};
-use crate::scalar::{Number, convert, with_lane};
+use crate::Operation;
+use crate::plan::node::{Node, Op};
+use crate::scalar::Number;
 
 /// Leaves each node's bits in its word, with zeros above them.
 ///
@@ -38,29 +37,18 @@ pub unsafe fn evaluate(level: Level, nodes: &[Node], inputs: &[Input], outputs: 
 
 /// The bits of a node that depends on its operands alone.
 #[inline(always)]
-pub fn compute(level: Level, node: &Node, operand: impl Fn(usize) -> u64) -> u64 {
-    let call =
-        |function: Function| function.of_scalars(level, operand(0), operand(1)) & (u64::MAX >> (64 - 8 * node.size));
-    match node.op {
-        Op::Cast(cast) | Op::Resize(cast) => cast.of_scalar(level, operand(0)),
-        Op::Convert(from, to) => convert(from, to, operand(0)),
-        Op::RoundTo(dtype) => dtype.decode(dtype.encode(f32::from_word(operand(0)))).to_word(),
-        Op::Select => operand(if operand(0) != 0 { 1 } else { 2 }),
-        Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => call(Function::Unary(op, lane)),
-        Op::Binary(op, lane) if Function::Binary(op, lane).is_approximated() => call(Function::Binary(op, lane)),
-        Op::Unary(op, lane) => with_lane!(lane, T => T::from_word(operand(0)).unary(op).to_word()),
-        Op::Binary(op, lane) => {
-            with_lane!(lane, T => T::from_word(operand(0)).binary(op, T::from_word(operand(1))).to_word())
-        }
-        Op::Compare(op, lane) => {
-            with_lane!(lane, T => T::from_word(operand(0)).compare(op, T::from_word(operand(1))).into())
-        }
-        Op::Rotate => with_lane!(unsigned(node.size), T => {
-            let shifted = |op, at| T::from_word(operand(0)).binary(op, T::from_word(operand(at))).to_word();
-            shifted(Binary::LeftShift, 1) | shifted(Binary::RightShift, 2)
-        }),
+fn compute(level: Level, node: &Node, operand: impl Fn(usize) -> u64) -> u64 {
+    let operation = match node.op {
+        Op::Cast(cast) | Op::Resize(cast) => return cast.of_scalar(level, operand(0)),
+        Op::RoundTo(dtype) => return dtype.decode(dtype.encode(f32::from_word(operand(0)))).to_word(),
+        Op::Convert(from, to) => Operation::Convert(from, to),
+        Op::Select => Operation::Select,
+        Op::Unary(op, lane) => Operation::Unary(op, lane),
+        Op::Binary(op, lane) => Operation::Binary(op, lane),
+        Op::Compare(op, lane) => Operation::Compare(op, lane),
         _ => unreachable!("{node:?} is not computed from scalars"),
-    }
+    };
+    operation.apply(level, [operand(0), operand(1), operand(2)])
 }
 
 #[inline(always)]

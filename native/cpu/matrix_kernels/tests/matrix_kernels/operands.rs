@@ -85,21 +85,6 @@ pub fn run_everywhere(
     }
 }
 
-/// The results on each instruction set, with inputs that may change and with ones that do not.
-pub fn run_on_tapes(
-    tensors: &[&Tensor],
-    result: Type,
-    run: impl Fn(&Context, &[Input], &[Output]),
-) -> Vec<(&'static str, Vec<f64>)> {
-    let cases = levels().iter().flat_map(|&level| [(level, false), (level, true)]);
-    let outcome = |(level, is_fixed)| {
-        let bytes =
-            run_once(tensors, is_fixed, result, |inputs, outputs| run(&Context { level, threads: 1 }, inputs, outputs));
-        (level_name(level), decode(&bytes, result.dtype))
-    };
-    cases.map(outcome).collect()
-}
-
 fn run_once(tensors: &[&Tensor], is_fixed: bool, result: Type, run: impl Fn(&[Input], &[Output])) -> Vec<u8> {
     let input = |at: usize| Input::new(&tensors[at].memory, is_fixed);
     let mut memory = Memory::copy_of(&vec![0xff; result.size() + 256]).unwrap();

@@ -4,13 +4,12 @@ use std::cell::RefCell;
 
 use fastrand::Rng;
 
-use excubecl_fused_kernels::Tape;
 use excubecl_ir::{
     Access, Body, DType, Fused, Instruction, Kernel, Lane, Layout, Precision, Product, Role, Store, Type, Unary,
 };
 use excubecl_matrix_kernels::ProductPlan;
 
-use crate::operands::{Tensor, positions, random_layout, run_everywhere, run_on_tapes};
+use crate::operands::{Tensor, positions, random_layout, run_everywhere};
 
 /// Stores the product as it is, or else negated.
 pub fn product_of(lhs: Layout, rhs: Layout, ranks: [usize; 3], lane: Lane, negates: bool) -> Product {
@@ -83,18 +82,6 @@ fn check_with(precision: Precision, product: Product, lhs: &Tensor, rhs: &Tensor
         |context, inputs, outputs| unsafe { plan.run(context, inputs, outputs) }.unwrap(),
         compare,
     );
-    if plan.fits_tape() {
-        for (level, results) in run_on_tapes(&[lhs, rhs], result, |context, inputs, outputs| {
-            let mut tape = Tape::new(context.level);
-            // SAFETY: the operands fit, and outlive the tape.
-            unsafe {
-                plan.record(&mut tape, context, inputs, outputs).unwrap();
-                tape.run();
-            }
-        }) {
-            compare(level, &results);
-        }
-    }
 }
 
 fn check_random(rng: &mut Rng, lhs: Layout, rhs: Layout, ranks: [usize; 3]) {

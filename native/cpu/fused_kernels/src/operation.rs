@@ -1,0 +1,90 @@
+//! Any op on single elements, as a value that says which.
+
+use excubecl_ir::{Binary, Compare, DType, Lane, Unary};
+use fearless_simd::Level;
+
+use crate::function::Function;
+use crate::scalar::{Number, convert, with_lane};
+
+/// Each takes and gives words: a lane's bits, with zeros above them. The lane that it names is its operands'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operation {
+    Unary(Unary, Lane),
+    Binary(Binary, Lane),
+    Compare(Compare, Lane),
+    Select,
+    Convert(Lane, Lane),
+    /// To this lane.
+    Bitcast(Lane),
+    Encode(DType),
+    Decode(DType),
+}
+
+/// [`Operation::apply`], in a form that machine code can call.
+pub type WordFunction = extern "C" fn(u64, u64, u64, &Operation, &Level) -> u64;
+
+/// Returns a function with the operation built in, if it is one of these.
+macro_rules! specialise {
+    ($operation:expr, $($kind:ident($($op:expr),*) in $lanes:tt;)*) => {
+        $($(specialise!(@lanes $operation, $kind, $op, $lanes);)*)*
+    };
+    (@lanes $operation:expr, $kind:ident, $op:expr, [$($lane:ident),*]) => {$(
+        if $operation == Operation::$kind($op, Lane::$lane) {
+            extern "C" fn built_in(a: u64, b: u64, c: u64, _: &Operation, level: &Level) -> u64 {
+                Operation::$kind($op, Lane::$lane).apply(*level, [a, b, c])
+            }
+            return built_in;
+        }
+    )*};
+}
+
+impl Operation {
+    /// Whether its last bits depend on the instruction set.
+    #[inline(always)]
+    pub fn is_approximated(self) -> bool {
+        self.as_function().is_some_and(Function::is_approximated)
+    }
+
+    /// Gives the bits that the vector form gives. Operands beyond its own are ignored.
+    #[inline(always)]
+    pub fn apply(self, level: Level, [a, b, c]: [u64; 3]) -> u64 {
+        match self {
+            Operation::Unary(_, lane) | Operation::Binary(_, lane)
+                if let Some(function) = self.as_function().filter(|function| function.is_approximated()) =>
+            {
+                function.of_scalars(level, a, b) & (u64::MAX >> (64 - 8 * lane.size()))
+            }
+            Operation::Unary(op, lane) => with_lane!(lane, T => T::from_word(a).unary(op).to_word()),
+            Operation::Binary(op, lane) => with_lane!(lane, T => T::from_word(a).binary(op, T::from_word(b)).to_word()),
+            Operation::Compare(op, lane) => with_lane!(lane, T => T::from_word(a).compare(op, T::from_word(b)).into()),
+            Operation::Select => std::hint::select_unpredictable(a != 0, b, c),
+            Operation::Convert(from, to) => convert(from, to, a),
+            Operation::Bitcast(_) => a,
+            Operation::Encode(dtype) => dtype.encode(f32::from_word(a)).into(),
+            Operation::Decode(dtype) => dtype.decode(a as u32 & (u32::MAX >> (32 - dtype.bits()))).to_word(),
+        }
+    }
+
+    /// The quick operations have functions of their own, which spare an interpreter three more jumps.
+    pub fn function(self) -> WordFunction {
+        use {Binary::*, Compare::*};
+        extern "C" fn any(a: u64, b: u64, c: u64, operation: &Operation, level: &Level) -> u64 {
+            operation.apply(*level, [a, b, c])
+        }
+        specialise!(self,
+            Binary(Add, Subtract, Multiply, Divide, Min, Max) in [F32, F64, S32, S64, U32, U64];
+            Binary(BitwiseAnd, BitwiseOr, BitwiseXor, LeftShift, RightShift) in [S32, S64, U32, U64];
+            Compare(Equal, NotEqual, Less, LessEqual) in [F32, F64, S32, S64, U32, U64];
+        );
+        any
+    }
+
+    #[inline(always)]
+    fn as_function(self) -> Option<Function> {
+        match self {
+            Operation::Unary(op, lane) => Some(Function::Unary(op, lane)),
+            Operation::Binary(op, lane) => Some(Function::Binary(op, lane)),
+            _ => None,
+        }
+    }
+}

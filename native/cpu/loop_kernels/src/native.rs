@@ -1,0 +1,99 @@
+//! Makes machine code of a loop that has run for long enough, on a thread of its own.
+
+mod translate;
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cranelift_jit::{JITBuilder, JITModule};
+use cranelift_module::{Module, default_libcall_names};
+
+use crate::code::Code;
+use crate::frame::Entry;
+
+/// Compiling an op takes about as long as interpreting it this many times.
+const HOT_REPEATS: u64 = 1500;
+
+/// Longer code would keep the compiler for seconds.
+const MAX_OPS: usize = 64 << 10;
+
+/// One loop is compiled at a time, so that many hot loops take one core.
+static TURN: Mutex<()> = Mutex::new(());
+
+#[derive(Default)]
+pub struct Compiler {
+    interpreted_ops: AtomicU64,
+    /// Holds nothing if the system refuses executable memory. The interpreter then goes on.
+    native: Arc<OnceLock<Option<Native>>>,
+}
+
+struct Native {
+    entry: Entry,
+    _memory: Memory,
+    /// The machine code has the addresses of its operations and requests.
+    _code: Arc<Code>,
+}
+
+struct Memory(Option<JITModule>);
+
+// SAFETY: the module is touched only to free its memory, by whichever thread drops it.
+unsafe impl Send for Memory {}
+// SAFETY: a shared reference gives no access to it.
+unsafe impl Sync for Memory {}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Some(module) = self.0.take() {
+            // SAFETY: a run borrows its loop kernel, which owns this, so the code is not running.
+            unsafe { module.free_memory() }
+        }
+    }
+}
+
+impl Compiler {
+    #[inline]
+    pub fn native(&self) -> Option<Entry> {
+        Some(self.native.get()?.as_ref()?.entry)
+    }
+
+    /// Notes that the interpreter has done this many ops, and starts compiling when they make the code hot.
+    #[inline]
+    pub fn count(&self, code: &Arc<Code>, ops: u64) {
+        let hot = HOT_REPEATS * code.ops.len() as u64;
+        if ops == 0 || self.interpreted_ops.load(Relaxed) >= hot {
+            return;
+        }
+        let before = self.interpreted_ops.fetch_add(ops, Relaxed);
+        if before < hot && before + ops >= hot {
+            let (native, code) = (Arc::downgrade(&self.native), code.clone());
+            // Without a thread, the interpreter goes on.
+            let _ = std::thread::Builder::new().name("excubecl-codegen".into()).spawn(move || {
+                let _turn = TURN.lock();
+                if let Some(native) = native.upgrade() {
+                    native.get_or_init(|| compile(&code));
+                }
+            });
+        }
+    }
+
+    pub fn compile_now(&self, code: &Arc<Code>) -> bool {
+        self.native.get_or_init(|| compile(code)).is_some()
+    }
+}
+
+fn compile(code: &Arc<Code>) -> Option<Native> {
+    // Cranelift has no 32-bit targets, and the code takes addresses for u64.
+    (cfg!(target_pointer_width = "64") && code.ops.len() <= MAX_OPS).then_some(())?;
+    let flags = [("opt_level", "speed"), ("enable_verifier", "false")];
+    let mut memory = Memory(Some(JITModule::new(JITBuilder::with_flags(&flags, default_libcall_names()).ok()?)));
+    let module = memory.0.as_mut()?;
+    let mut context = module.make_context();
+    translate::translate(code, &mut context.func, module.target_config());
+    let function = module.declare_anonymous_function(&context.func.signature).ok()?;
+    module.define_function(function, &mut context).ok()?;
+    module.finalize_definitions().ok()?;
+    // SAFETY: `translate` gives the function the signature of `Entry`, in the platform's convention.
+    let entry = unsafe { std::mem::transmute::<*const u8, Entry>(module.get_finalized_function(function)) };
+    Some(Native { entry, _memory: memory, _code: code.clone() })
+}

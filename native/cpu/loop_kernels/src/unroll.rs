@@ -1,0 +1,297 @@
+//! A small kernel as one scalar op for each instruction and index.
+
+use excubecl_fused_kernels::Operation;
+use excubecl_ir::{
+    Access, Binary, Body, Compare, DType, Fused, Instruction, Kernel, Lane, Layout, Product, Reduction, Role, Routine,
+    Scatter, Type,
+};
+use rustc_hash::FxHashMap;
+
+use crate::builder::{Builder, work_of};
+use crate::code::{Element, FRAME, Value, stored_lane};
+
+/// A launch takes about as long as this many ops.
+const MAX_WORK: usize = if cfg!(feature = "codegen") { 400 } else { 48 };
+
+/// Unrolling changes the order of a sum of floats, so for those the limit is the same in every build.
+const MAX_WORK_WITH_SUMS: usize = 256;
+
+/// Where an operand's elements are.
+#[derive(Clone, Copy)]
+pub enum Operand {
+    Frame(usize),
+    Address(Value),
+}
+
+/// Roughly how many ops the kernel becomes, if those are quicker than a launch.
+pub fn work_if_small(kernel: &Kernel) -> Option<usize> {
+    let (work, limit) = match &kernel.body {
+        // A launch would do the same, one scalar at a time.
+        Body::Fused(fused) if fused.shape.is_empty() => return Some(fused.instructions.len()),
+        Body::Fused(fused) => {
+            let is_sum = |(instruction, lane): &(Instruction, Lane)| {
+                lane.is_float() && matches!(instruction, Instruction::Reduce(Reduction::Sum | Reduction::Product, _))
+            };
+            (fused_work(fused), if fused.instructions.iter().any(is_sum) { MAX_WORK_WITH_SUMS } else { MAX_WORK })
+        }
+        Body::Product(product) => {
+            (product.lhs.len().saturating_mul(2).saturating_add(fused_work(&product.epilogue)), MAX_WORK_WITH_SUMS)
+        }
+        Body::Routine(Routine::Scatter(Scatter { count, axes, slice, .. })) => {
+            (count.saturating_mul(5 * axes.len() + 4 * slice.len()), MAX_WORK)
+        }
+        _ => return None,
+    };
+    (work <= limit).then_some(work)
+}
+
+fn fused_work(fused: &Fused) -> usize {
+    let (elements, rows) = (fused.element_count(), fused.element_count() / fused.row_len());
+    let instructions = fused.instructions.iter().zip(fused.levels()).map(|((instruction, lane), level)| {
+        let work = match *instruction {
+            Instruction::Reduce(..) => return elements,
+            Instruction::Constant(_) | Instruction::Position(_) | Instruction::Product => 0,
+            Instruction::Load(ref access) => {
+                1 + 4 * access.lookups.iter().filter(|lookup| !lookup.layout.is_uniform()).count()
+            }
+            _ => work_of(operation(fused, instruction, *lane)),
+        };
+        work.saturating_mul([1, rows, elements][level as usize])
+    });
+    let stores = fused.stores.iter().map(|store| if fused.stores_per_row(store) { rows } else { elements });
+    instructions.chain(stores).fold(0, usize::saturating_add)
+}
+
+/// Of an instruction that depends on its operands alone.
+fn operation(fused: &Fused, instruction: &Instruction, lane: Lane) -> Operation {
+    match *instruction {
+        Instruction::Unary(op, _) => Operation::Unary(op, lane),
+        Instruction::Binary(op, ..) => Operation::Binary(op, lane),
+        Instruction::Compare(op, a, _) => Operation::Compare(op, fused.instructions[a].1),
+        Instruction::Select(..) => Operation::Select,
+        Instruction::Convert(a) => Operation::Convert(fused.instructions[a].1, lane),
+        Instruction::Bitcast(_) => Operation::Bitcast(lane),
+        Instruction::Encode(dtype, _) => Operation::Encode(dtype),
+        Instruction::Decode(dtype, _) => Operation::Decode(dtype),
+        _ => unreachable!("{instruction:?} is no operation"),
+    }
+}
+
+/// The kernel is one that [`work_if_small`] accepts.
+pub fn unroll(builder: &mut Builder, kernel: &Kernel, inputs: &[Operand], outputs: &[Operand]) {
+    let (loaded, undecoded) = (FxHashMap::default(), FxHashMap::default());
+    let mut unroller = Unroller { builder, kernel, inputs, outputs, loaded, undecoded };
+    match &kernel.body {
+        Body::Fused(fused) => unroller.fused(fused, &[]),
+        Body::Product(product) => unroller.product(product),
+        Body::Routine(Routine::Scatter(scatter)) => unroller.scatter(scatter),
+        _ => unreachable!("only small kernels are unrolled"),
+    }
+}
+
+struct Unroller<'a> {
+    builder: &'a mut Builder,
+    kernel: &'a Kernel,
+    inputs: &'a [Operand],
+    outputs: &'a [Operand],
+    /// Inputs do not change during a kernel, so each element is loaded once.
+    loaded: FxHashMap<Element, Value>,
+    /// The bits that each decoded value came from. A copy gives them back, whatever NaN they are.
+    undecoded: FxHashMap<(Value, DType), Value>,
+}
+
+impl Unroller<'_> {
+    /// `products` holds an epilogue's product at each index.
+    fn fused(&mut self, fused: &Fused, products: &[Value]) {
+        let count = fused.element_count();
+        let rows = Layout::reducing(&fused.shape, |axis| fused.reduced[axis]);
+        let mut members = vec![vec![]; count / fused.row_len()];
+        (0..count).for_each(|index| members[rows.position(index)].push(index));
+
+        // For each register, its value at each index.
+        let mut registers: Vec<Vec<Value>> = Vec::with_capacity(fused.instructions.len());
+        for ((instruction, lane), level) in fused.instructions.iter().zip(fused.levels()) {
+            let mut values = Vec::with_capacity(count);
+            for index in 0..count {
+                let row = &members[rows.position(index)];
+                let first_alike = [0, row[0], index][level as usize];
+                values.push(match *instruction {
+                    _ if first_alike < index => values[first_alike],
+                    Instruction::Constant(constant) => self.builder.constant(*lane, constant.0),
+                    Instruction::Position(ref layout) => self.builder.constant(*lane, layout.position(index) as u64),
+                    Instruction::Product => products[index],
+                    Instruction::Load(ref access) => {
+                        let shift = self.shift(access, index);
+                        self.value(access.operand, access.layout.position(index), shift)
+                    }
+                    Instruction::Reduce(op, terms) => {
+                        self.reduce(op, *lane, row.iter().map(|&member| registers[terms][member]).collect())
+                    }
+                    _ => {
+                        let operands: Vec<_> =
+                            instruction.operands().map(|register| registers[register][index]).collect();
+                        self.compute(operation(fused, instruction, *lane), *lane, &operands)
+                    }
+                });
+            }
+            registers.push(values);
+        }
+
+        for store in &fused.stores {
+            let (access, is_per_row) = (&store.access, fused.stores_per_row(store));
+            let (dtype, shift) = (self.kernel.outputs[access.operand].dtype, self.shift(access, 0));
+            for index in (0..count).filter(|&index| !is_per_row || members[rows.position(index)][0] == index) {
+                let mut value = registers[store.value][index];
+                if dtype.is_narrow_float() {
+                    value = self.compute(Operation::Encode(dtype), Lane::U32, &[value]);
+                }
+                self.store(access.operand, access.layout.position(index), shift, value);
+            }
+        }
+    }
+
+    fn product(&mut self, product: &Product) {
+        let (lane, depth) = (product.lane, product.size(Role::Depth));
+        let mut sums = vec![];
+        for first in (0..product.lhs.len()).step_by(depth) {
+            let terms = (first..first + depth).map(|index| {
+                let [a, b] = [(0, &product.lhs), (1, &product.rhs)].map(|(input, layout)| {
+                    let value = self.value(input, layout.position(index), None);
+                    self.builder.convert(value, self.kernel.inputs[input].dtype.lane(), lane)
+                });
+                self.builder.binary(Binary::Multiply, lane, a, b)
+            });
+            let terms = terms.collect();
+            sums.push(self.reduce(Reduction::Sum, lane, terms));
+        }
+        self.fused(&product.epilogue, &sums);
+    }
+
+    /// A slice that is out of range writes back what the first slice holds, which needs no branch.
+    fn scatter(&mut self, scatter: &Scatter) {
+        let lane = stored_lane(self.kernel.outputs[0].dtype);
+        for slice in 0..scatter.count {
+            let zero = self.builder.constant(Lane::U64, 0);
+            let (mut shift, mut is_inside) = (zero, self.builder.constant(Lane::U32, 1));
+            for (at, axis) in scatter.axes.iter().enumerate() {
+                let index = self.value(0, slice * scatter.axes.len() + at, None);
+                // A negative index becomes a huge one.
+                let index = self.builder.convert(index, self.kernel.inputs[0].dtype.lane(), Lane::U64);
+                let fits = self.builder.compare_to(Compare::LessEqual, Lane::U64, index, axis.limit as u64);
+                let step = self.scaled(index, axis.stride);
+                (shift, is_inside) = match at {
+                    0 => (step, fits),
+                    _ => (
+                        self.builder.binary(Binary::Add, Lane::U64, shift, step),
+                        self.builder.binary(Binary::BitwiseAnd, Lane::U32, is_inside, fits),
+                    ),
+                };
+            }
+            let shift = self.builder.compute(Operation::Select, Lane::U64, &[is_inside, shift, zero]);
+            for index in 0..scatter.slice.len() {
+                let position = scatter.slice.position(index);
+                let at = self.in_memory(self.outputs[0], self.kernel.outputs[0], position, Some(shift));
+                let old = self.builder.load(at);
+                let mut new = self.load(1, slice * scatter.slice.len() + index, None);
+                if scatter.add {
+                    new = self.builder.binary(Binary::Add, lane, old, new);
+                }
+                let value = self.builder.compute(Operation::Select, lane, &[is_inside, new, old]);
+                self.store(0, position, Some(shift), value);
+            }
+        }
+    }
+
+    /// In pairs, so that the ops overlap. A sum starts from 0, which makes a sum of -0.0s positive as elsewhere.
+    fn reduce(&mut self, op: Reduction, lane: Lane, mut terms: Vec<Value>) -> Value {
+        if op == Reduction::Sum && lane.is_float() {
+            terms.push(self.builder.constant(lane, 0));
+        }
+        while terms.len() > 1 {
+            let pairs = terms.chunks(2).map(|pair| match *pair {
+                [a, b] => self.builder.binary(op.binary(), lane, a, b),
+                _ => pair[0],
+            });
+            terms = pairs.collect();
+        }
+        terms[0]
+    }
+
+    fn compute(&mut self, operation: Operation, lane: Lane, operands: &[Value]) -> Value {
+        match operation {
+            Operation::Convert(from, to) => self.builder.convert(operands[0], from, to),
+            Operation::Encode(dtype) if let Some(&bits) = self.undecoded.get(&(operands[0], dtype)) => bits,
+            _ => self.builder.compute(operation, lane, operands),
+        }
+    }
+
+    /// How many elements the lookups move an access on, as a u64. Each index is clamped, as verification assumes.
+    fn shift(&mut self, access: &Access, index: usize) -> Option<Value> {
+        let mut sum = None;
+        for lookup in access.lookups.iter().filter(|lookup| lookup.axis.stride != 0) {
+            let dtype = self.kernel.inputs[lookup.input].dtype;
+            let mut step = self.value(lookup.input, lookup.layout.position(index), None);
+            if dtype.is_signed_integer() {
+                step = self.builder.binary_by(Binary::Max, dtype.lane(), step, 0);
+            }
+            step = self.builder.convert(step, dtype.lane(), Lane::U64);
+            step = self.builder.binary_by(Binary::Min, Lane::U64, step, lookup.axis.limit as u64);
+            step = self.scaled(step, lookup.axis.stride);
+            sum = Some(sum.map_or(step, |sum| self.builder.binary(Binary::Add, Lane::U64, sum, step)));
+        }
+        sum
+    }
+
+    fn scaled(&mut self, value: Value, factor: usize) -> Value {
+        if factor == 1 { value } else { self.builder.binary_by(Binary::Multiply, Lane::U64, value, factor as u64) }
+    }
+
+    /// An element of an input, in its lane.
+    fn value(&mut self, input: usize, position: usize, shift: Option<Value>) -> Value {
+        let (bits, dtype) = (self.load(input, position, shift), self.kernel.inputs[input].dtype);
+        if !dtype.is_narrow_float() {
+            return bits;
+        }
+        let value = self.builder.compute(Operation::Decode(dtype), Lane::F32, &[bits]);
+        self.undecoded.insert((value, dtype), bits);
+        value
+    }
+
+    /// An element of an input, as it is stored.
+    fn load(&mut self, input: usize, position: usize, shift: Option<Value>) -> Value {
+        let (operand, ty) = (self.inputs[input], self.kernel.inputs[input]);
+        if let (Operand::Frame(start), None) = (operand, shift) {
+            return self.builder.read(start + position * ty.dtype.size(), ty.dtype);
+        }
+        let at = self.in_memory(operand, ty, position, shift);
+        *self.loaded.entry(at).or_insert_with(|| self.builder.load(at))
+    }
+
+    fn store(&mut self, output: usize, position: usize, shift: Option<Value>, value: Value) {
+        let (operand, ty) = (self.outputs[output], self.kernel.outputs[output]);
+        if let (Operand::Frame(start), None) = (operand, shift) {
+            return self.builder.write(start + position * ty.dtype.size(), ty.dtype, value);
+        }
+        let at = self.in_memory(operand, ty, position, shift);
+        self.builder.store(at, value);
+        if let Operand::Frame(start) = operand {
+            self.builder.forget(start..start + ty.size());
+        }
+    }
+
+    /// Where an element is, with the operand's memory up to date.
+    fn in_memory(&mut self, operand: Operand, ty: Type, position: usize, shift: Option<Value>) -> Element {
+        let (mut address, start) = match operand {
+            Operand::Address(address) => (address, 0),
+            Operand::Frame(start) => {
+                self.builder.flush(start..start + ty.size());
+                (FRAME, start)
+            }
+        };
+        if let Some(shift) = shift {
+            let bytes = self.scaled(shift, ty.dtype.size());
+            address = self.builder.binary(Binary::Add, Lane::U64, address, bytes);
+        }
+        self.builder.element(address, start + position * ty.dtype.size(), ty.dtype)
+    }
+}
