@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use excubecl_host::{Context, Input, Output, dispatch_narrow};
+use excubecl_host::{Context, Input, Output, dispatch, dispatch_narrow};
 use excubecl_ir::{DType, DynamicAxis, Layout, Scatter, Type};
 use parking_lot::Mutex;
 
@@ -143,6 +143,12 @@ fn locate<I: Pod + Into<i64>>(
             }),
             _ => slots.for_each(|(offset, &index)| *offset = step(index, &axis)),
         };
+    }
+    if let [first, second] = plan.axes[..] {
+        let slots = offsets.iter_mut().zip(indices.as_chunks().0);
+        return dispatch!(context.level, _simd => {
+            slots.for_each(|(offset, &[a, b])| *offset = step(a, &first).saturating_add(step(b, &second)))
+        });
     }
     offsets.fill(0);
     for (at, axis) in plan.axes.iter().copied().enumerate() {

@@ -15,6 +15,7 @@ mod product;
 mod reflections;
 mod rotations;
 mod spectral;
+mod thin;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output};
 use excubecl_ir::{Decomposition, Matrices};
@@ -26,6 +27,7 @@ use number::Number;
 use operands::Operands;
 use product::{Triangle, sides_per_thread, solve_triangle};
 use reflections::Reflections;
+use thin::Thin;
 
 pub struct DecompositionPlan {
     pub decomposition: Decomposition,
@@ -64,9 +66,17 @@ impl DecompositionPlan {
         let Matrices { rows, columns, .. } = self.matrices;
         let (zero, short) = (T::of(0.0), rows.min(columns));
         let (shape, square) = ([rows, columns], [rows; 2]);
-        let read_adjoint = || operands.read_adjoint::<T>(0, shape, 0..columns, None);
+        let read_adjoint = || operands.read_adjoint::<T>(0, shape, [0..rows, 0..columns], None);
         match self.decomposition {
             Decomposition::Qr { full } => {
+                if !full
+                    && rows > columns
+                    && T::PARTS == 1
+                    && let Some(thin) = Thin::<T>::new(context, operands, shape)?
+                    && thin.has_signs_of_nx()?
+                {
+                    return thin.write_qr(context);
+                }
                 let (mut a, inner) = (operands.read::<T>(shape)?, if full { rows } else { short });
                 let q = Reflections::factor(context, &mut a)?.to_matrix(context, inner)?;
                 operands.write(0, [rows, inner], &|row, column| q.at(row, column));
@@ -87,7 +97,7 @@ impl DecompositionPlan {
                 elimination::cholesky(context, a.block().transposed())?;
                 (0..rows).for_each(|row| a.column_mut(row)[row + 1..].fill(zero));
                 // SAFETY: this member of the batch belongs to the calling task.
-                unsafe { operands.write_adjoint(square, 0, &a) };
+                unsafe { operands.write_adjoint(0, square, [0, 0], &a) };
             }
             Decomposition::Eigh => {
                 let spectrum = spectral::eigh(context, operands.read::<T>(shape)?)?;
@@ -95,6 +105,9 @@ impl DecompositionPlan {
                 operands.write(1, square, &|row, column| spectrum.vectors.at(row, spectrum.column(column)));
             }
             Decomposition::Svd { full } => {
+                if !full && let Some(thin) = Thin::<T>::new(context, operands, shape)? {
+                    return thin.write_svd(context);
+                }
                 let a = if rows < columns { read_adjoint()? } else { operands.read(shape)? };
                 let left_count = if full { a.rows } else { short };
                 let (left, spectrum) = spectral::svd(context, a, left_count)?;
@@ -162,12 +175,12 @@ fn solve<T: Number>(
     let each = Context { threads: context.threads.div_ceil(parts), ..*context };
     for_ranges(context, parts, usize::MAX, &|parts| {
         let columns = parts.start * part_width..width.min(parts.end * part_width);
-        let mut b = operands.read_adjoint::<T>(1, shape, columns.clone(), origins)?;
+        let mut b = operands.read_adjoint::<T>(1, shape, [0..a.rows, columns.clone()], origins)?;
         for &triangle in triangles {
             solve_triangle(&each, triangle, a.conjugated(), b.block().transposed())?;
         }
         // SAFETY: the columns belong to this task.
-        unsafe { operands.write_adjoint(shape, columns.start, &b) };
+        unsafe { operands.write_adjoint(0, shape, [0, columns.start], &b) };
         Ok(())
     })
 }

@@ -53,12 +53,12 @@ impl Operands<'_, '_> {
         Ok(matrix)
     }
 
-    /// The adjoint of some columns of an input, which is a straight copy. `origins` may give its rows another order.
+    /// The adjoint of some rows and columns of an input, which is a straight copy. `origins` may give its rows another order.
     pub fn read_adjoint<T: Number>(
         &self,
         input: usize,
-        shape @ [rows, width]: [usize; 2],
-        columns: Range<usize>,
+        shape @ [_, width]: [usize; 2],
+        [rows, columns]: [Range<usize>; 2],
         origins: Option<&[usize]>,
     ) -> Result<Matrix<T>, OutOfMemory> {
         fn copy<T: Number, F: Copy + Into<f64>>(from: &[F], to: &mut [T]) {
@@ -67,12 +67,12 @@ impl Operands<'_, '_> {
                 .for_each(|(to, parts)| *to = number::<T, F>(parts).conjugated());
         }
         let (mut matrix, input, first) =
-            (Matrix::new(columns.len(), rows)?, &self.inputs[input], self.range::<T>(shape).start);
-        for row in 0..rows {
+            (Matrix::new(columns.len(), rows.len())?, &self.inputs[input], self.range::<T>(shape).start);
+        for (at, row) in rows.enumerate() {
             let start = first + (origins.map_or(row, |origins| origins[row]) * width + columns.start) * T::PARTS;
             match self.double {
-                true => copy(&elements::<f64>(input)[start..], matrix.column_mut(row)),
-                false => copy(&elements::<f32>(input)[start..], matrix.column_mut(row)),
+                true => copy(&elements::<f64>(input)[start..], matrix.column_mut(at)),
+                false => copy(&elements::<f32>(input)[start..], matrix.column_mut(at)),
             }
         }
         Ok(matrix)
@@ -96,19 +96,22 @@ impl Operands<'_, '_> {
         }
     }
 
-    /// The inverse of [`Operands::read_adjoint`], to the first output, from its column `first` on.
+    /// The inverse of [`Operands::read_adjoint`], to an output from this row and column on.
     ///
     /// # Safety
-    /// No other thread writes these columns.
-    pub unsafe fn write_adjoint<T: Number>(&self, shape @ [rows, width]: [usize; 2], first: usize, matrix: &Matrix<T>) {
-        for row in 0..rows {
-            let start = self.range::<T>(shape).start + (row * width + first) * T::PARTS;
-            // SAFETY: the caller's promise.
-            unsafe { self.destination(0, start..start + matrix.rows * T::PARTS) }.put(
-                0,
-                matrix.column(row),
-                T::conjugated,
-            );
+    /// No other thread writes these elements.
+    pub unsafe fn write_adjoint<T: Number>(
+        &self,
+        output: usize,
+        shape @ [_, width]: [usize; 2],
+        [top, left]: [usize; 2],
+        matrix: &Matrix<T>,
+    ) {
+        for row in 0..matrix.columns {
+            let start = self.range::<T>(shape).start + ((top + row) * width + left) * T::PARTS;
+            // SAFETY: these reals are one row of the region, which only this thread writes.
+            let mut to = unsafe { self.destination(output, start..start + matrix.rows * T::PARTS) };
+            to.put(0, matrix.column(row), T::conjugated);
         }
     }
 

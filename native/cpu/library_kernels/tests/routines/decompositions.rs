@@ -164,6 +164,54 @@ fn qr_and_svd_reconstruct() {
 }
 
 #[test]
+fn thin_f32_matrices_agree_with_f64_however_dependent_their_columns() {
+    let mut rng = fastrand::Rng::with_seed(16);
+    let rounded = |element: Complex64| Complex64::new((element.re as f32).into(), (element.im as f32).into());
+    for (complex, (rows, columns)) in
+        [false, true].into_iter().flat_map(|c| [(c, (64, 1)), (c, (700, 9)), (c, (1100, 33))])
+    {
+        let (single, double) = (Kind { dtype: DType::F32, complex, level: 0 }, Kind { complex, ..F64 });
+        for (independence, grading) in [(1.0, 1.0), (1.0, 3.0), (1e-2, 1.0), (1e-3, 1.0), (1e-5, 1.0), (0.0, 1.0)] {
+            let noise = double.random(&mut rng, rows, columns);
+            let a = Matrix::from_fn(rows, columns, |row, column| {
+                rounded((noise.0[row][0] + noise.0[row][column] * independence) * f64::powi(grading, column as i32))
+            });
+            let [q, r] = single.decompose(Qr { full: false }, &[&a], [rows, columns]);
+            assert_rounding_apart(&q.adjoint().times(&q), &Matrix::identity(columns));
+            assert_rounding_apart(&r, &double.decompose(Qr { full: false }, &[&a], [rows, columns])[1]);
+            assert_rounding_apart(&q.times(&r), &a);
+            for a in [a.adjoint(), a] {
+                let heights = [a.shape().0, 1, columns];
+                let [u, s, vh] = single.decompose(Svd { full: false }, &[&a], heights);
+                assert_rounding_apart(&s, &double.decompose(Svd { full: false }, &[&a], heights)[1]);
+                assert_rounding_apart(&u.adjoint().times(&u), &Matrix::identity(columns));
+                assert_rounding_apart(&vh.times(&vh.adjoint()), &Matrix::identity(columns));
+                assert_rounding_apart(&u.times(&s.diagonal(columns, columns)).times(&vh), &a);
+            }
+        }
+    }
+}
+
+/// Within a few roundings to f32 of the greatest element.
+#[track_caller]
+fn assert_rounding_apart(actual: &Matrix, expected: &Matrix) {
+    let bound = 4.0 * f64::from(f32::EPSILON) * expected.elements().map(Complex64::norm).fold(0.0, f64::max);
+    for (a, b) in actual.elements().zip(expected.elements()) {
+        assert!((a - b).norm() <= bound, "{:?}: {a} is not {b}", expected.shape());
+    }
+}
+
+#[test]
+fn a_thin_matrix_keeps_the_signs_of_nx_and_spreads_a_nan() {
+    let single = Kind { dtype: DType::F32, ..F64 };
+    let mut a = Matrix::real(&[[2.0, -3.0]]).diagonal(100, 2);
+    let [_, r] = single.decompose(Qr { full: false }, &[&a], [100, 2]);
+    assert_rounding_apart(&r, &Matrix::real(&[[2.0, 0.0], [0.0, -3.0]]));
+    a.0[99][1] = f64::NAN.into();
+    assert!(single.decompose(Svd { full: false }, &[&a], [100, 1, 2])[1].elements().all(Complex64::is_nan));
+}
+
+#[test]
 fn square_decompositions_and_solves_reconstruct() {
     let mut rng = fastrand::Rng::with_seed(9);
     for (kind, size) in kinds().flat_map(|kind| SIZES.map(|size| (kind, size))) {
