@@ -8,6 +8,7 @@ mod control;
 mod elementwise;
 mod indexing;
 mod movement;
+mod narrow_sums;
 mod phases;
 
 use std::cell::RefCell;

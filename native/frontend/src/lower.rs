@@ -10,6 +10,7 @@ mod linear_algebra;
 mod ops;
 mod placement;
 mod reduction;
+mod sliding;
 mod value;
 mod window;
 

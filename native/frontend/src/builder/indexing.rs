@@ -83,8 +83,12 @@ impl<'b> Tensor<'b> {
         if self.is_empty() || updates.is_empty() {
             return self;
         }
+        let count = indices.len() / axes.len();
+        if add && self.dtype().is_narrow() && count > 0 && self.has_few_sums(count, updates) {
+            return self.add_to_slices(indices, updates, axes, count);
+        }
         let scatter = Scatter {
-            count: indices.len() / axes.len(),
+            count,
             axes: axes.iter().map(|&axis| dynamic_axis(&own, axis, 1)).collect(),
             slice: own.select(other_axes(axes, own.rank())),
             add,

@@ -7,12 +7,17 @@ use excubecl_ir::{Dims, Layout, Reduction, Scalar};
 
 use super::elementwise::is_nan;
 use super::reduction::{self, index_type, widened};
+use super::sliding::{UNTOUCHED, overlap, reduce_by_scans};
 use super::value::Value;
 use crate::trace::WindowAxis;
 use crate::{Padding, Tensor, Window};
 
 /// A window of 5 x 5 is still written out.
 const MAX_WRITTEN_OUT: usize = 25;
+/// An axis of a larger window is reduced on its own if so many windows read each element.
+const MIN_SEPARATE_OVERLAP: usize = 3;
+/// From here on, two scans are quicker than reading each window. Sums break even at 45, and maxima at 80.
+const MIN_SCANNED_OVERLAP: usize = 64;
 
 /// Every window of the padded value as `[positions.., window..]`, and the axes inside a window.
 pub fn windows<'b>(a: Value<'b>, fill: Value<'b>, axes: &[WindowAxis]) -> (Value<'b>, Dims) {
@@ -30,10 +35,40 @@ fn identity(reduction: Reduction, like: Tensor) -> Value {
 
 pub fn reduce<'b>(reduction: Reduction, a: Value<'b>, axes: &[WindowAxis]) -> Option<Value<'b>> {
     let (windows, inside) = windows(a, identity(reduction, a.re), axes);
-    match windows.real() {
-        Some(real) => Some(combine(reduction, [real], &inside, |[x]| x.cast(x.dtype().lane().dtype())).into()),
-        None => reduction::reduce(reduction, windows, &inside),
+    if a.is_complex() && reduction != Reduction::Sum {
+        return reduction::reduce(reduction, windows, &inside);
     }
+    a.re.builder().check().ok()?;
+    Some(a.map(|part| reduce_by_axes(reduction, part, axes)))
+}
+
+/// Takes the axes along which large windows overlap one at a time, and then the rest together. The windows must fit.
+fn reduce_by_axes<'b>(reduction: Reduction, mut a: Tensor<'b>, axes: &[WindowAxis]) -> Tensor<'b> {
+    let mut rest = axes.to_vec();
+    let size = axes.iter().fold(1usize, |len, &(size, ..)| len.saturating_mul(size));
+    if size > MAX_WRITTEN_OUT && !a.is_empty() {
+        for (axis, &window) in axes.iter().enumerate() {
+            let mut alone = vec![UNTOUCHED; axes.len()];
+            alone[axis] = window;
+            a = match overlap(window, a.shape()[axis]) {
+                MIN_SCANNED_OVERLAP.. => reduce_by_scans(reduction, in_lane(a), axis, window),
+                MIN_SEPARATE_OVERLAP.. => reduce_directly(reduction, a, &alone),
+                _ => continue,
+            };
+            rest[axis] = UNTOUCHED;
+        }
+    }
+    reduce_directly(reduction, a, &rest)
+}
+
+fn reduce_directly<'b>(reduction: Reduction, a: Tensor<'b>, axes: &[WindowAxis]) -> Tensor<'b> {
+    let (windows, inside) = windows(a.into(), identity(reduction, a), axes);
+    let reduced = combine(reduction, [windows.re], &inside, |[x]| in_lane(x));
+    reduced.reshape(&reduced.shape()[..reduced.rank().min(axes.len())])
+}
+
+fn in_lane(a: Tensor) -> Tensor {
+    a.cast(a.dtype().lane().dtype())
 }
 
 /// Reduces `term` of some tensors of windows over each window, whose axes stay with size 1.
