@@ -89,7 +89,8 @@ pub fn tidy(graph: &Graph) -> Graph {
     tidied
 }
 
-fn live_nodes(graph: &Graph) -> Vec<bool> {
+/// Whether a result or a callback depends on each node.
+pub fn live_nodes(graph: &Graph) -> Vec<bool> {
     let mut live = vec![false; graph.nodes.len()];
     graph.results.iter().for_each(|&result| live[result] = true);
     for (value, node) in graph.nodes.iter().enumerate().rev() {

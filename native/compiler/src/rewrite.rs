@@ -14,11 +14,15 @@ mod control;
 mod counting;
 mod diagonals;
 mod extract;
+mod factors;
 mod fold;
+mod guarded;
+mod lookups;
 mod repeats;
 mod sparse_sum;
 mod term;
 mod trips;
+mod unread;
 mod views;
 mod widening;
 
@@ -61,6 +65,10 @@ struct Rewriter {
 impl Rewriter {
     /// Adds a graph's nodes, with classes in place of its parameters, and gives the classes of its results.
     fn insert(&mut self, graph: &Graph, arguments: &[Id]) -> Vec<Id> {
+        let pruned = unread::drop_unread_results(graph);
+        let graph = pruned.as_ref().unwrap_or(graph);
+        let reduced = factors::reduce_decompositions(graph);
+        let graph = reduced.as_ref().unwrap_or(graph);
         let mut classes: Vec<Id> = Vec::with_capacity(graph.nodes.len());
         let mut tuples: BTreeMap<usize, Vec<Id>> = BTreeMap::new();
         for (value, node) in graph.nodes.iter().enumerate() {

@@ -4,6 +4,8 @@ use egg::Id;
 use excubecl_ir::{Binary, DType, DynamicAxis, Gather, Layout, Op, Place, Scalar, Type, Unary};
 
 use super::affine::trace_indices;
+use super::guarded::choose_before_updating;
+use super::lookups::{gather_before_computing, gather_of_gather};
 use super::repeats::update_before_repeating;
 use super::widening::gather_before_widening;
 use super::{Rewriter, Rule, Term};
@@ -19,7 +21,10 @@ pub const RULES: &[(&str, Rule)] = &[
     ("gather-before-widening", gather_before_widening),
     ("absorb-index-view", absorb_index_view),
     ("static-index", static_index),
+    ("gather-before-computing", gather_before_computing),
+    ("gather-of-gather", gather_of_gather),
     ("static-start", static_start),
+    ("choose-before-updating", choose_before_updating),
     ("update-before-repeating", update_before_repeating),
     ("join-of-slices", join_of_slices),
     ("fill-only-borders", fill_only_borders),
@@ -106,8 +111,9 @@ fn gather_of_view(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let composed = layout.with_dynamic(gather.axes.iter().map(|(axis, _)| *axis)).through(view)?;
     let (mut moved, strides) = (composed.select(0..layout.rank()), &composed.strides[layout.rank()..]);
     let mut operands = [&[source], &term.operands[1..]].concat();
-    // An axis that runs backwards is taken from its far end, which is worth the arithmetic on a single index.
-    strides.iter().zip(&operands[1..]).all(|(&stride, &index)| stride >= 0 || rw.ty(index).len == 1).then_some(())?;
+    // An axis that runs backwards is taken from its far end, which is worth the arithmetic on a few indices.
+    let are_few = |index| rw.ty(index).len <= (view.len() / 64).max(1);
+    strides.iter().zip(&operands[1..]).all(|(&stride, &index)| stride >= 0 || are_few(index)).then_some(())?;
     let mut axes = Vec::new();
     for (((axis, indices), &stride), index) in gather.axes.iter().zip(strides).zip(&mut operands[1..]) {
         if stride < 0 {

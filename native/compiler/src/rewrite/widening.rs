@@ -3,6 +3,7 @@
 use egg::Id;
 use excubecl_ir::{Contraction, Graph, Node, Op, Role, Type};
 
+use super::lookups::gather_from_operands;
 use super::{Rewriter, Term};
 
 /// A cast, an offset and a scale.
@@ -25,16 +26,7 @@ pub fn gather_before_widening(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     if term.ty.len >= rw.ty(table).len || !is_widened(rw, table, MAX_STEPS) {
         return None;
     }
-    let Term { op, operands, .. } = rw.term(table).clone();
-    let gathered = |&operand: &Id| {
-        let ty = Type::new(rw.ty(operand).dtype, term.ty.len);
-        match rw.as_constant(operand) {
-            Some(scalar) => rw.constant(scalar, ty),
-            None => rw.add(term.op.clone(), &[&[operand], &term.operands[1..]].concat(), ty),
-        }
-    };
-    let operands: Vec<_> = operands.iter().map(gathered).collect();
-    Some(rw.add(op, &operands, term.ty))
+    Some(gather_from_operands(rw, term))
 }
 
 /// Whether a product reads each element of a large widened matrix just once. A fused sum then need not store it.

@@ -1,6 +1,7 @@
 //! The structure of compiled programs. Their values are checked where they can be run, in the runtime.
 
 mod fusion;
+mod growth;
 mod plan;
 mod rules;
 
