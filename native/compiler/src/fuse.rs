@@ -6,6 +6,7 @@
 //!
 //! Groups run in order of rank, and every edge between them goes up in rank, so there is never a cycle.
 
+mod cost;
 mod cut;
 mod emit;
 mod facts;
@@ -20,7 +21,8 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::Options;
-use crate::order::overwritten;
+use crate::order::updated_operands;
+use cost::Recipe;
 use facts::Facts;
 use group::{Group, GroupId, Member, MemberId, Output, Rank, Source};
 use inline::Boundary;
@@ -45,10 +47,12 @@ pub struct Launch {
 
 /// The units of a graph that has no dead nodes, in the order to run them.
 pub fn fuse(graph: &Graph, options: Options) -> Vec<Unit> {
+    let facts = Facts::of(graph, options);
     let mut fuser = Fuser {
         graph,
         options,
-        facts: Facts::of(graph, options),
+        recipes: cost::recipes(graph, &facts),
+        facts,
         groups: StableDiGraph::default(),
         members: Vec::new(),
         requests: vec![SmallVec::new(); graph.nodes.len()],
@@ -65,6 +69,7 @@ struct Fuser<'a> {
     graph: &'a Graph,
     options: Options,
     facts: Facts,
+    recipes: Vec<Recipe>,
     /// An edge goes from the group that stores a value to one that loads it.
     groups: StableDiGraph<Group, ()>,
     members: Vec<Member>,
@@ -78,10 +83,10 @@ impl Fuser<'_> {
     fn visit(&mut self, value: Value) {
         let node = &self.graph.nodes[value];
         let requests = std::mem::take(&mut self.requests[value]);
-        if let Some(target) = overwritten(node) {
+        for target in updated_operands(node) {
             self.overwritten_at[target] = value;
         }
-        if self.options.optimize && !self.facts.is_free[value] {
+        if self.options.optimize && !matches!(node.op, Op::Constant(_) | Op::Iota | Op::View(_) | Op::Gather(_)) {
             self.merge_siblings(value, &requests);
         }
         match &node.op {
@@ -125,11 +130,16 @@ impl Fuser<'_> {
     fn visit_fusible(&mut self, value: Value, requests: &[MemberId]) {
         let mut requests = self.distinct(requests);
         let is_stored = self.facts.is_result[value] || requests.iter().any(|&member| self.members[member].is_pinned);
-        let is_free = self.facts.is_free[value] || self.is_divided_up(value, &requests);
-        if is_free
-            && !self.is_finely_sliced(value, &requests)
-            && (!is_stored || self.graph.nodes[value].operands.is_empty())
-        {
+        let is_repeated = match self.graph.nodes[value].op {
+            Op::Constant(_) => true,
+            _ if !self.options.optimize => false,
+            Op::Iota => true,
+            _ if is_stored => false,
+            // A view is no work: it passes the question on to its operand.
+            Op::View(_) => true,
+            _ => self.is_worth_repeating(value, &requests),
+        };
+        if is_repeated {
             requests.retain(|&member| {
                 let Member { group, is_pinned, .. } = self.members[member];
                 is_pinned || self.check_room(group, value, false).and_then(|()| self.inline(member)).is_err()

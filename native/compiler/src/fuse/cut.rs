@@ -11,13 +11,15 @@ use super::{Fuser, Group, GroupId, Member, MemberId, Output, Source};
 use crate::compose::as_box;
 
 /// Each piece repeats the work of compiling its group.
-pub const MAX_PIECES: usize = 16;
+const MAX_PIECES: usize = 16;
 /// A cut copies every member, and views add members without limit, so a chain of both would take quadratic time.
 const MAX_MEMBERS: usize = 1024;
 /// Copying this much takes as long as a kernel for an edge does.
 const BYTES_PER_PIECE: usize = 32 << 10;
 /// Parts with shorter runs share cache lines, and would leave vectors mostly empty.
 const MIN_RUN: usize = 32;
+/// As in a pixel, or a point in space.
+const MAX_CHANNELS: isize = 4;
 
 /// A box of indices.
 #[derive(Clone)]
@@ -114,8 +116,14 @@ impl Fuser<'_> {
         let largest = (0..layouts.len()).max_by_key(|&part| layouts[part].len())?;
         let has_long_runs =
             layouts[largest].coalesced().axes().last().is_some_and(|(len, step)| step == 1 && len >= MIN_RUN);
+        // Channels that only change places are worked on one by one. Those pieces read the same slices, and so merge.
+        let is_channel = |layout: &Layout| layout.strides.first().is_some_and(|step| (2..=MAX_CHANNELS).contains(step));
+        let moves_channels = layouts.iter().all(is_channel)
+            && node.operands.iter().all(|&part| matches!(self.graph.nodes[part].op, Op::View(_)))
+            && node.ty.size() >= BYTES_PER_PIECE;
         let is_small = layouts.len() <= MAX_PIECES && requests.len() <= MAX_PIECES * MAX_PIECES;
-        let is_wanted = self.options.optimize && has_long_runs && is_small && !self.facts.is_result[value];
+        let is_wanted =
+            self.options.optimize && (has_long_runs || moves_channels) && is_small && !self.facts.is_result[value];
         (is_wanted && requests.iter().all(|&member| self.can_be_cut(member, value))).then_some(())?;
 
         // A part that is computed would be stored anyway if it is read twice, and might as well be stored in place.

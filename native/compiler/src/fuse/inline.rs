@@ -1,9 +1,8 @@
 //! Whether a group can compute a node itself, and what it then asks for.
 
-use excubecl_ir::{Contraction, Gather, Layout, Node, Op, Value};
+use excubecl_ir::{Contraction, Gather, Layout, Op, Value};
 use petgraph::Direction;
 
-use super::cut::MAX_PIECES;
 use super::facts::Reduced;
 use super::group::{first_row_axis, is_per_row};
 use super::{Fuser, GroupId, Member, MemberId, Output, Rank, Source};
@@ -11,15 +10,6 @@ use crate::compose::{axes_where, compose, compose_each, sum};
 
 /// Copying this many elements before an update takes less time than one more kernel does.
 const CHEAP_COPY_LEN: usize = 256;
-
-/// A trip through the last cache takes as long as about this many quick ops.
-const MAX_QUICK_REPEATS: usize = 3;
-
-/// An op on this much takes several times as long as starting it in one more kernel does.
-const MIN_SHARE_BYTES: usize = 1 << 10;
-
-/// Work for fewer slices than this is done for each, because storing it would take another kernel.
-const MIN_SLICES: usize = 4;
 
 /// Why a value goes to memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,7 +41,7 @@ impl Boundary {
             Boundary::ReadFromMemory => "a matmul, gather, routine, loop or branch needs it in memory",
             Boundary::Shared => "several kernels read it",
             Boundary::Repeated => "its reader would compute each element several times",
-            Boundary::Sliced => "it is read in many small slices",
+            Boundary::Sliced => "it is read in several slices",
             Boundary::Reduction => "its reader does not work along the reduced rows",
             Boundary::Product => "its reader cannot be this matmul's epilogue",
             Boundary::Layout => "its reader's index map does not compose with this one",
@@ -67,9 +57,6 @@ impl Fuser<'_> {
         let (node, is_result) = (&self.graph.nodes[value], self.facts.is_result[value]);
         if !self.options.optimize {
             return Err(Boundary::Unoptimized);
-        }
-        if self.is_finely_sliced(value, requests) {
-            return Err(Boundary::Sliced);
         }
         let willing = requests.iter().map(|&member| &self.members[member]).filter(|member| !member.is_pinned);
         let group = willing.map(|member| member.group).min_by_key(|&group| self.groups[group].rank);
@@ -92,15 +79,20 @@ impl Fuser<'_> {
         if let Some(Reduced::ShortRows(row_len)) = self.facts.reduced[value] {
             self.find_rows(own[0], row_len);
         }
-        let evaluations = own.iter().map(|&member| self.evaluations(member)).sum::<Result<usize, _>>()?;
-        let repeats = if self.facts.is_quick[value] && !is_stored { MAX_QUICK_REPEATS } else { 1 };
-        if evaluations > repeats * node.ty.len || (own.len() > 1 && !node.op.is_elementwise()) {
+        if own.len() > 1 {
+            let is_sliced = own.iter().all(|&member| 2 * self.evaluations(member) <= node.ty.len);
+            return Err(if is_sliced { Boundary::Sliced } else { Boundary::Repeated });
+        }
+        if !self.fits_rows(own[0]) {
+            return Err(Boundary::Reduction);
+        }
+        if self.evaluations(own[0]) > node.ty.len {
             return Err(Boundary::Repeated);
         }
         if is_stored && !self.reaches_each_element_once(own[0]) {
             return Err(if is_result { Boundary::Result } else { Boundary::Shared });
         }
-        own.iter().try_for_each(|&member| self.inline(member))?;
+        self.inline(own[0])?;
         if is_stored {
             self.groups[group].outputs.push(Output { value, member: own[0], place: own[0] });
         }
@@ -108,36 +100,6 @@ impl Fuser<'_> {
             self.groups[group].rank = Rank::of(value, 0);
         }
         Ok(group)
-    }
-
-    /// Whether several groups each want a share of the value, and so can compute it with no more work than one would.
-    pub(super) fn is_divided_up(&self, value: Value, requests: &[MemberId]) -> bool {
-        let (nodes, members) = (&self.graph.nodes, || requests.iter().map(|&member| &self.members[member]));
-        let node = &nodes[value];
-        // Work on a product or a reduction is better done by the kernel that has it in cache.
-        let follows_on = self.facts.reduced[value].is_some()
-            || node.operands.iter().any(|&operand| matches!(nodes[operand].op, Op::Contract(_)));
-        self.options.optimize
-            && (2..=MAX_PIECES.min(1 + node.ty.size() / MIN_SHARE_BYTES)).contains(&requests.len())
-            && node.op.is_elementwise()
-            && !follows_on
-            && members().any(|member| member.group != self.members[requests[0]].group)
-            && members().map(|member| member.layout.len()).sum::<usize>() <= node.ty.len
-            && members()
-                .enumerate()
-                .all(|(at, member)| members().take(at).all(|other| other.layout.offset != member.layout.offset))
-    }
-
-    /// Whether its readers take it in so many small slices that it is quicker to work on them all at once.
-    pub(super) fn is_finely_sliced(&self, value: Value, requests: &[MemberId]) -> bool {
-        let Node { op, ty, .. } = &self.graph.nodes[value];
-        let is_small = |len: usize| len * ty.dtype.size() < MIN_SHARE_BYTES;
-        let is_slice = |&member: &MemberId| {
-            let len = self.members[member].layout.len();
-            len * MIN_SLICES <= ty.len && (matches!(op, Op::Gather(_)) || (op.is_elementwise() && is_small(len)))
-        };
-        let lens = requests.iter().map(|&member| self.members[member].layout.len());
-        requests.len() >= MIN_SLICES && requests.iter().all(is_slice) && 2 * lens.sum::<usize>() >= ty.len
     }
 
     pub(super) fn check_room(&self, group: GroupId, value: Value, is_stored: bool) -> Result<(), Boundary> {
@@ -173,17 +135,22 @@ impl Fuser<'_> {
     }
 
     /// How many times the group would compute the member.
-    fn evaluations(&self, member: MemberId) -> Result<usize, Boundary> {
-        let Member { group, value, ref layout, feeds_elements, .. } = self.members[member];
+    pub(super) fn evaluations(&self, member: MemberId) -> usize {
+        let Member { group, value, ref layout, .. } = self.members[member];
         let group = &self.groups[group];
         if layout.is_uniform() && self.graph.nodes[value].op.is_elementwise() {
-            return Ok(1);
+            return 1;
         }
-        if !group.is_per_row(layout) {
-            return Ok(group.element_count());
-        }
-        let fits_rows = self.facts.reduced[value].is_none_or(|reduced| reduced == Reduced::ShortRows(group.row_len));
-        if feeds_elements && !fits_rows { Err(Boundary::Reduction) } else { Ok(group.element_count() / group.row_len) }
+        group.element_count() / if group.is_per_row(layout) { group.row_len } else { 1 }
+    }
+
+    /// A reduction may feed work on the elements of a row only if it is along those same rows.
+    fn fits_rows(&self, member: MemberId) -> bool {
+        let Member { group, value, ref layout, feeds_elements, .. } = self.members[member];
+        let group = &self.groups[group];
+        let is_scalar_work = layout.is_uniform() && self.graph.nodes[value].op.is_elementwise();
+        let is_other = self.facts.reduced[value].is_some_and(|reduced| reduced != Reduced::ShortRows(group.row_len));
+        is_scalar_work || !(group.is_per_row(layout) && feeds_elements && is_other)
     }
 
     pub(super) fn reaches_each_element_once(&self, member: MemberId) -> bool {

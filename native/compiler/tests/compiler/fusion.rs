@@ -15,6 +15,10 @@ fn gelu(x: Tensor) -> Tensor {
     ((x / std::f64::consts::SQRT_2).unary(Unary::Erf) + 1.0) * x / 2.0
 }
 
+fn rolled(x: Tensor, axis: usize, by: usize) -> Tensor {
+    x.builder().concatenate(&[x.slice_axis(axis, by, x.shape()[axis] - by), x.slice_axis(axis, 0, by)], axis)
+}
+
 fn normalize(x: Tensor, axis: usize) -> Tensor {
     fn mean(x: Tensor, axis: usize) -> Tensor {
         x.reduce_keeping(Reduction::Sum, &[axis]) / x.shape()[axis] as f64
@@ -26,14 +30,33 @@ fn normalize(x: Tensor, axis: usize) -> Tensor {
 
 #[test]
 fn quick_work_is_done_again_rather_than_stored() {
-    for (len, count) in [(100_000, 1), (1000, 2)] {
+    for (op, len, count) in [(Binary::Subtract, 100_000, 1), (Binary::Pow, 100_000, 2), (Binary::Pow, 20, 1)] {
         let program = compiled(|b| {
             let x = input(b, &[len]);
-            let first = x.slice_axis(0, 1, len - 1) - x.slice_axis(0, 0, len - 1);
+            let first = x.slice_axis(0, 1, len - 1).binary(op, x.slice_axis(0, 0, len - 1));
             vec![first.slice_axis(0, 1, len - 2) - first.slice_axis(0, 0, len - 2)]
         });
         assert_eq!(kinds(&program.program).len(), count);
     }
+}
+
+#[test]
+fn even_costly_work_is_done_again_if_storing_it_takes_much_memory() {
+    for (len, is_stored) in [(300, true), (10_000, false)] {
+        let compiled = compiled(|b| {
+            let pairs = (input(b, &[len, 1]) - input(b, &[len])).unary(Unary::Exp);
+            vec![(pairs / pairs.reduce_keeping(Reduction::Sum, &[0, 1])).reduce(Reduction::Max, &[1])]
+        });
+        assert_eq!(compiled.report.peak_bytes >= len * len * 4, is_stored);
+    }
+}
+
+#[test]
+fn channels_that_change_places_are_not_stored() {
+    check(&["elementwise"], |b| {
+        let [x, y] = [(); 2].map(|()| input(b, &[50_000, 3]));
+        vec![rolled(x, 1, 1) * rolled(y, 1, 2) - rolled(x, 1, 2) * rolled(y, 1, 1)]
+    });
 }
 
 #[test]
@@ -56,9 +79,6 @@ fn interleaved_parts_share_a_kernel() {
 
 #[test]
 fn a_join_is_not_stored_if_its_readers_can_be_cut_at_the_seams() {
-    fn rolled(x: Tensor, axis: usize, by: usize) -> Tensor {
-        x.builder().concatenate(&[x.slice_axis(axis, by, x.shape()[axis] - by), x.slice_axis(axis, 0, by)], axis)
-    }
     let stored = |build: &dyn for<'b> Fn(Tensor<'b>) -> Tensor<'b>| {
         let compiled = compiled(|b| vec![build(input(b, &[300, 200]))]);
         (kinds(&compiled.program).len(), compiled.report.peak_bytes / (300 * 200 * 4))
@@ -83,10 +103,18 @@ fn a_chain_of_joins_is_cut_only_while_that_is_quick() {
 
 #[test]
 fn readers_of_separate_shares_compute_their_own() {
-    for (len, count) in [(2000, 2), (20, 3)] {
+    check(&["elementwise", "elementwise"], |b| {
+        let x = input(b, &[4000]).unary(Unary::Exp);
+        vec![x.slice_axis(0, 0, 2000) + 1.0, x.slice_axis(0, 2000, 2000) * 2.0]
+    });
+}
+
+#[test]
+fn work_for_many_small_slices_is_done_once() {
+    for (slices, count) in [(2, 1), (40, 2)] {
         let program = compiled(|b| {
-            let x = input(b, &[2 * len]).unary(Unary::Exp);
-            vec![x.slice_axis(0, 0, len) + 1.0, x.slice_axis(0, len, len) * 2.0]
+            let x = input(b, &[8 * slices]).unary(Unary::Exp);
+            vec![(1..slices).fold(x.slice_axis(0, 0, 8), |sum, at| sum * x.slice_axis(0, 8 * at, 8))]
         });
         assert_eq!(kinds(&program.program).len(), count);
     }
@@ -156,9 +184,9 @@ fn a_product_takes_in_what_follows_it() {
 
 #[test]
 fn costly_work_is_not_repeated() {
-    check(&["elementwise", "elementwise"], |b| vec![input(b, &[8]).unary(Unary::Exp) + input(b, &[5, 8])]);
+    check(&["elementwise", "elementwise"], |b| vec![input(b, &[800]).unary(Unary::Exp) + input(b, &[5, 800])]);
     check(&["elementwise", "reduction"], |b| {
-        let windows = input(b, &[64]).unary(Unary::Exp).windows(&[Window { size: 3, stride: 1, dilation: 1 }]);
+        let windows = input(b, &[6400]).unary(Unary::Exp).windows(&[Window { size: 3, stride: 1, dilation: 1 }]);
         vec![windows.reduce(Reduction::Max, &[1])]
     });
 }
