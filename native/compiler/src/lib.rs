@@ -8,6 +8,7 @@ mod fuse;
 mod order;
 mod plan;
 mod rewrite;
+mod strips;
 
 use excubecl_ir::{Graph, Precision, Program, Target};
 

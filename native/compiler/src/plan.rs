@@ -14,6 +14,7 @@ pub use memory::peak_bytes;
 
 use crate::fuse::{Launch, Unit, fuse};
 use crate::order::tidy;
+use crate::strips::first_in_strips;
 use crate::{LaunchReport, Options};
 use scope::{Binding, Scope};
 
@@ -43,6 +44,18 @@ pub fn plan(graph: &Graph, options: Options) -> (Program, Vec<LaunchReport>) {
     (program, planner.launches)
 }
 
+/// Fuses the graph, and again for each part of it that is better run in strips.
+fn fused(graph: &Graph, options: Options) -> (Graph, Vec<Unit>) {
+    let mut graph = tidy(graph);
+    loop {
+        let units = fuse(&graph, options);
+        match options.optimize.then(|| first_in_strips(&graph, &units)).flatten() {
+            Some(looped) => graph = tidy(&looped),
+            None => return (graph, units),
+        }
+    }
+}
+
 fn slots_of<C: FromIterator<Slot>>(bindings: &[Binding]) -> C {
     bindings.iter().map(|binding| binding.slot).collect()
 }
@@ -64,8 +77,8 @@ impl Planner {
 
     /// Gives where the results are. Of the slots that the graph owns, only those stay filled.
     fn plan_graph(&mut self, graph: &Graph, parameters: &[Binding]) -> Vec<Binding> {
-        let graph = &tidy(graph);
-        let units = fuse(graph, self.options);
+        let (graph, units) = fused(graph, self.options);
+        let graph = &graph;
         let mut scope = Scope::new(graph, parameters, &units);
         self.release(scope.unread_parameters());
         for (index, unit) in units.into_iter().enumerate() {

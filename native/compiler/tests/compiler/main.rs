@@ -4,6 +4,7 @@ mod fusion;
 mod growth;
 mod plan;
 mod rules;
+mod strips;
 
 use excubecl_compiler::{Compiled, Options, compile};
 use excubecl_frontend::{Builder, Tensor};
