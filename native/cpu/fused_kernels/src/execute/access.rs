@@ -2,8 +2,9 @@
 
 use excubecl_host::dispatch_narrow;
 
-use super::copy::{Axis, Copier, copy_run, with_piece};
+use super::copy::{Copier, copy_run, with_piece};
 use super::machine::Machine;
+use super::plane::Axis;
 use super::vector_bytes;
 use crate::chain::{Place, VECTOR_BYTES, overread};
 use crate::plan::node::{Domain, Id, Op, View};

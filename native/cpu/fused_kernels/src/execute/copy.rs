@@ -8,16 +8,9 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 use smallvec::SmallVec;
 
+use super::plane::{Axis, Plane};
 use super::shuffle::shuffle;
 use super::transpose::{Element, transpose};
-
-/// Strides are in bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Axis {
-    pub len: usize,
-    pub from: isize,
-    pub to: isize,
-}
 
 /// From here on the system's `memcpy` is quicker than a plain loop.
 const LONG_RUN: usize = 2048;
@@ -36,15 +29,6 @@ pub struct Copier {
     outer: SmallVec<[Axis; 6]>,
     rows: Axis,
     columns: Axis,
-}
-
-/// Two axes and two addresses.
-#[derive(Clone, Copy)]
-pub struct Plane {
-    pub from: *const u8,
-    pub to: *mut u8,
-    pub rows: Axis,
-    pub columns: Axis,
 }
 
 impl Copier {
@@ -125,6 +109,20 @@ impl Copier {
                 return;
             }
             let plane = Plane { from, to, rows: self.rows, columns: self.columns };
+            #[cfg(target_arch = "x86_64")]
+            if matches!(self.level, Level::Avx512(_)) && !plane.repeats_one_row(self.size) {
+                use super::permute::permute;
+                // That level has the byte permutes too.
+                let is_done = match self.size {
+                    1 => permute::<1>(plane),
+                    2 => permute::<2>(plane),
+                    4 => permute::<4>(plane),
+                    _ => permute::<8>(plane),
+                };
+                if is_done {
+                    return;
+                }
+            }
             match self.size {
                 1 => dispatch_narrow!(self.level, simd => plane.copy::<_, u8>(simd)),
                 2 => dispatch_narrow!(self.level, simd => plane.copy::<_, u16>(simd)),
@@ -179,13 +177,6 @@ pub unsafe fn copy_run<Piece>(from: *const u8, moves: usize, to: *mut u8, bytes:
 
 impl Plane {
     #[inline(always)]
-    pub fn at(&self, row: usize, column: usize) -> (*const u8, *mut u8) {
-        let (row, column) = (row as isize, column as isize);
-        let from = self.from.wrapping_offset(row * self.rows.from + column * self.columns.from);
-        (from, self.to.wrapping_offset(row * self.rows.to + column * self.columns.to))
-    }
-
-    #[inline(always)]
     unsafe fn copy<S: Simd, T: Element>(self, simd: S) {
         let (step, bytes) = (size_of::<T>() as isize, self.columns.len * size_of::<T>());
         let Plane { rows, columns, .. } = self;
@@ -193,7 +184,7 @@ impl Plane {
         unsafe {
             if columns.to != step {
                 self.strided::<T>();
-            } else if columns.from == step && rows.from == 0 && rows.to == bytes as isize {
+            } else if self.repeats_one_row(size_of::<T>()) {
                 self.repeat(bytes);
             } else if let Some(done) = shuffle(simd, self, size_of::<T>()) {
                 for rest in [0..done.start, done.end..rows.len] {

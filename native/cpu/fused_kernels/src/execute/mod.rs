@@ -5,6 +5,9 @@ mod cast;
 pub mod copy;
 mod gather;
 pub mod machine;
+#[cfg(target_arch = "x86_64")]
+mod permute;
+mod plane;
 mod reduce;
 mod shuffle;
 mod transpose;

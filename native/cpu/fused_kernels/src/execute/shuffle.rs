@@ -5,7 +5,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::u8x16;
 
-use super::copy::Plane;
+use super::plane::Plane;
 use crate::registers::is_sse2;
 
 const WINDOW: usize = 16;

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{u8x16, u16x8, u32x4, u64x2};
 
-use super::copy::Plane;
+use super::plane::Plane;
 
 /// An unsigned integer that stands for any element of its size.
 pub trait Element: Copy {
