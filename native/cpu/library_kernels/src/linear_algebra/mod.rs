@@ -42,7 +42,10 @@ impl DecompositionPlan {
         // Nanoseconds per element of the matrix, in terms that grow with it and terms that do not.
         let (growing, fixed) = match self.decomposition {
             Decomposition::Qr { full } => (0.1 * if full { long } else { short }, 10.0),
-            Decomposition::Svd { full } => (0.1 * if full { long } else { short } + 0.5 * short, 200.0),
+            // A QR, and then the SVD of a square.
+            Decomposition::Svd { full } => {
+                (0.1 * if full { long } else { short }, 10.0 + (0.5 * short + 200.0) * short / long)
+            }
             Decomposition::Eigh => (0.2 * short, 100.0),
             Decomposition::Solve { width } => (0.03 * short + 0.1 * width as f64, 5.0),
             Decomposition::TriangularSolve { width, .. } => (0.05 * width as f64, 2.0),

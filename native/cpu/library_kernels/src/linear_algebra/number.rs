@@ -10,7 +10,7 @@ use num_complex::Complex64;
 use crate::work::keep_loop_as_written;
 
 /// Sums of squares in this range lost nothing to underflow or overflow.
-const SAFE_SQUARES: std::ops::Range<f64> = 1e-280..1e280;
+pub const SAFE_SQUARES: std::ops::Range<f64> = 1e-280..1e280;
 
 pub trait Number:
     Pod

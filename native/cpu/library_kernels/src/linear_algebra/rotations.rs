@@ -1,22 +1,20 @@
 //! Diagonalises tridiagonal and bidiagonal matrices by implicit QR sweeps. Their elements are at most about 1.
 //!
 //! The rotations are logged, and then applied to the vectors many sweeps at a time, a strip of rows to a
-//! task, with the strip in cache.
-
-use std::ops::Range;
+//! task, with the strip in cache. Meanwhile one thread makes the next sweeps.
 
 use excubecl_host::{Context, OutOfMemory, dispatch};
 use parking_lot::Mutex;
 
 use super::condense::Bands;
 use super::matrix::Matrix;
-use super::number::{Number, hypot};
+use super::number::{Number, SAFE_SQUARES, hypot};
 use crate::work::{Room, TASK_COST, keep_loop_as_written};
 
 /// Reals of a column in a strip: enough vectors to hide the latency of a rotation.
 const STRIP: usize = 16;
-/// A log of this many rotations, 128 KB, stays in L2 beside a strip.
-const LOG_LEN: usize = 1 << 13;
+/// The rotations logged at a time, for each column. Fewer would leave a strip too little to do once it is in cache.
+const ROTATIONS_PER_COLUMN: usize = 16;
 /// Elements this small beside the greatest, which is about 1, are rounding error.
 const NEGLIGIBLE: f64 = f64::EPSILON / 16.0;
 /// Beside its neighbours on the diagonal, an element this small is dropped. A shift is itself off by a few
@@ -28,15 +26,14 @@ const MAX_SWEEPS_PER_VALUE: usize = 60;
 /// The cosine and sine that turn `(x, y)` onto the first axis, and where it lands.
 #[inline(always)]
 fn rotation(x: f64, y: f64) -> (f64, f64, f64) {
-    let length = hypot(x, y);
+    let square = x * x + y * y;
+    if SAFE_SQUARES.contains(&square) {
+        // Each rotation waits for the last, so the root and the quotient are taken side by side.
+        let (length, reciprocal) = (square.sqrt(), square.recip());
+        return (x * reciprocal * length, y * reciprocal * length, length);
+    }
+    let length = x.hypot(y);
     if length < f64::MIN_POSITIVE { (1.0, 0.0, x) } else { (x / length, y / length, length) }
-}
-
-/// A matrix as strips, with the rotations of neighbouring columns that it has yet to get.
-struct Rotated {
-    columns: usize,
-    strips: Room<[f64; STRIP]>,
-    log: Log,
 }
 
 /// For each sweep, its first column and its length, and then the cosine and sine of each rotation.
@@ -46,6 +43,12 @@ struct Log {
 }
 
 impl Log {
+    /// One for each of `N` matrices with this many columns.
+    fn several<const N: usize>(columns: usize) -> Result<[Log; N], OutOfMemory> {
+        let new = || Ok(Log { entries: Room::new(columns * ROTATIONS_PER_COLUMN)?, len: 0 });
+        all(std::array::from_fn(|_| new()))
+    }
+
     #[inline(always)]
     fn push(&mut self, entry: [f64; 2]) {
         self.entries[self.len] = entry;
@@ -53,50 +56,31 @@ impl Log {
     }
 }
 
-impl Rotated {
-    fn new<T: Number>(matrix: &Matrix<T>) -> Result<Self, OutOfMemory> {
-        let size = matrix.columns;
-        let mut strips = Room::<[f64; STRIP]>::zeros((matrix.rows * T::PARTS).div_ceil(STRIP) * size)?;
-        for column in 0..size {
-            let reals = bytemuck::cast_slice::<T, f64>(matrix.column(column)).chunks(STRIP);
-            strips[column..]
-                .iter_mut()
-                .step_by(size)
-                .zip(reals)
-                .for_each(|(to, from)| to[..from.len()].copy_from_slice(from));
+fn all<T, const N: usize>(results: [Result<T, OutOfMemory>; N]) -> Result<[T; N], OutOfMemory> {
+    if let Some(&Err(error)) = results.iter().find(|result| result.is_err()) {
+        return Err(error);
+    }
+    Ok(results.map(|result| result.expect("none failed")))
+}
+
+fn to_strips<T: Number>(matrix: &Matrix<T>) -> Result<Room<[f64; STRIP]>, OutOfMemory> {
+    let size = matrix.columns;
+    let mut strips = Room::<[f64; STRIP]>::zeros((matrix.rows * T::PARTS).div_ceil(STRIP) * size)?;
+    for column in 0..size {
+        let reals = bytemuck::cast_slice::<T, f64>(matrix.column(column)).chunks(STRIP);
+        for (to, from) in strips[column..].iter_mut().step_by(size).zip(reals) {
+            to[..from.len()].copy_from_slice(from);
         }
-        let log = Log { entries: Room::new(LOG_LEN.min(2 * size * size) + size)?, len: 0 };
-        Ok(Rotated { columns: size, strips, log })
     }
+    Ok(strips)
+}
 
-    /// Makes room in the log for a sweep.
-    fn begin(&mut self, context: &Context, sweep: Range<usize>) {
-        if self.log.len + sweep.len() >= self.log.entries.len() {
-            self.flush(context);
-        }
-        self.log.push([sweep.start as f64, sweep.len() as f64]);
-    }
-
-    fn flush(&mut self, context: &Context) {
-        let (size, log) = (self.columns, &self.log.entries[..self.log.len]);
-        let tasks = (self.strips.len() / size * log.len() / TASK_COST).clamp(1, context.threads);
-        let strips = Mutex::new(self.strips.chunks_exact_mut(size));
-        context.for_each(tasks, &|_| {
-            for strip in std::iter::from_fn(|| strips.lock().next()) {
-                dispatch!(context.level, _simd => rotate(strip, log));
-            }
-        });
-        self.log.len = 0;
-    }
-
-    fn finish<T: Number>(mut self, context: &Context, matrix: &mut Matrix<T>) {
-        self.flush(context);
-        let size = self.columns;
-        for column in 0..size {
-            let reals = bytemuck::cast_slice_mut::<T, f64>(matrix.column_mut(column)).chunks_mut(STRIP);
-            reals
-                .zip(self.strips[column..].iter().step_by(size))
-                .for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
+fn from_strips<T: Number>(strips: &[[f64; STRIP]], matrix: &mut Matrix<T>) {
+    let size = matrix.columns;
+    for column in 0..size {
+        let reals = bytemuck::cast_slice_mut::<T, f64>(matrix.column_mut(column)).chunks_mut(STRIP);
+        for (to, from) in reals.zip(strips[column..].iter().step_by(size)) {
+            to.copy_from_slice(&from[..to.len()]);
         }
     }
 }
@@ -120,27 +104,72 @@ fn rotate(strip: &mut [[f64; STRIP]], mut log: &[[f64; 2]]) {
     }
 }
 
-/// Takes a block's first index, its diagonal and the band beside that.
-type Sweep<'a> = dyn FnMut(usize, &mut [f64], &mut [f64]) + 'a;
+/// Takes a block's diagonal, the band beside that, and a log for each matrix of vectors.
+type Sweep<const N: usize> = fn(&mut [f64], &mut [f64], &mut [Log; N]);
 
-/// Sweeps the last block that is not yet diagonal until there is none. Gives false if that takes too long.
-fn converge(Bands { diagonal: d, beside: e }: &mut Bands, sweep: &mut Sweep) -> bool {
-    let (d, e) = (&mut d[..], &mut e[..]);
-    let (mut last, mut sweeps_left) = (d.len() - 1, MAX_SWEEPS_PER_VALUE * d.len());
-    while last > 0 && sweeps_left > 0 {
-        let is_split = |at: &usize| e[at - 1].abs() <= NEGLIGIBLE + SPLIT_RATIO * (d[at - 1].abs() + d[*at].abs());
-        let first = (1..=last).rfind(is_split).unwrap_or(0);
-        if first > 0 {
-            e[first - 1] = 0.0;
-        }
-        if first == last {
-            last -= 1;
-        } else {
-            sweep(first, &mut d[first..=last], &mut e[first..last]);
-            sweeps_left -= 1;
+/// Sweeps the last block that is not yet diagonal, until there is none or that has taken too long.
+struct Sweeper<'a, const N: usize> {
+    bands: &'a mut Bands,
+    sweep: Sweep<N>,
+    /// Everything after this index is diagonal.
+    last: usize,
+    sweeps_left: usize,
+    logs: [Log; N],
+}
+
+impl<const N: usize> Sweeper<'_, N> {
+    /// Starts the logs afresh, and goes on until they are full.
+    fn fill_logs(&mut self) {
+        let (d, e) = (&mut self.bands.diagonal[..], &mut self.bands.beside[..]);
+        self.logs.iter_mut().for_each(|log| log.len = 0);
+        while self.last > 0 && self.sweeps_left > 0 && self.logs[0].len + self.last < self.logs[0].entries.len() {
+            let is_split = |at: &usize| e[at - 1].abs() <= NEGLIGIBLE + SPLIT_RATIO * (d[at - 1].abs() + d[*at].abs());
+            let (first, last) = ((1..=self.last).rfind(is_split).unwrap_or(0), self.last);
+            if first > 0 {
+                e[first - 1] = 0.0;
+            }
+            if first == last {
+                self.last -= 1;
+            } else {
+                self.logs.iter_mut().for_each(|log| log.push([first as f64, (last - first) as f64]));
+                (self.sweep)(&mut d[first..=last], &mut e[first..last], &mut self.logs);
+                self.sweeps_left -= 1;
+            }
         }
     }
-    last == 0
+}
+
+/// Diagonalises the bands, and rotates each of the matrices to match. Gives whether it converged.
+fn diagonalize<T: Number, const N: usize>(
+    context: &Context,
+    bands: &mut Bands,
+    vectors: [&mut Matrix<T>; N],
+    sweep: Sweep<N>,
+) -> Result<bool, OutOfMemory> {
+    let size = bands.diagonal.len();
+    let (mut strips, mut logs) = (all(vectors.each_ref().map(|matrix| to_strips(matrix)))?, Log::several(size)?);
+    let (last, sweeps_left) = (size - 1, MAX_SWEEPS_PER_VALUE * size);
+    let mut sweeper = Mutex::new(Sweeper { bands, sweep, last, sweeps_left, logs: Log::several(size)? });
+    sweeper.get_mut().fill_logs();
+    while sweeper.get_mut().logs[0].len > 0 {
+        std::mem::swap(&mut logs, &mut sweeper.get_mut().logs);
+        let tasks = (N * strips[0].len() / size * logs[0].len / TASK_COST).clamp(1, context.threads);
+        let waiting = strips
+            .iter_mut()
+            .zip(&logs)
+            .flat_map(|(strips, log)| strips.chunks_exact_mut(size).map(move |strip| (strip, &log.entries[..log.len])));
+        let waiting = Mutex::new(waiting);
+        context.for_each(tasks, &|task| {
+            if task == 0 {
+                sweeper.lock().fill_logs();
+            }
+            for (strip, log) in std::iter::from_fn(|| waiting.lock().next()) {
+                dispatch!(context.level, _simd => rotate(strip, log));
+            }
+        });
+    }
+    strips.iter().zip(vectors).for_each(|(strips, matrix)| from_strips(strips, matrix));
+    Ok(sweeper.into_inner().last == 0)
 }
 
 /// Leaves the eigenvalues on the diagonal, and rotates `vectors` to match. Gives whether it converged.
@@ -149,13 +178,7 @@ pub fn diagonalize_symmetric<T: Number>(
     bands: &mut Bands,
     vectors: &mut Matrix<T>,
 ) -> Result<bool, OutOfMemory> {
-    let mut rotated = Rotated::new(vectors)?;
-    let converged = converge(bands, &mut |first, d, e| {
-        rotated.begin(context, first..first + e.len());
-        symmetric_sweep(d, e, &mut rotated.log);
-    });
-    rotated.finish(context, vectors);
-    Ok(converged)
+    diagonalize(context, bands, [vectors], |d, e, [log]| symmetric_sweep(d, e, log))
 }
 
 /// With Wilkinson's shift.
@@ -179,26 +202,21 @@ fn symmetric_sweep(d: &mut [f64], e: &mut [f64], log: &mut Log) {
     e[last - 1] = x;
 }
 
-/// Leaves the singular values, of either sign, on the diagonal, and rotates `u` and `v` to match.
+/// Leaves the singular values, of either sign, on the diagonal, and rotates the left and right vectors to match.
 pub fn diagonalize_bidiagonal<T: Number>(
     context: &Context,
     bands: &mut Bands,
-    [left, right]: &mut [Matrix<T>; 2],
+    vectors: &mut [Matrix<T>; 2],
 ) -> Result<bool, OutOfMemory> {
-    let (mut u, mut v) = (Rotated::new(left)?, Rotated::new(right)?);
-    let converged = converge(bands, &mut |first, d, e| {
-        [&mut u, &mut v].into_iter().for_each(|side| side.begin(context, first..first + e.len()));
+    diagonalize(context, bands, vectors.each_mut(), |d, e, [left, right]| {
         match d.iter().position(|value| value.abs() <= NEGLIGIBLE) {
             Some(at) => {
                 d[at] = 0.0;
-                unshifted_sweep(d, e, &mut u.log, &mut v.log);
+                unshifted_sweep(d, e, left, right);
             }
-            None => shifted_sweep(d, e, &mut u.log, &mut v.log),
+            None => shifted_sweep(d, e, left, right),
         }
-    });
-    u.finish(context, left);
-    v.finish(context, right);
-    Ok(converged)
+    })
 }
 
 /// Golub and Kahan's, shifted by the lesser singular value of the last two rows.
