@@ -137,12 +137,12 @@ defmodule Bench.Programs.Scholar do
     knots = [series(300), uniform({scaled(3000)}, 0, 1)]
 
     [
-      {:linear_interpolation, knots, interpolator(Interpolation.Linear)},
+      {:linear_interpolation, knots, interpolator(Interpolation.Linear), 1.0e-3},
       {:cubic_spline, knots, interpolator(Interpolation.CubicSpline), 1.0e-3},
       {:bezier_spline, knots, interpolator(Interpolation.BezierSpline), 1.0e-3},
       {:monotonic_spline, knots, interpolator(Interpolation.MonotonicCubicSpline), 1.0e-3},
       {:simpson, [uniform({scaled(100), 1001}, 0, 1)], &Scholar.Integrate.simpson_uniform/1},
-      {:bfgs, [series(20)], &Optimize.BFGS.minimize(&1, fn x -> bowl(x) end).fun},
+      {:bfgs, [normal({20})], &Optimize.BFGS.minimize(&1, fn x -> bowl(x) end).fun},
       {:nelder_mead, [normal({4})], &Optimize.NelderMead.minimize(&1, fn x -> bowl(x) end).fun},
       {:brent, [uniform({}, 3, 5)], &Optimize.Brent.minimize(-2.0, &1, fn x -> bowl(x) end).fun}
     ]
