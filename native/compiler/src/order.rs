@@ -14,6 +14,23 @@ pub fn overwritten(node: &Node) -> Option<Value> {
     in_place.then(|| node.operands[0])
 }
 
+/// The operands that the node updates in place, itself or in a loop's body or a branch.
+pub fn updated_operands(node: &Node) -> Vec<Value> {
+    let operands = match &node.op {
+        Op::While(op) => &node.operands[..op.body.results.len()],
+        Op::Cond(_) => &node.operands[1..],
+        _ => return overwritten(node).into_iter().collect(),
+    };
+    let updated_parameters = node.op.subgraphs().flat_map(|graph| {
+        graph.nodes.iter().flat_map(updated_operands).filter_map(|target| match graph.nodes[target].op {
+            Op::Parameter(index) => Some(index),
+            _ => None,
+        })
+    });
+    let distinct: BTreeSet<_> = updated_parameters.filter_map(|index| operands.get(index).copied()).collect();
+    distinct.into_iter().collect()
+}
+
 /// How often each node is an operand or a result.
 pub fn read_counts(graph: &Graph) -> Vec<usize> {
     let mut reads = vec![0; graph.nodes.len()];
@@ -54,12 +71,13 @@ pub fn tidy(graph: &Graph) -> Graph {
     }
 
     let mut ready: BinaryHeap<_> = (0..nodes.len()).filter(|&at| live[at] && waits_for[at] == 0).map(Reverse).collect();
+    let targets: Vec<_> = nodes.iter().map(updated_operands).collect();
     let mut postponed = BTreeSet::new();
     let mut tidied = Graph { parameters: graph.parameters.clone(), ..Graph::default() };
     let mut renamed = vec![0; nodes.len()];
     loop {
         let value = match ready.pop() {
-            Some(Reverse(value)) if overwritten(&nodes[value]).is_some_and(|target| reads_left[target] > 1) => {
+            Some(Reverse(value)) if targets[value].iter().any(|&target| reads_left[target] > 1) => {
                 postponed.insert(value);
                 continue;
             }

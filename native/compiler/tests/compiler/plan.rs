@@ -1,11 +1,12 @@
 //! What a program copies, shares and keeps alive.
 
-use excubecl_ir::{DType, Program, Reduction, Step};
+use excubecl_ir::{DType, Move, Program, Reduction, Step};
 
 use crate::{compiled, input};
 
-fn shares_a_buffer(program: &Program) -> bool {
-    program.steps.iter().any(|step| matches!(step, Step::Assign(moves) if moves.iter().any(|moved| moved.keep)))
+fn shares_a_buffer_of(program: &Program, least_len: usize) -> bool {
+    let is_shared = |moved: &Move| moved.keep && program.slots[moved.from].len >= least_len;
+    program.steps.iter().any(|step| matches!(step, Step::Assign(moves) if moves.iter().any(is_shared)))
 }
 
 #[test]
@@ -22,8 +23,25 @@ fn a_loop_updates_its_state_in_place_though_it_also_reads_it() {
             },
         )
     });
-    assert!(!shares_a_buffer(&compiled.program), "{}", compiled.program);
+    assert!(!shares_a_buffer_of(&compiled.program, 1), "{}", compiled.program);
     assert_eq!(compiled.program.results[3], compiled.program.parameters[3]);
+}
+
+#[test]
+fn a_branch_or_an_inner_loop_updates_in_place_what_is_also_read_after_it() {
+    for is_loop in [false, true] {
+        let compiled = compiled(|b| {
+            let (old, at) = (input(b, &[10_000]) * 2.0, b.parameter(DType::S32, &[]));
+            let one = b.full(1.0, DType::F32, &[1]);
+            let new = match is_loop {
+                true => b.while_loop(&[old, at], |s| s[1].less(9.0), |s| vec![s[0].place(&[s[1]], one), s[1] + 1.0]),
+                false => b.cond(at, || vec![old.place(&[at], one)], || vec![old.place(&[at + 1.0], one)]),
+            };
+            vec![new[0], new[0].take(at, 0) * old.take(at, 0)]
+        });
+        assert!(!shares_a_buffer_of(&compiled.program, 10_000), "{}", compiled.program);
+        assert!(compiled.report.peak_bytes < 41_000, "{}", compiled.program);
+    }
 }
 
 #[test]
@@ -32,7 +50,7 @@ fn an_update_copies_a_target_that_is_still_needed() {
         let target = input(b, &[1000]);
         vec![target.place(&[b.parameter(DType::S32, &[])], input(b, &[4])), target]
     });
-    assert!(shares_a_buffer(&compiled.program));
+    assert!(shares_a_buffer_of(&compiled.program, 1000));
 }
 
 #[test]
