@@ -59,7 +59,7 @@ enum Access {
 }
 
 enum Owner {
-    Pool { _memory: Memory },
+    Pool(Memory),
     External { _memory: Arc<dyn External> },
     Borrower,
     Gpu(usize, gpu::Memory),
@@ -201,7 +201,14 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn as_input(&self) -> Option<Input<'_>> {
-        Some(Input::new(self.host_bytes()?, !self.is_volatile()))
+        let bytes = match &self.0.owner {
+            // SAFETY: the block has this much room, and the bytes stand still as they do for `host_bytes`.
+            Owner::Pool(memory) => unsafe {
+                std::slice::from_raw_parts(memory.start(), Memory::room(self.0.host.len()))
+            },
+            _ => self.host_bytes()?,
+        };
+        Some(Input::new(bytes, !self.is_volatile()))
     }
 
     /// Forgets any copies of the elements, and gives them for writing, if it is reusable.
@@ -248,7 +255,7 @@ impl Buffer {
     }
 
     fn pooled(ty: Type, mut memory: Memory) -> Buffer {
-        Buffer::new(ty, NonNull::from(&mut *memory), Access::Writable, Owner::Pool { _memory: memory })
+        Buffer::new(ty, NonNull::from(&mut *memory), Access::Writable, Owner::Pool(memory))
     }
 
     fn on_gpu(ty: Type, index: usize, memory: gpu::Memory) -> Buffer {

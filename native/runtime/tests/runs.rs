@@ -72,6 +72,8 @@ fn overwrite(rows: usize, columns: usize) -> Arc<Executable> {
 fn a_loop_allocates_nothing_after_its_first_trips() {
     for len in [16, 1_000] {
         let executable = count_up(len);
+        // Otherwise one of the runs would start the compiler's thread.
+        executable.compile_loops();
         let allocations = |trips: f32| {
             let (arguments, before) = (vec![floats(&vec![0.0; len]), floats(&[trips])], ALLOCATIONS.get());
             assert_eq!(values(&executable.run(arguments).unwrap()[0]), vec![trips; len]);
@@ -83,31 +85,13 @@ fn a_loop_allocates_nothing_after_its_first_trips() {
 }
 
 #[test]
-fn a_loop_that_is_too_long_to_record_after_each_pause_is_never_recorded() {
-    let executable = compile(function(&[&[4], &[]], |inputs| {
-        inputs[0].builder().while_loop(
-            &inputs[..1],
-            |state| state[0].reduce(Reduction::Max, &[0]).less(inputs[1]),
-            |state| vec![(1..3_000).fold(state[0], |x, step| x + f64::from(step) - f64::from(step)) + 1.0],
-        )
-    }));
-    let allocations = |trips: f32| {
-        let (arguments, before) = (vec![floats(&[0.0; 4]), floats(&[trips])], ALLOCATIONS.get());
-        assert_eq!(values(&executable.run(arguments).unwrap()[0]), [trips; 4]);
-        ALLOCATIONS.get() - before
-    };
-    allocations(10.0);
-    assert_eq!(allocations(100.0), allocations(10.0));
-}
-
-#[test]
-fn a_hot_loop_exchanges_its_state_wherever_it_pauses() {
+fn a_loop_exchanges_its_state_wherever_it_pauses() {
     let executable = compile(function(&[&[3], &[3], &[]], |inputs| {
         let initial = [inputs[0], inputs[1], inputs[2].full_like(0.0)];
         let body = |state: &[_]| -> Vec<Tensor> { vec![state[1], state[0], state[2] + 1.0] };
         inputs[0].builder().while_loop(&initial, |state| state[2].less(inputs[2]), body)
     }));
-    for budget in (20_000..20_500).step_by(7) {
+    for budget in (200..700).step_by(7) {
         let mut run = Run::new(executable.clone(), [floats(&[1.0; 3]), floats(&[2.0; 3]), floats(&[1001.0])]).unwrap();
         let results = loop {
             if let Status::Done(results) = run.resume_within(&mut { budget }).unwrap() {

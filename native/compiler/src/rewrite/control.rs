@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use egg::Id;
-use excubecl_ir::{Cond, Graph, Node, Op, Scalar, Type, While};
+use excubecl_ir::{Cond, Graph, Layout, Node, Op, Role, Scalar, Type, While};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::fold::fold;
@@ -18,6 +18,11 @@ const MAX_UNROLLED_NODES: usize = 1000;
 /// The most that a loop holds of its invariants in wider types. A small layer's weights are worth that, and stay in
 /// cache. A model's would take several times its size.
 const MAX_WIDENED_BYTES: usize = 4 << 20;
+
+/// A longer row is worth its sum across a vector, and fewer rows do not fill one.
+const MAX_TURNED_DEPTH: usize = 128;
+const MIN_TURNED_ROWS: usize = 16;
+const MAX_TURNED_BYTES: usize = 64 << 10;
 
 /// What a subgraph's parameter becomes.
 #[derive(Clone, Copy)]
@@ -86,6 +91,7 @@ impl Rewriter {
         let mut graphs = [&old.condition, &old.body].map(|graph| self.nested(graph, &arguments, &operands));
         graphs[1].results = changing.iter().map(|&at| graphs[1].results[at]).collect();
         graphs.iter_mut().for_each(|graph| self.hoist(graph, changing.len(), &mut operands));
+        self.turn_matrices(&mut graphs[1], changing.len(), &mut operands);
         let parameters = self.types(&operands.classes);
         let [condition, body] = graphs.map(|graph| tidy(&Graph { parameters: parameters.clone(), ..graph }));
 
@@ -185,6 +191,29 @@ impl Rewriter {
                 operands.capture(class)
             })
         });
+    }
+
+    /// Hands in the transpose of each small matrix with short rows that every trip multiplies by a vector. The sums
+    /// then lie side by side in vectors, and none has to be added up across one.
+    fn turn_matrices(&mut self, body: &mut Graph, state_len: usize, operands: &mut Operands) {
+        for value in 0..body.nodes.len() {
+            let Node { op: Op::Contract(old), operands: factors, .. } = &body.nodes[value] else { continue };
+            let side = usize::from(old.size(Role::Row) == 1);
+            let (layout, Op::Parameter(index)) = ([&old.lhs, &old.rhs][side], &body.nodes[factors[side]].op) else {
+                continue;
+            };
+            let (&[rows, depth], &[_, 1]) = (&layout.shape[..], &layout.strides[..]) else { continue };
+            let is_vector = matches!((old.role(0), old.role(1)), (Role::Row | Role::Column, Role::Depth));
+            let is_small = layout.len() * body.nodes[factors[side]].ty.dtype.size() <= MAX_TURNED_BYTES;
+            if *index < state_len || !is_vector || !is_small || depth > MAX_TURNED_DEPTH || rows < MIN_TURNED_ROWS {
+                continue;
+            }
+            self.note("transpose-invariant");
+            let (turned, mut new) = (self.view(&layout.select([1, 0]), operands.classes[*index]), old.clone());
+            *(if side == 0 { &mut new.lhs } else { &mut new.rhs }) = Layout::contiguous(&[depth, rows]).select([1, 0]);
+            let parameter = body.push(Op::Parameter(operands.capture(turned)), &[], self.ty(turned));
+            (body.nodes[value].op, body.nodes[value].operands[side]) = (Op::Contract(new), parameter);
+        }
     }
 
     /// How often a short, small loop runs, if its constants say.

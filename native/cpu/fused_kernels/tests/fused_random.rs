@@ -4,23 +4,12 @@ mod support;
 
 use excubecl_fused_kernels::{Block, EpiloguePlan, FusedPlan};
 use excubecl_host::Context;
-use excubecl_ir::{Binary, DType, Instruction, Lane, Layout, Reduction, Scalar, Type, Unary};
-use support::{Case, contexts, random};
+use excubecl_ir::{Binary, DType, Instruction, Lane, Layout, Reduction, Unary};
+use support::{Case, assert_same, contexts, random};
 
 /// `FUSED_SEEDS=100000` makes a longer search.
 fn seeds(count: u64) -> std::ops::Range<u64> {
     0..std::env::var("FUSED_SEEDS").map_or(count, |count| count.parse().unwrap())
-}
-
-fn assert_same(case: &Case, actual: &[Vec<u8>], expected: &[Vec<u8>], what: std::fmt::Arguments) {
-    for (output, Type { dtype, .. }) in case.outputs.iter().copied().enumerate() {
-        let elements = actual[output].chunks(dtype.size()).zip(expected[output].chunks(dtype.size()));
-        for (at, (actual, expected)) in elements.enumerate().filter(|(_, (actual, expected))| actual != expected) {
-            let [x, y] = [actual, expected].map(|bytes| Scalar::read(bytes, dtype).to_float(dtype.lane()));
-            let is_same_float = dtype.is_float() && (x == y || (x.is_nan() && y.is_nan()));
-            assert!(is_same_float, "{what}: output {output}[{at}] is {x}, not {y}, in {:?}", case.fused);
-        }
-    }
 }
 
 #[test]

@@ -95,9 +95,20 @@ impl Memory {
     /// Its contents are whatever an earlier user left.
     #[inline]
     pub fn new(len: usize) -> Result<Memory, OutOfMemory> {
-        let block = ManuallyDrop::new(Block::take(len)?);
+        let block = ManuallyDrop::new(Block::take(Memory::room(len))?);
         LIVE_BYTES.fetch_add(len, Relaxed);
         Ok(Memory { block, len })
+    }
+
+    /// How many bytes may be read from the start of this many. A small kernel reads whole tiles of vectors, and
+    /// would otherwise copy its operands first.
+    #[inline]
+    pub fn room(len: usize) -> usize {
+        match len {
+            9..=128 => 128,
+            129..=8192 => len.next_multiple_of(512),
+            _ => len,
+        }
     }
 
     pub fn zeroed(len: usize) -> Result<Memory, OutOfMemory> {

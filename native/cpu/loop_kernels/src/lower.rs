@@ -45,6 +45,11 @@ impl<'a> Survey<'a> {
     }
 }
 
+/// The bytes that a slot has in the frame. A launch reads whole vectors in place if they end inside those.
+fn room(ty: Type) -> usize {
+    if ty.len > 1 { MAX_FRAME_LEN * size_of::<u64>() } else { ty.size() }
+}
+
 /// Those whose contents the step reads, and those that it fills.
 fn slots_of(step: &Step) -> (Vec<Slot>, Vec<Slot>) {
     match step {
@@ -193,8 +198,13 @@ impl Lowering<'_> {
             let inputs: Vec<_> = inputs.iter().map(|&slot| self.input(slot)).collect();
             return unroll(&mut self.builder, &self.program.kernels[kernel], &inputs, &outputs);
         }
-        let [inputs, outputs] =
+        let [mut inputs, outputs]: [Vec<_>; 2] =
             [inputs, outputs].map(|slots| slots.iter().map(|&slot| (slot, self.home(slot))).collect());
+        for (slot, home) in &mut inputs {
+            if let Home::Elements { size, .. } = home {
+                *size = room(self.program.slots[*slot]);
+            }
+        }
         let after = self.builder.new_label();
         self.stop(Stop::Launch { step, kernel, inputs, outputs }, after);
         self.builder.control(Op::Label(after));
@@ -324,7 +334,7 @@ impl Lowering<'_> {
         }
         let ty = self.program.slots[slot];
         let home = match ty.len <= MAX_FRAME_LEN {
-            true => Home::Elements { start: self.reserve(ty.size()), size: ty.size() },
+            true => Home::Elements { start: self.reserve(room(ty)), size: ty.size() },
             false => Home::Handle(self.reserve(size_of::<u64>())),
         };
         if matches!(home, Home::Handle(_)) && ty.size() <= MAX_KEPT_SIZE && self.kept_bytes < MAX_KEPT_BYTES {

@@ -10,11 +10,15 @@ use rustc_hash::FxHashMap;
 use crate::builder::{Builder, work_of};
 use crate::code::{Element, FRAME, Value, stored_lane};
 
-/// A launch takes about as long as this many ops.
-const MAX_WORK: usize = if cfg!(feature = "codegen") { 400 } else { 48 };
+/// Unrolling changes the order of a sum of floats, so these limits are the same in every build.
+const MAX_WORK_WITH_SUMS: usize = 400;
+const MAX_PRODUCT_WORK: usize = 1024;
 
-/// Unrolling changes the order of a sum of floats, so for those the limit is the same in every build.
-const MAX_WORK_WITH_SUMS: usize = 256;
+/// How many ops take as long as a launch of a kernel with this many loads and stores, and this many instructions.
+fn launch_work(accesses: usize, instructions: usize) -> usize {
+    let native = 600 + 24 * accesses + 6 * instructions;
+    if cfg!(feature = "codegen") { native } else { native / 12 }
+}
 
 /// Where an operand's elements are.
 #[derive(Clone, Copy)]
@@ -32,13 +36,14 @@ pub fn work_if_small(kernel: &Kernel) -> Option<usize> {
             let is_sum = |(instruction, lane): &(Instruction, Lane)| {
                 lane.is_float() && matches!(instruction, Instruction::Reduce(Reduction::Sum | Reduction::Product, _))
             };
-            (fused_work(fused), if fused.instructions.iter().any(is_sum) { MAX_WORK_WITH_SUMS } else { MAX_WORK })
+            let launch = launch_work(fused.loads().count() + fused.stores.len(), fused.instructions.len());
+            (fused_work(fused), if fused.instructions.iter().any(is_sum) { MAX_WORK_WITH_SUMS } else { launch })
         }
         Body::Product(product) => {
-            (product.lhs.len().saturating_mul(2).saturating_add(fused_work(&product.epilogue)), MAX_WORK_WITH_SUMS)
+            (product.lhs.len().saturating_mul(2).saturating_add(fused_work(&product.epilogue)), MAX_PRODUCT_WORK)
         }
         Body::Routine(Routine::Scatter(Scatter { count, axes, slice, .. })) => {
-            (count.saturating_mul(5 * axes.len() + 4 * slice.len()), MAX_WORK)
+            (count.saturating_mul(5 * axes.len() + 4 * slice.len()), launch_work(0, 0))
         }
         _ => return None,
     };
@@ -107,6 +112,8 @@ impl Unroller<'_> {
         let rows = Layout::reducing(&fused.shape, |axis| fused.reduced[axis]);
         let mut members = vec![vec![]; count / fused.row_len()];
         (0..count).for_each(|index| members[rows.position(index)].push(index));
+        let mut stores = vec![vec![]; fused.instructions.len()];
+        fused.stores.iter().for_each(|store| stores[store.value].push(store));
 
         // For each register, its value at each index.
         let mut registers: Vec<Vec<Value>> = Vec::with_capacity(fused.instructions.len());
@@ -134,19 +141,19 @@ impl Unroller<'_> {
                     }
                 });
             }
-            registers.push(values);
-        }
-
-        for store in &fused.stores {
-            let (access, is_per_row) = (&store.access, fused.stores_per_row(store));
-            let (dtype, shift) = (self.kernel.outputs[access.operand].dtype, self.shift(access, 0));
-            for index in (0..count).filter(|&index| !is_per_row || members[rows.position(index)][0] == index) {
-                let mut value = registers[store.value][index];
-                if dtype.is_narrow_float() {
-                    value = self.compute(Operation::Encode(dtype), Lane::U32, &[value]);
+            // Storing at once keeps few values alive.
+            for store in &stores[registers.len()] {
+                let (access, is_per_row) = (&store.access, fused.stores_per_row(store));
+                let (dtype, shift) = (self.kernel.outputs[access.operand].dtype, self.shift(access, 0));
+                for index in (0..count).filter(|&index| !is_per_row || members[rows.position(index)][0] == index) {
+                    let mut value = values[index];
+                    if dtype.is_narrow_float() {
+                        value = self.compute(Operation::Encode(dtype), Lane::U32, &[value]);
+                    }
+                    self.store(access.operand, access.layout.position(index), shift, value);
                 }
-                self.store(access.operand, access.layout.position(index), shift, value);
             }
+            registers.push(values);
         }
     }
 

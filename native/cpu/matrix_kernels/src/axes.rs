@@ -77,6 +77,16 @@ pub struct Table {
     offsets: Vec<isize>,
 }
 
+/// The commonest offsets, which a small product would notice filling in.
+static COUNTING: [isize; 1024] = {
+    let (mut offsets, mut at) = ([0; 1024], 0);
+    while at < offsets.len() {
+        offsets[at] = at as isize;
+        at += 1;
+    }
+    offsets
+};
+
 impl Table {
     pub fn reset(&mut self) {
         self.range = 0..0;
@@ -84,6 +94,9 @@ impl Table {
 
     #[inline]
     pub fn of(&mut self, axes: &Axes, range: &Range<usize>) -> &[isize] {
+        if axes.stride == 1 && range.end <= axes.run.min(COUNTING.len()) {
+            return &COUNTING[range.clone()];
+        }
         if self.range != *range {
             self.fill(axes, range);
         }
@@ -92,10 +105,12 @@ impl Table {
 
     fn fill(&mut self, axes: &Axes, range: &Range<usize>) {
         self.range = range.clone();
-        self.offsets.clear();
+        self.offsets.resize(range.len(), 0);
         for run in axes.runs(range.clone()) {
-            let first = axes.offset(run.start);
-            self.offsets.extend((0..run.len() as isize).map(|at| first + at * axes.stride));
+            let (mut next, stride) = (axes.offset(run.start), axes.stride);
+            for offset in &mut self.offsets[run.start - range.start..run.end - range.start] {
+                (*offset, next) = (next, next + stride);
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ pub mod reference;
 
 use excubecl_fused_kernels::FusedPlan;
 use excubecl_host::{Context, Input, Output};
-use excubecl_ir::{Access, Body, DType, Fused, Instruction, Kernel, Lane, Layout, Register, Store, Type};
+use excubecl_ir::{Access, Body, DType, Fused, Instruction, Kernel, Lane, Layout, Register, Scalar, Store, Type};
 
 /// What an output holds before a kernel runs, and must still hold wherever the kernel does not store.
 pub const UNTOUCHED: u8 = 0x01;
@@ -72,6 +72,17 @@ impl Case {
         let inputs: Vec<_> = sources.iter().map(|source| Input::new(source.bytes(), false)).collect();
         work(&inputs, &targets.iter_mut().map(|target| Output::new(target.bytes_mut())).collect::<Vec<_>>());
         targets.iter().map(|target| target.bytes().to_vec()).collect()
+    }
+}
+
+pub fn assert_same(case: &Case, actual: &[Vec<u8>], expected: &[Vec<u8>], what: std::fmt::Arguments) {
+    for (output, Type { dtype, .. }) in case.outputs.iter().copied().enumerate() {
+        let elements = actual[output].chunks(dtype.size()).zip(expected[output].chunks(dtype.size()));
+        for (at, (actual, expected)) in elements.enumerate().filter(|(_, (actual, expected))| actual != expected) {
+            let [x, y] = [actual, expected].map(|bytes| Scalar::read(bytes, dtype).to_float(dtype.lane()));
+            let is_same_float = dtype.is_float() && (x == y || (x.is_nan() && y.is_nan()));
+            assert!(is_same_float, "{what}: output {output}[{at}] is {x}, not {y}, in {:?}", case.fused);
+        }
     }
 }
 
