@@ -1,6 +1,6 @@
 //! Control over how hot loops are compiled.
 
-use fearless_simd::{Simd, SimdBase};
+use fearless_simd::{Level, Simd, SimdBase};
 
 /// Emits nothing, but makes the compiler have these vectors in registers here, in this order.
 ///
@@ -43,4 +43,21 @@ pub const fn is_sse2<S: Simd>() -> bool {
 #[inline(never)]
 pub fn separately<S: Simd, R>(simd: S, work: impl FnOnce() -> R) -> R {
     simd.vectorize(work)
+}
+
+/// The bytes in a vector of this level.
+#[inline(always)]
+pub fn vector_bytes(level: Level) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn of<S: Simd>(_: S) -> usize {
+        size_of::<S::u8s>()
+    }
+    match level {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512(simd) => of(simd),
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2(simd) => of(simd),
+        _ => 16,
+    }
 }

@@ -7,14 +7,12 @@
 //! shorter than its tile is read up to [`overread`] elements past its end, but only the row is written.
 
 mod convention;
-mod emit;
 mod narrow;
 mod ops;
 mod run;
 
 use std::sync::OnceLock;
 
-pub use emit::{Readers, can_resize, emit};
 pub use narrow::{round_to_bf16, round_to_f16};
 pub use run::Pass;
 
@@ -44,29 +42,29 @@ pub struct Place {
 pub struct Chain {
     pub is_wide: bool,
     /// Starts with a [`Code::Load`], and ends with [`Code::End`].
-    ops: Vec<Op>,
+    pub ops: Vec<Op>,
     /// For each width of vector, the ops on short tiles and on long ones.
-    linked: [[OnceLock<Box<[Linked]>>; 2]; 3],
+    pub linked: [[OnceLock<Box<[Linked]>>; 2]; 3],
     /// The nodes whose places it writes.
     pub results: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Op {
-    code: Code,
+pub struct Op {
+    pub code: Code,
     /// 1 if the first operand is a scalar, plus 2 if the second is.
-    scalars: u8,
+    pub scalars: u8,
     /// Indices of places.
-    operands: [u32; 4],
-    call: Call,
+    pub operands: [u32; 4],
+    pub call: Call,
 }
 
 /// A function, and whether its arguments are exchanged.
-type Call = Option<(Function, bool)>;
+pub type Call = Option<(Function, bool)>;
 
 /// An op with the function that does it. Places are offsets in bytes.
 #[derive(Debug)]
-struct Linked {
+pub struct Linked {
     code: *const (),
     operands: [u32; 4],
     /// The place that it loads first, if it does.
@@ -80,14 +78,14 @@ unsafe impl Send for Linked {}
 unsafe impl Sync for Linked {}
 
 impl Op {
-    fn new(code: Code, place: usize) -> Op {
+    pub fn new(code: Code, place: usize) -> Op {
         Op { code, scalars: 0, operands: [place as u32, 0, 0, 0], call: None }
     }
 }
 
 /// In the comments, `x` is the accumulator, and `a` and `b` are the operands.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Code {
+pub enum Code {
     End,
     /// Returns to the loop over tiles, leaving `x` in the buffer for `Resume`.
     Pause,

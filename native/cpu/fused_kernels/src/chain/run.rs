@@ -7,8 +7,7 @@ use fearless_simd::prelude::*;
 use super::convention::{Convention, Cursor, Edge};
 use super::ops::{Joined, Width, handler};
 use super::{Chain, Code, Linked, Op, Place, SHORT_TILE, TILE};
-use crate::execute::vector_bytes;
-use crate::registers::is_sse2;
+use crate::registers::{is_sse2, vector_bytes};
 
 /// Ops return to the loop over tiles this often, which bounds the stack if their calls are not made jumps.
 const MAX_DEPTH: usize = 128;

@@ -5,10 +5,10 @@ use excubecl_host::dispatch_narrow;
 use super::copy::{Copier, copy_run, with_piece};
 use super::machine::Machine;
 use super::plane::Axis;
-use super::vector_bytes;
 use crate::chain::{Place, VECTOR_BYTES, overread};
 use crate::plan::node::{Domain, Id, Op, View};
 use crate::plan::space::Orientation;
+use crate::registers::vector_bytes;
 use crate::scalar::Number;
 
 /// One side of a copy.
@@ -17,21 +17,6 @@ pub(super) enum Side<'a> {
     View(&'a View),
     /// A value of this domain, with this many bytes between its rows.
     Place(Domain, isize),
-}
-
-/// A copy between two addresses.
-pub struct Transfer {
-    pub copier: Copier,
-    pub from: *const u8,
-    pub to: *mut u8,
-}
-
-impl Transfer {
-    #[inline(always)]
-    pub unsafe fn run(&self) {
-        // SAFETY: the caller vouches for both boxes.
-        unsafe { self.copier.copy(self.from, self.to) }
-    }
 }
 
 impl Machine<'_> {
@@ -98,15 +83,12 @@ impl Machine<'_> {
         }
     }
 
+    /// Puts the node's place in its slot. Rows that are all alike are copied once, if chains allow it.
+    ///
+    /// # Safety
+    /// The chunk's elements can be read from `start` through `from`.
     #[inline(never)]
     unsafe fn copy_to_slot(&self, id: Id, start: *const u8, from: Side) {
-        // SAFETY: the caller vouches for the source, and the slot holds a chunk.
-        unsafe { self.transfer_to_slot(id, start, from).run() }
-    }
-
-    /// Puts the node's place in its slot. Rows that are all alike are copied once, if chains allow it.
-    #[inline(always)]
-    fn transfer_to_slot(&self, id: Id, start: *const u8, from: Side) -> Transfer {
         let (node, space) = (&self.plan.nodes[id], &self.plan.space);
         let (mut place, mut axes) = (self.in_slot(id), space.axes(node.domain));
         let is_repeated = match from {
@@ -121,7 +103,8 @@ impl Machine<'_> {
             (place, axes) = (self.set_place(id, place.start, node.size as isize), 0..space.split);
         }
         let copier = self.copier(axes, node.size, from, Side::Place(node.domain, place.row_stride));
-        Transfer { copier, from: start, to: place.start }
+        // SAFETY: the slot holds a chunk, and no value that is still to be read shares it.
+        unsafe { copier.copy(start, place.start) }
     }
 
     #[inline(always)]
@@ -138,7 +121,7 @@ impl Machine<'_> {
 
     /// Puts the load's place in its input, and gives true, if it can be read there.
     #[inline(always)]
-    pub fn load_in_place(&self, id: Id, view: &View) -> bool {
+    fn load_in_place(&self, id: Id, view: &View) -> bool {
         let (start, end) = (self.input_start(id, view), self.inputs[view.operand].bytes().as_ptr_range().end);
         let stride = self.row_stride(id, view).filter(|&stride| self.can_read_in_place(id, start, stride, end));
         stride.map(|stride| self.set_place(id, start.cast_mut(), stride)).is_some()
@@ -169,7 +152,7 @@ impl Machine<'_> {
     }
 
     /// As [`Machine::load_in_place`].
-    pub fn product_in_place(&self, id: Id) -> bool {
+    fn product_in_place(&self, id: Id) -> bool {
         let (Place { start, row_stride, .. }, end) = self.product;
         let is_dense = self.rows == 1 || row_stride == (self.columns * self.plan.nodes[id].size) as isize;
         let fits = (is_dense || !self.plan.space.is_flat) && self.can_read_in_place(id, start, row_stride, end);
@@ -179,15 +162,16 @@ impl Machine<'_> {
     pub(super) unsafe fn load_product(&self, id: Id) {
         if !self.product_in_place(id) {
             let Place { start, row_stride, .. } = self.product.0;
-            // SAFETY: the epilogue's caller vouches for the block.
+            // SAFETY: an epilogue's chunk lies inside the block of the product that it was given.
             unsafe { self.copy_to_slot(id, start, Side::Place(Domain::Element, row_stride)) }
         }
     }
 
     #[inline(never)]
-    pub fn expansion(&self, id: Id) -> Transfer {
+    pub(super) unsafe fn expand(&self, id: Id) {
         let operand = self.plan.nodes[id].operands[0];
-        self.transfer_to_slot(id, self.place(operand).start, Side::Place(self.plan.nodes[operand].domain, 0))
+        // SAFETY: the operand's place holds a value for each index of its domain.
+        unsafe { self.copy_to_slot(id, self.place(operand).start, Side::Place(self.plan.nodes[operand].domain, 0)) }
     }
 
     /// Sets the place that a step is about to write. A store's is in its output, if the layout allows.
@@ -209,19 +193,13 @@ impl Machine<'_> {
     pub unsafe fn store(&self, id: Id, view: &View) {
         let home = &self.plan.homes[id];
         if !home.is_fed || self.place(id).start == self.slot(id) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the value's step has run on this chunk, whose indices no other thread stores to.
             unsafe { self.copy_out(id, view) }
         }
     }
 
     #[inline(never)]
     unsafe fn copy_out(&self, id: Id, view: &View) {
-        // SAFETY: the views are in bounds, and no output is an input.
-        unsafe { self.transfer_out(id, view).run() }
-    }
-
-    #[inline(always)]
-    pub fn transfer_out(&self, id: Id, view: &View) -> Transfer {
         let (plan, node) = (self.plan, &self.plan.nodes[id]);
         let source = if plan.homes[id].is_fed { id } else { node.operands[0] };
         let (start, from) = match &plan.nodes[source].op {
@@ -232,7 +210,8 @@ impl Machine<'_> {
             }
         };
         let copier = self.copier(plan.space.axes(node.domain), node.size, from, Side::View(view));
-        Transfer { copier, from: start, to: self.output_start(id, view) }
+        // SAFETY: verification keeps the views in bounds, and no output is an input.
+        unsafe { copier.copy(start, self.output_start(id, view)) }
     }
 
     pub(super) unsafe fn position(&self, id: Id, view: &View) {

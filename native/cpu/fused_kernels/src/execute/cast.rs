@@ -11,7 +11,7 @@ impl Cast {
     /// # Safety
     /// Both runs hold `len` aligned elements, and they do not overlap.
     pub unsafe fn run(self, level: Level, from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: the caller vouches for the runs.
+        // SAFETY: each arm reads and writes `len` elements, of the two types that the cast names.
         unsafe {
             match self {
                 Cast::Widen(dtype) => widen(level, dtype, from, 1, to, len),

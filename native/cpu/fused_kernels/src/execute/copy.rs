@@ -89,7 +89,7 @@ impl Copier {
     /// Both boxes are in bounds and aligned to their elements, and they do not overlap.
     #[inline]
     pub unsafe fn copy(&self, from: *const u8, to: *mut u8) {
-        // SAFETY: the caller vouches for the boxes.
+        // SAFETY: both ways touch only the boxes' elements, and a single run is the whole box.
         unsafe {
             match self.run_bytes() {
                 Some(bytes) if bytes < LONG_RUN || suits_memcpy(from, to) => to.copy_from_nonoverlapping(from, bytes),
@@ -161,7 +161,7 @@ pub unsafe fn copy_run<Piece>(from: *const u8, moves: usize, to: *mut u8, bytes:
     copy(0);
     if size_of::<Piece>() == 32 {
         if moves == 1 && bytes >= LONG_RUN && suits_memcpy(from, to) {
-            // SAFETY: the caller vouches for the run.
+            // SAFETY: both runs are `bytes` long, and lie in boxes that do not overlap.
             return unsafe { to.copy_from_nonoverlapping(from, bytes) };
         }
         let mut at = 32;

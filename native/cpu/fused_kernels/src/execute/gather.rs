@@ -27,7 +27,7 @@ struct Runs {
 impl Runs {
     #[inline(always)]
     unsafe fn ends(&self, run: usize) -> (*const u8, *mut u8) {
-        // SAFETY: the caller names one of the runs.
+        // SAFETY: `run` is below `count`, and there is an offset for each run.
         let offset = unsafe {
             let at = self.offsets.add(run * self.offset_step);
             if self.is_wide { *at.cast::<u64>() as usize } else { *at.cast::<u32>() as usize }
@@ -90,7 +90,7 @@ impl Machine<'_> {
 
     #[inline(never)]
     unsafe fn copy_runs(&self, runs: Runs, bytes: usize) {
-        // SAFETY: the caller vouches for the runs.
+        // SAFETY: each offset was clamped so that its run is in the source, and the target has room for all runs.
         dispatch_narrow!(self.level, _simd => with_piece!(bytes, Piece => unsafe {
             // As captured references, these would be read again after every store.
             let (runs, bytes) = (runs, bytes);
@@ -110,7 +110,7 @@ impl Machine<'_> {
 
 unsafe fn pick<Offset: Number, T: Copy>(source: *const u8, offsets: *const u8, target: *mut u8, len: usize) {
     for at in 0..len {
-        // SAFETY: the caller vouches for the runs and for every offset.
+        // SAFETY: the offsets and the target are `len` long, and each offset was clamped to the source.
         unsafe {
             *target.cast::<T>().add(at) =
                 *source.cast::<T>().add((*offsets.cast::<Offset>().add(at)).to_word() as usize)

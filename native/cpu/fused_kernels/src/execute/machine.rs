@@ -1,8 +1,6 @@
 //! One thread's state while it runs a plan's steps on chunk after chunk.
 //!
 //! Each step leaves a [`Place`] for its value: in the operand itself where the layout allows, else in a slot.
-//! Raw access is sound because the kernel is verified, the chunk is inside its shape, and every slot has
-//! room for a full chunk and a tile more.
 
 use std::ops::Range;
 
@@ -10,27 +8,26 @@ use excubecl_host::{Input, Output};
 
 use fearless_simd::Level;
 
-use super::reduce::{Terms, reduce};
-use super::{uniform, vector_bytes};
-use crate::chain::{BUFFER_BYTES, Chain, Pass, Place, TILE_BYTES};
-use crate::plan::node::{Cast, Domain, Id, Op};
+use super::uniform;
+use crate::chain::{BUFFER_BYTES, Place, TILE_BYTES};
+use crate::plan::node::{Domain, Id};
 use crate::plan::space::Orientation;
-use crate::plan::{Axes, MAX_STREAMS, Plan, Step};
+use crate::plan::{Axes, Plan};
 
 pub struct Machine<'a> {
     pub plan: &'a Plan,
     pub level: Level,
     pub inputs: &'a [Input<'a>],
     pub outputs: &'a [Output<'a>],
-    scratch: *mut u8,
-    places: *mut Place,
+    pub(super) scratch: *mut u8,
+    pub(super) places: *mut Place,
     /// The chunk's first index, and its extent.
     pub origin: &'a mut [usize],
     pub extent: &'a mut [usize],
     /// The extent is the space's full chunk.
     pub is_full: bool,
     /// The axes along which the chunk has moved since steps last ran. All the bits, if it has changed size.
-    moved: Axes,
+    pub(super) moved: Axes,
     pub rows: usize,
     pub columns: usize,
     /// Reductions combine this chunk with the ones before.
@@ -120,114 +117,6 @@ impl<'a> Machine<'a> {
         for (axis, (&len, &full)) in self.extent.iter().zip(&self.plan.space.chunk).enumerate() {
             *(if axis < self.plan.space.split { &mut self.rows } else { &mut self.columns }) *= len;
             self.is_full &= len == full;
-        }
-    }
-
-    /// # Safety
-    /// The chunk is inside the shape and the plan's capacity, the steps before these have run on it, and no
-    /// other thread stores to the same indices.
-    #[inline]
-    pub unsafe fn run(&mut self, steps: &[Step]) {
-        let (was_full, moved) = (self.is_full, std::mem::take(&mut self.moved));
-        self.measure();
-        let mut streams = &self.plan.streams[..];
-        for step in steps {
-            // SAFETY: see the head of this file.
-            unsafe {
-                match *step {
-                    Step::Chain(ref chain, Domain::Element) if was_full && !streams.is_empty() => {
-                        self.chain_while_fetching(chain, std::mem::take(&mut streams))
-                    }
-                    Step::Chain(ref chain, domain) => self.chain(chain, domain, &[]),
-                    Step::Node(id)
-                        if self.plan.homes[id].lasts_until.is_some_and(|axes| moved != !0 && moved & axes == 0) => {}
-                    Step::Node(id) => match self.plan.nodes[id].op {
-                        Op::Load(ref view) => self.load(id, view),
-                        Op::Store(ref view) => self.store(id, view),
-                        _ => self.node(id),
-                    },
-                }
-            }
-        }
-    }
-
-    /// Fetches what follows each stream's place: its next chunk, or this one if its step is still to come.
-    #[inline(never)]
-    unsafe fn chain_while_fetching(&self, chain: &Chain, streams: &[Id]) {
-        let mut ahead = [std::ptr::null(); MAX_STREAMS];
-        for (ahead, &id) in ahead.iter_mut().zip(streams) {
-            *ahead = self.place(id).start.wrapping_add(self.rows * self.columns * self.plan.nodes[id].size);
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.chain(chain, Domain::Element, &ahead[..streams.len()]) }
-    }
-
-    #[inline(always)]
-    unsafe fn chain(&self, chain: &Chain, domain: Domain, ahead: &[*const u8]) {
-        for &id in &chain.results {
-            self.claim(id);
-        }
-        // SAFETY: loads have allowed for the overread.
-        unsafe { self.pass(chain, domain, ahead).run() }
-    }
-
-    #[inline(always)]
-    pub fn pass<'p>(&self, chain: &'p Chain, domain: Domain, ahead: &'p [*const u8]) -> Pass<'p> {
-        let (rows, columns) = self.size(domain);
-        let (rows, columns) = if self.plan.space.is_flat { (1, rows * columns) } else { (rows, columns) };
-        Pass::new(self.level, chain, self.places, self.scratch, [rows, columns], ahead)
-    }
-
-    #[inline(never)]
-    pub unsafe fn node(&self, id: Id) {
-        let node = &self.plan.nodes[id];
-        // SAFETY: the caller's promise.
-        unsafe {
-            match node.op {
-                Op::Gather(ref view) => self.gather(id, view),
-                Op::Position(ref view) => self.position(id, view),
-                Op::Product => self.load_product(id),
-                Op::Expand => self.expansion(id).run(),
-                Op::Cast(cast) => self.cast(id, cast),
-                Op::Reduce(op, lane) => {
-                    let Place { start, row_stride, .. } = self.place(node.operands[0]);
-                    let is_vertical = self.plan.space.orientation == Orientation::Vertical;
-                    let (rows, columns) = match self.plan.nodes[node.operands[0]].op {
-                        Op::Fold(..) if is_vertical => (1, self.columns),
-                        Op::Fold(..) => (self.rows, vector_bytes(self.level) / node.size),
-                        _ => (self.rows, self.columns),
-                    };
-                    let terms = Terms { start, row_stride, rows, columns, is_vertical };
-                    reduce(self.level, op, lane, terms, self.in_slot(id).start, self.continues);
-                }
-                _ => unreachable!("{node:?} is not a step"),
-            }
-        }
-    }
-
-    unsafe fn cast(&self, id: Id, cast: Cast) {
-        let node = &self.plan.nodes[id];
-        let (operand, owner) = (node.operands[0], self.plan.homes[id].owner);
-        let (rows, columns) = self.size(node.domain);
-        // SAFETY: both places hold the chunk.
-        unsafe {
-            let (from, to) = (self.place(operand), self.claim(owner));
-            let is_dense = |place: Place, size: usize| place.row_stride == (columns * size) as isize;
-            if rows == 1 || (is_dense(from, self.plan.nodes[operand].size) && is_dense(to, node.size)) {
-                cast.run(self.level, from.start, to.start, rows * columns);
-            } else if from.row_stride == 0 && owner == id {
-                cast.run(self.level, from.start, to.start, columns);
-                self.set_place(id, to.start, 0);
-            } else {
-                for row in 0..rows as isize {
-                    cast.run(
-                        self.level,
-                        from.start.offset(row * from.row_stride),
-                        to.start.offset(row * to.row_stride),
-                        columns,
-                    );
-                }
-            }
         }
     }
 

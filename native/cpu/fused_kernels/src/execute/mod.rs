@@ -10,6 +10,7 @@ mod permute;
 mod plane;
 mod reduce;
 mod shuffle;
+mod steps;
 mod transpose;
 pub mod uniform;
 
@@ -17,7 +18,6 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
-use fearless_simd::Level;
 
 use crate::plan::Plan;
 use crate::plan::node::{Id, Op};
@@ -38,27 +38,11 @@ const MAX_SEGMENTS: usize = 1 << 16;
 /// A kernel of one element with no more nodes than this needs no scratch memory.
 const STACK_WORDS: usize = 64;
 
-#[inline(always)]
-pub fn vector_bytes(level: Level) -> usize {
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn of<S: fearless_simd::Simd>(_: S) -> usize {
-        size_of::<S::u8s>()
-    }
-    match level {
-        #[cfg(target_arch = "x86_64")]
-        Level::Avx512(simd) => of(simd),
-        #[cfg(target_arch = "x86_64")]
-        Level::Avx2(simd) => of(simd),
-        _ => 16,
-    }
-}
-
 /// # Safety
 /// The plan's kernel is verified, and the operands have its types.
 #[inline]
 pub unsafe fn run(plan: &Plan, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
-    // SAFETY: the caller's promise. A single chunk is the whole shape.
+    // SAFETY: there is a word for each node, or scratch of the plan's size. A single chunk is the whole shape.
     unsafe {
         if plan.steps.is_empty() {
             let mut stack = [std::mem::MaybeUninit::<u64>::uninit(); STACK_WORDS];
@@ -123,7 +107,7 @@ impl Launch<'_> {
             machine.seek(reduced.clone(), chunk);
             machine.continues = chunk > chunks.start;
             let first = if machine.continues { plan.body.start } else { 0 };
-            // SAFETY: the caller owns these chunks.
+            // SAFETY: `seek` keeps the chunk inside the shape, and only this task has these chunks of these rows.
             unsafe { machine.run(&plan.steps[first..plan.body.end]) };
         }
     }
@@ -184,7 +168,7 @@ impl Launch<'_> {
 
         context.for_each(tasks, &|task| match Scratch::new(plan.scratch.size) {
             Ok(scratch) => {
-                // SAFETY: the caller vouches for the operands.
+                // SAFETY: the operands are those that `run` requires, and this task alone has the scratch memory.
                 let mut machine = unsafe { Machine::new(plan, context.level, inputs, outputs, scratch.start()) };
                 let bound = |task: usize| task * (count / tasks) + task.min(count % tasks);
                 (bound(task)..bound(task + 1)).for_each(|index| work(&mut machine, index));

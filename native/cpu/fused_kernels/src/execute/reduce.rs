@@ -88,7 +88,7 @@ fn identity(op: Reduction, lane: Lane) -> u64 {
 /// Each row is readable, and `totals` is writable, up to a whole number of vectors.
 pub unsafe fn reduce(level: Level, op: Reduction, lane: Lane, terms: Terms, totals: *mut u8, continues: bool) {
     let job = Job { terms, totals, continues, identity: identity(op, lane) };
-    // SAFETY: the caller vouches for the memory.
+    // SAFETY: the job touches only the rows and the totals, in whole vectors.
     dispatch!(level, simd => unsafe { job.choose(simd, op, lane) })
 }
 
@@ -100,7 +100,7 @@ pub unsafe fn reduce(level: Level, op: Reduction, lane: Lane, terms: Terms, tota
 pub unsafe fn reduce_segments(level: Level, op: Reduction, lane: Lane, terms: Terms, totals: *mut u8) {
     /// The columns whose sums are on the stack at a time.
     const BAND: usize = 64;
-    // SAFETY: the caller vouches for the memory.
+    // SAFETY: each row has `columns` terms of the lane's type, and there is a total for each column.
     unsafe {
         if (op, lane) != (Reduction::Sum, Lane::F32) {
             return reduce(level, op, lane, terms, totals, false);
@@ -134,7 +134,7 @@ impl Job {
                 }
             };
         }
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: each case reads vectors of its own lane's width.
         unsafe {
             cases! {
                 Sum Lane::F32 => Sum f32s,
@@ -164,7 +164,7 @@ impl Job {
     #[inline(always)]
     unsafe fn run<S: Simd, V: SimdBase<S, Element: Number>, C: Combine<S, V>>(self, simd: S) {
         let identity = V::splat(simd, Number::from_word(self.identity));
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the rows taken at a time never pass `terms.rows`.
         unsafe {
             if !self.terms.is_vertical {
                 return self.along_rows::<S, V, C>(simd, identity);
@@ -185,7 +185,7 @@ impl Job {
 
     #[inline(always)]
     unsafe fn vector<V>(&self, row: usize, at: usize) -> V {
-        // SAFETY: the caller names a vector that starts in the row.
+        // SAFETY: the vector starts in the row, which is readable up to a whole number of vectors.
         unsafe { self.terms.start.offset(row as isize * self.terms.row_stride).cast::<V>().add(at).read_unaligned() }
     }
 
@@ -197,7 +197,7 @@ impl Job {
         first: Option<V>,
     ) -> usize {
         for at in 0..self.terms.columns.div_ceil(V::LEN) {
-            // SAFETY: the caller vouches for the memory.
+            // SAFETY: each vector starts inside its row, and rows and totals have room up to a whole vector.
             unsafe {
                 let mut terms = [self.vector::<V>(row, at); ROWS];
                 for (below, term) in terms.iter_mut().enumerate() {
@@ -221,7 +221,7 @@ impl Job {
         let (whole, rest) = (self.terms.columns / V::LEN, self.terms.columns % V::LEN);
         if (whole, rest, self.continues) == (1, 0, false) {
             for row in 0..self.terms.rows {
-                // SAFETY: the caller vouches for the memory.
+                // SAFETY: a row is exactly one vector, and has one total.
                 unsafe { *self.totals.cast::<V::Element>().add(row) = C::across(self.vector(row, 0)) }
             }
             return;
@@ -231,7 +231,7 @@ impl Job {
         let is_new = V::Mask::from_bitmask(simd, ((1 << rest) - 1) << repeated);
         let last = (whole * V::LEN - repeated) * size_of::<V::Element>();
         for row in 0..self.terms.rows {
-            // SAFETY: the caller vouches for the memory.
+            // SAFETY: `whole` vectors fit the row, and the last ends with it or, in a short row, within one vector.
             unsafe {
                 let last = self.terms.start.offset(row as isize * self.terms.row_stride).add(last).cast::<V>();
                 let mut total = is_new.select(last.read_unaligned(), identity);

@@ -77,7 +77,7 @@ unsafe fn square<S: Simd, V: SimdBase<S>, const N: usize>(
     to: *mut u8,
     to_stride: isize,
 ) {
-    // SAFETY: the caller vouches for `N` vectors on each side.
+    // SAFETY: the square is inside the plane, so each side has `N` lines of a vector each.
     unsafe {
         let mut vectors = [from.cast::<V>().read_unaligned(); N];
         for (at, vector) in vectors.iter_mut().enumerate() {

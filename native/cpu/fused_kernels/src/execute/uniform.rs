@@ -53,7 +53,7 @@ fn compute(level: Level, node: &Node, operand: impl Fn(usize) -> u64) -> u64 {
 
 #[inline(always)]
 pub unsafe fn read(source: *const u8, size: usize) -> u64 {
-    // SAFETY: the caller vouches for an aligned element of this size.
+    // SAFETY: it is an element of an operand, and operands are aligned to their elements.
     unsafe {
         match size {
             4 => source.cast::<u32>().read().into(),

@@ -3,7 +3,8 @@
 use excubecl_ir::{Access, Binary, Fused, Instruction, Lane, Type, Unary};
 
 use super::node::{Domain, Node, Op};
-use super::space::{Space, is_copy};
+use super::space::Space;
+use super::survey::{is_copy, quick_op_count};
 use crate::function::Function;
 
 /// How many elements a chunk should have: enough to pay for its steps, and few enough that its slots stay in L1.
@@ -38,18 +39,6 @@ fn is_quick_and_in_place(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> bo
         && quick_op_count(fused).is_some()
         && fused.loads().all(|access| is_direct(access, inputs))
         && fused.stores.iter().all(|store| is_direct(&store.access, outputs))
-}
-
-/// The ops besides loads and constants, if each is a few instructions of the processor's.
-pub fn quick_op_count(fused: &Fused) -> Option<usize> {
-    let count = |(instruction, lane): &(Instruction, Lane)| match *instruction {
-        Instruction::Load(_) | Instruction::Constant(_) => Some(0),
-        Instruction::Binary(op, ..) => (!Function::Binary(op, *lane).is_approximated()).then_some(1),
-        Instruction::Unary(op, _) => (!Function::Unary(op, *lane).is_approximated()).then_some(1),
-        Instruction::Compare(..) | Instruction::Select(..) | Instruction::Convert(_) => Some(1),
-        _ => None,
-    };
-    fused.instructions.iter().map(count).sum()
 }
 
 /// Nanoseconds on one thread.

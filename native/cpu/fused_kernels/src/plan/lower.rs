@@ -5,6 +5,7 @@
 
 use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Lookup, Register, Scalar, Store, Type};
 
+use super::emit::can_resize;
 use super::node::{Cast, Domain, Id, Node, Op, View, unsigned};
 use super::space::{Orientation, Space};
 
@@ -227,7 +228,7 @@ impl Lowering<'_> {
     }
 
     fn resize(&mut self, id: Id, cast: Cast, size: usize, suits_chain: bool) -> Id {
-        let is_chained = suits_chain && self.nodes[id].domain == Domain::Element && crate::chain::can_resize(cast);
+        let is_chained = suits_chain && self.nodes[id].domain == Domain::Element && can_resize(cast);
         self.apply(if is_chained { Op::Resize(cast) } else { Op::Cast(cast) }, [id], size)
     }
 

@@ -3,17 +3,20 @@
 //! Planning takes time in proportion to the instructions, whatever the sizes.
 
 mod cost;
+mod emit;
 mod lower;
 pub mod node;
 mod order;
 pub mod space;
+mod survey;
 
 use std::ops::Range;
 
 use excubecl_ir::{Fused, Type};
 use smallvec::{SmallVec, smallvec};
 
-use crate::chain::{self, BUFFER_BYTES, Chain, Place, Readers, TILE_BYTES, VECTOR_BYTES};
+use crate::chain::{BUFFER_BYTES, Chain, Place, TILE_BYTES, VECTOR_BYTES};
+use emit::{Readers, emit};
 use node::{Domain, Id, Node, Op};
 use order::{Section, Turn};
 use space::{Orientation, Space};
@@ -228,7 +231,7 @@ impl Plan {
             let mut end = start + 1;
             let step = if node.op.is_chained() {
                 end = start + turns[start..].partition_point(|&turn| turn == turns[start]);
-                let (chain, temporary_count) = chain::emit(self, start..end, readers);
+                let (chain, temporary_count) = emit(self, start..end, readers);
                 self.scratch.temporary_count = self.scratch.temporary_count.max(temporary_count);
                 Step::Chain(chain, node.domain)
             } else {
@@ -306,5 +309,5 @@ impl Plan {
 /// How many of the kernel's widest elements fit a vector.
 fn widest_lanes(fused: &Fused) -> usize {
     let has_doubles = fused.instructions.iter().any(|(_, lane)| *lane == excubecl_ir::Lane::F64);
-    crate::execute::vector_bytes(excubecl_host::level()) / if has_doubles { 8 } else { 4 }
+    crate::registers::vector_bytes(excubecl_host::level()) / if has_doubles { 8 } else { 4 }
 }

@@ -9,8 +9,8 @@ use std::ops::Range;
 use excubecl_ir::{Access, Dims, Fused, Instruction, Layout, Level, Reduction, Strides};
 use smallvec::{SmallVec, smallvec};
 
-use super::cost::quick_op_count;
 use super::node::Domain;
+use super::survey::{is_copy, quick_op_count};
 use crate::chain::wastes_tiles;
 
 /// Shorter runs are transposed rather than summed across a vector.
@@ -274,11 +274,6 @@ impl Space {
         }
         order
     }
-}
-
-/// Whether it only moves elements, and so needs no slot.
-pub fn is_copy(fused: &Fused) -> bool {
-    matches!(fused.instructions[..], [(Instruction::Load(_), _)])
 }
 
 /// An axis that only repeats counts as outermost.

@@ -5,11 +5,11 @@ use std::ops::Range;
 use excubecl_ir::{Binary, Compare, DType, Lane, Reduction, Scalar, Unary};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Call, Chain, Code, Op};
+use super::Plan;
+use super::node::{self, Cast, Domain, Id};
+use super::space::Orientation;
+use crate::chain::{Call, Chain, Code, Op};
 use crate::function::Function;
-use crate::plan::Plan;
-use crate::plan::node::{self, Cast, Domain, Id};
-use crate::plan::space::Orientation;
 
 /// For each node, those that read it, in order and once for each time.
 pub type Readers = Vec<SmallVec<[Id; 2]>>;
