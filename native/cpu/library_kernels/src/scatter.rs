@@ -198,6 +198,15 @@ fn write<T: Pod>(
         rest.iter().zip(update_rest).for_each(|(&offset, &update)| apply(offset, update));
         return;
     }
+    if plan.run_step == 1 && slice_len == plan.run_len && slice_len <= 4 {
+        // SAFETY: slices this short are written by a single task.
+        let target = &mut unsafe { target.whole() }[plan.runs.offset..];
+        return match slice_len {
+            2 => write_channels::<T, 2>(updates, offsets, target, combine),
+            3 => write_channels::<T, 3>(updates, offsets, target, combine),
+            _ => write_channels::<T, 4>(updates, offsets, target, combine),
+        };
+    }
     // Disjoint slices can go run by run, which finds each run once. Others must go slice by slice.
     let (together, run_len) = (if plan.slices_are_disjoint { offsets.len() } else { 1 }, plan.run_len);
     for (first, index) in
@@ -227,6 +236,22 @@ fn write<T: Pod>(
                 keep_loop_as_written();
             }
             old_rest.iter_mut().zip(new_rest).for_each(|(old, &new)| *old = combine(*old, new));
+        }
+    }
+}
+
+/// A loop of unknown length over a pixel's few channels would take longer to set up than to run.
+#[inline(always)]
+fn write_channels<T: Pod, const N: usize>(
+    updates: &[T],
+    offsets: &[usize],
+    target: &mut [T],
+    combine: impl Fn(T, T) -> T,
+) {
+    for (&offset, &new) in offsets.iter().zip(updates.as_chunks::<N>().0) {
+        // A skipped offset is out of bounds.
+        if let Some(old) = target.get_mut(offset..).and_then(<[T]>::first_chunk_mut::<N>) {
+            *old = std::array::from_fn(|channel| combine(old[channel], new[channel]));
         }
     }
 }

@@ -61,8 +61,27 @@ fn sums_for<T: Number>(size: usize) -> Result<Matrix<T>, OutOfMemory> {
     Matrix::new(size, (size * size / MIN_PART).clamp(1, MAX_PARTS))
 }
 
+/// A unitary matrix: reflections times a diagonal of phases.
+pub struct Basis<T> {
+    reflections: Reflections<T>,
+    phases: Room<T>,
+}
+
+impl<T: Number> Basis<T> {
+    pub fn times(&self, context: &Context, real: Matrix<f64>) -> Result<Matrix<T>, OutOfMemory> {
+        let mut product = Matrix::<T>::new(real.rows, real.columns)?;
+        for column in 0..real.columns {
+            let turned = self.phases.iter().zip(real.column(column)).map(|(phase, &element)| phase.scaled(element));
+            product.column_mut(column).iter_mut().zip(turned).for_each(|(to, element)| *to = element);
+        }
+        drop(real);
+        self.reflections.apply(context, &mut product)?;
+        Ok(product)
+    }
+}
+
 /// Gives `T` and `Q`, where `a = Q T Qᴴ`. Reads the lower triangle.
-pub fn tridiagonalize<T: Number>(context: &Context, a: &mut Matrix<T>) -> Result<(Bands, Matrix<T>), OutOfMemory> {
+pub fn tridiagonalize<T: Number>(context: &Context, mut a: Matrix<T>) -> Result<(Bands, Basis<T>), OutOfMemory> {
     let size = a.rows;
     let (mut reflections, mut sums) = (Reflections::new(size, size - 1, 1)?, sums_for(size)?);
     // The update that is owed is `a -= v wᴴ + w vᴴ`.
@@ -86,13 +105,14 @@ pub fn tridiagonalize<T: Number>(context: &Context, a: &mut Matrix<T>) -> Result
         w.copy_from_slice(&sums.column(0)[..u.len()]);
         subtract_multiple(w, dot(u, w).scaled(0.5), u);
     }
-    let (mut bands, mut q, mut phase) = (Bands::new(size)?, reflections.to_matrix(context, size)?, T::of(1.0));
+    let (mut bands, mut phases) = (Bands::new(size)?, Room::<T>::new(size)?);
+    phases[0] = T::of(1.0);
     (0..size).for_each(|at| bands.diagonal[at] = a.at(at, at).re());
     for at in 1..size {
-        (bands.beside[at - 1], phase) = (a.at(at, at - 1).magnitude(), (phase * a.at(at, at - 1).phase()).phase());
-        q.scale_column(at, phase);
+        bands.beside[at - 1] = a.at(at, at - 1).magnitude();
+        phases[at] = (phases[at - 1] * a.at(at, at - 1).phase()).phase();
     }
-    Ok((bands, q))
+    Ok((bands, Basis { reflections, phases }))
 }
 
 /// `column -= v * conj(w[0]) + w * conj(v[0])`, where the column starts on the diagonal, which is real.

@@ -8,12 +8,14 @@
 
 mod condense;
 mod elimination;
+mod halves;
 mod matrix;
 mod number;
 mod operands;
 mod product;
 mod reflections;
 mod rotations;
+mod secular;
 mod spectral;
 mod thin;
 
@@ -46,7 +48,7 @@ impl DecompositionPlan {
             Decomposition::Svd { full } => {
                 (0.1 * if full { long } else { short }, 10.0 + (0.5 * short + 200.0) * short / long)
             }
-            Decomposition::Eigh => (0.2 * short, 100.0),
+            Decomposition::Eigh => (0.08 * short, 30.0),
             Decomposition::Solve { width } => (0.03 * short + 0.1 * width as f64, 5.0),
             Decomposition::TriangularSolve { width, .. } => (0.05 * width as f64, 2.0),
             Decomposition::Lu | Decomposition::Cholesky | Decomposition::Determinant => (0.03 * short, 5.0),

@@ -16,7 +16,7 @@ const STRIP: usize = 16;
 /// The rotations logged at a time, for each column. Fewer would leave a strip too little to do once it is in cache.
 const ROTATIONS_PER_COLUMN: usize = 16;
 /// Elements this small beside the greatest, which is about 1, are rounding error.
-const NEGLIGIBLE: f64 = f64::EPSILON / 16.0;
+pub const NEGLIGIBLE: f64 = f64::EPSILON / 16.0;
 /// Beside its neighbours on the diagonal, an element this small is dropped. A shift is itself off by a few
 /// units in the last place, so sweeps over clustered values stall if less is asked.
 const SPLIT_RATIO: f64 = 2.0 * f64::EPSILON;
@@ -173,10 +173,10 @@ fn diagonalize<T: Number, const N: usize>(
 }
 
 /// Leaves the eigenvalues on the diagonal, and rotates `vectors` to match. Gives whether it converged.
-pub fn diagonalize_symmetric<T: Number>(
+pub fn diagonalize_symmetric(
     context: &Context,
     bands: &mut Bands,
-    vectors: &mut Matrix<T>,
+    vectors: &mut Matrix<f64>,
 ) -> Result<bool, OutOfMemory> {
     diagonalize(context, bands, [vectors], |d, e, [log]| symmetric_sweep(d, e, log))
 }

@@ -6,10 +6,11 @@
 use excubecl_host::{Context, OutOfMemory};
 
 use super::condense::{Bands, bidiagonalize, tridiagonalize};
+use super::halves::diagonalize;
 use super::matrix::Matrix;
 use super::number::{Number, magnitude_scale};
 use super::reflections::Reflections;
-use super::rotations::{diagonalize_bidiagonal, diagonalize_symmetric};
+use super::rotations::diagonalize_bidiagonal;
 use crate::work::Room;
 
 /// Up to this size, Jacobi's method is the faster, and picks the basis that Nx does for a repeated eigenvalue.
@@ -64,8 +65,10 @@ pub fn eigh<T: Number>(context: &Context, mut a: Matrix<T>) -> Result<Spectrum<T
         jacobi(&mut a, &mut vectors);
         (0..size).for_each(|at| bands.diagonal[at] = a.at(at, at).re());
     } else {
-        (bands, vectors) = tridiagonalize(context, &mut a)?;
-        if !diagonalize_symmetric(context, &mut bands, &mut vectors)? {
+        let basis;
+        (bands, basis) = tridiagonalize(context, a)?;
+        vectors = basis.times(context, diagonalize(context, &mut bands)?)?;
+        if bands.diagonal.iter().any(|value| value.is_nan()) {
             return Spectrum::unknown(size);
         }
     }

@@ -336,6 +336,31 @@ fn sparse_graded_and_clustered_matrices_converge() {
 }
 
 #[test]
+fn halves_join_whatever_their_spectra() {
+    let mut rng = fastrand::Rng::with_seed(17);
+    for case in 0..std::env::var("CASES").map_or(160, |cases| cases.parse().unwrap()) {
+        let (size, decay, glue) = (rng.usize(33..110), rng.f64(), 10f64.powi(-rng.i32(0..18)));
+        let mut entry = |row: usize, column: usize| match (case % 8, row - column) {
+            // Wilkinson's, whose values come in close pairs, and several of those barely joined.
+            (0, 0) => (row as f64 - (size / 2) as f64).abs(),
+            (1, 0) => ((row % 11) as f64 - 5.0).abs(),
+            (1, 1) if row.is_multiple_of(11) => glue,
+            (2, 0) => 2.0,
+            (0..=2, 1) => 1.0,
+            (3, 0 | 1) => (rng.f64() - 0.5) * 10f64.powi(-rng.i32(0..20)),
+            (4, _) => (rng.f64() - 0.5) * decay.powi((row + column) as i32),
+            (5, distance) => glue * rng.f64() + f64::from(u8::from(distance == 0)),
+            (6, distance) => (-decay * glue * (distance * distance) as f64).exp(),
+            (7, _) if rng.u8(..40) == 0 => 1.0,
+            _ => 0.0,
+        };
+        let lower =
+            Matrix::from_fn(size, size, |row, column| if row < column { ZERO } else { entry(row, column).into() });
+        F64.check_eigh(&Matrix::from_fn(size, size, |row, column| lower.0[row.max(column)][row.min(column)]));
+    }
+}
+
+#[test]
 fn a_matrix_large_enough_to_share_out_decomposes() {
     let (size, mut rng) = (370, fastrand::Rng::with_seed(14));
     let a = F64.random(&mut rng, size, size);
