@@ -134,10 +134,10 @@ defmodule Bench.Programs.Scholar do
   end
 
   defp curves do
-    knots = [series(300), uniform({scaled(3000)}, 0, 1)]
+    knots = [normal({300}), uniform({scaled(3000)}, 0, 1)]
 
     [
-      {:linear_interpolation, knots, interpolator(Interpolation.Linear), 1.0e-3},
+      {:linear_interpolation, knots, interpolator(Interpolation.Linear)},
       {:cubic_spline, knots, interpolator(Interpolation.CubicSpline), 1.0e-3},
       {:bezier_spline, knots, interpolator(Interpolation.BezierSpline), 1.0e-3},
       {:monotonic_spline, knots, interpolator(Interpolation.MonotonicCubicSpline), 1.0e-3},
