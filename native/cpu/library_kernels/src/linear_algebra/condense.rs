@@ -3,7 +3,7 @@
 //! Each step passes once over the remaining columns: while a column is in cache, it gets the previous
 //! step's update and adds to this step's product.
 
-use excubecl_host::{Context, OutOfMemory, dispatch_narrow};
+use excubecl_host::{Context, OutOfMemory, dispatch, dispatch_narrow};
 use parking_lot::Mutex;
 
 use super::matrix::{Block, Matrix};
@@ -96,7 +96,7 @@ pub fn tridiagonalize<T: Number>(context: &Context, mut a: Matrix<T>) -> Result<
         make_reflection(context, &mut column[1..], u);
         let (u, v, w) = (&*u, &mut v[next..], &mut w[next..]);
         sweep(context, a.block().part(next.., next..), true, &mut sums, &|first, mut part, sums| {
-            dispatch_narrow!(context.level, _simd => for at in first..first + part.columns() {
+            dispatch!(context.level, _simd => for at in first..first + part.columns() {
                 let column = &mut part.column(at - first)[at..];
                 update_and_multiply(column, [&v[at..], &w[at..], &u[at..]], &mut sums[at..]);
             })
@@ -128,7 +128,7 @@ fn update_symmetric<T: Number>(column: &mut [T], v: &[T], w: &[T]) {
 /// [`update_symmetric`], and then the share of `sums += a u` that the column and its mirror image have, in one pass.
 #[inline(always)]
 fn update_and_multiply<T: Number>(column: &mut [T], [v, w, u]: [&[T]; 3], sums: &mut [T]) {
-    const RUN: usize = 4;
+    const RUN: usize = 8;
     update_symmetric(&mut column[..1], v, w);
     let (factors, len) = ([w[0].conjugated(), v[0].conjugated(), u[0]], column.len());
     let (mut dots, mut total) = ([T::of(0.0); RUN], column[0] * u[0]);
@@ -152,8 +152,8 @@ fn update_and_multiply<T: Number>(column: &mut [T], [v, w, u]: [&[T]; 3], sums: 
         keep_loop_as_written();
     }
     // Without the barrier, this last step makes the compiler choose narrow vectors for the loop.
-    let [a, b, c, d] = std::hint::black_box(dots);
-    sums[0] += (a + c) + (b + d) + total;
+    let [a, b, c, d, e, f, g, h] = std::hint::black_box(dots);
+    sums[0] += ((a + e) + (c + g)) + ((b + f) + (d + h)) + total;
 }
 
 /// Gives the upper bidiagonal `B`, and `[U, V]`, where the square at the top of `a` is `U B Vᴴ`.
