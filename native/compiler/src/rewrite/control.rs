@@ -62,10 +62,23 @@ impl Rewriter {
         }
         let mut captures = Operands::default();
         let arguments: Vec<_> = operands[1..].iter().map(|&class| self.argument(class, &mut captures)).collect();
-        let [then, otherwise] = [&cond.then, &cond.otherwise].map(|graph| self.nested(graph, &arguments, &captures));
+        let mut graphs = [&cond.then, &cond.otherwise].map(|graph| self.nested(graph, &arguments, &captures));
+        // What both branches hand back unchanged need not go through them.
+        let [then, otherwise] = graphs.each_ref().map(unchanged_results);
+        let unchanged: Vec<_> = then.into_iter().zip(otherwise).map(|(a, b)| a.filter(|_| a == b)).collect();
+        for graph in graphs.iter_mut().filter(|_| unchanged.iter().any(Option::is_some)) {
+            self.note("bypass-branch");
+            let changed = graph.results.iter().zip(&unchanged).filter(|(_, parameter)| parameter.is_none());
+            *graph = tidy(&Graph { results: changed.map(|(&result, _)| result).collect(), ..graph.clone() });
+        }
+        let [then, otherwise] = graphs;
         let types = then.types(&then.results);
         let op = Op::Cond(Arc::new(Cond { then, otherwise }));
-        self.add_tuple(op, &[&operands[..1], &captures.classes].concat(), &types)
+        let mut changed = self.add_tuple(op, &[&operands[..1], &captures.classes].concat(), &types).into_iter();
+        unchanged
+            .into_iter()
+            .filter_map(|index| index.map(|index| captures.classes[index]).or_else(|| changed.next()))
+            .collect()
     }
 
     pub(super) fn insert_while(&mut self, old: &While, initial: &[Id]) -> Vec<Id> {
@@ -79,8 +92,8 @@ impl Rewriter {
         }
 
         // State that the body hands back unchanged stops being state, and so keeps its identity.
-        let changes = |&at: &usize| old.body.nodes[old.body.results[at]].op != Op::Parameter(at);
-        let changing: Vec<_> = (0..state_len).filter(changes).collect();
+        let unchanged = unchanged_results(&old.body);
+        let changing: Vec<_> = (0..state_len).filter(|&at| unchanged[at] != Some(at)).collect();
         let mut operands = Operands::default();
         let mut arguments = vec![None; initial.len()];
         changing.iter().for_each(|&at| arguments[at] = Some(Argument::Parameter(operands.push(initial[at]))));
@@ -198,6 +211,7 @@ impl Rewriter {
     fn turn_matrices(&mut self, body: &mut Graph, state_len: usize, operands: &mut Operands) {
         for value in 0..body.nodes.len() {
             let Node { op: Op::Contract(old), operands: factors, .. } = &body.nodes[value] else { continue };
+            let old = Box::new(old.normalized());
             let side = usize::from(old.size(Role::Row) == 1);
             let (layout, Op::Parameter(index)) = ([&old.lhs, &old.rhs][side], &body.nodes[factors[side]].op) else {
                 continue;
@@ -234,6 +248,31 @@ impl Rewriter {
         }
         None
     }
+}
+
+/// For each result, the parameter that it always is, even if it goes through loops and branches.
+fn unchanged_results(graph: &Graph) -> Vec<Option<usize>> {
+    // For each node, what each of its results always is.
+    let mut sources: Vec<Vec<Option<usize>>> = Vec::with_capacity(graph.nodes.len());
+    for Node { op, operands, .. } in &graph.nodes {
+        let source = |operand: usize| sources[operands[operand]].first().copied().flatten();
+        sources.push(match op {
+            Op::Parameter(index) => vec![Some(*index)],
+            Op::Result(index) => vec![sources[operands[0]].get(*index).copied().flatten()],
+            Op::While(op) => {
+                let state = unchanged_results(&op.body).into_iter().enumerate();
+                state.map(|(at, parameter)| source(at).filter(|_| parameter == Some(at))).collect()
+            }
+            Op::Cond(op) => {
+                let pairs = unchanged_results(&op.then).into_iter().zip(unchanged_results(&op.otherwise));
+                pairs
+                    .map(|(a, b)| source(1 + a?).filter(|&same| b.is_some_and(|b| source(1 + b) == Some(same))))
+                    .collect()
+            }
+            _ => vec![],
+        });
+    }
+    graph.results.iter().map(|&result| sources[result].first().copied().flatten()).collect()
 }
 
 fn known_results(graph: &Graph, arguments: &[Option<Scalar>]) -> Vec<Option<Scalar>> {

@@ -173,6 +173,10 @@ fn loops() {
         let state = [b.parameter(DType::S32, &[]), input(b, &[8])];
         b.while_loop(&state, |s| s[0].less(400.0), |s| vec![s[0] + 1.0, s[1] * pick(hit, s[1], s[1].reverse(&[0]))])[1]
     });
+    check("bypass-branch", |b, hit| {
+        let (x, y) = (input(b, &[8]), input(b, &[8]));
+        b.cond(b.parameter(DType::U8, &[]), || vec![x, y + 1.0], || vec![pick(hit, x, y), y])[0]
+    });
     check("transpose-invariant", |b, hit| {
         let (state, matrix) = ([b.parameter(DType::S32, &[]), input(b, &[32, 1])], input(b, &[32, 32]));
         b.while_loop(&state, |s| s[0].less(90.0), |s| vec![s[0] + 1.0, pick(hit, matrix, matrix * s[1]).matmul(s[1])])

@@ -269,6 +269,7 @@ impl Lowering<'_> {
 
         let mut contents: Vec<_> = moves.iter().map(|moved| self.contents(moved.from)).collect();
         // The handles that lose their slots go to the moves that share a buffer, and to the slots that are emptied.
+        // The compiler releases a slot before it moves anything there, so they hold nothing that must go.
         let mut spare: FxHashMap<Type, Vec<Value>> = FxHashMap::default();
         for moved in moves.iter().rev().filter(|moved| !emptied.contains(&moved.to)) {
             if let Home::Handle(offset) = self.home(moved.to) {
@@ -278,8 +279,10 @@ impl Lowering<'_> {
         let mut vacated = vec![];
         for (moved, contents) in moves.iter().zip(&mut contents) {
             let is_vacated = !moved.keep && !destinations.contains(&moved.from);
-            vacated.extend(is_vacated.then_some(moved.from));
-            let Home::Handle(offset) = self.home(moved.from) else { continue };
+            let Home::Handle(offset) = self.home(moved.from) else {
+                vacated.extend(is_vacated.then_some(moved.from));
+                continue;
+            };
             if moved.keep || is_vacated {
                 let handle = spare.get_mut(&self.program.slots[moved.from])?.pop()?;
                 if is_vacated {

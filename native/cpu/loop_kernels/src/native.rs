@@ -85,7 +85,7 @@ impl Compiler {
 fn compile(code: &Arc<Code>) -> Option<Native> {
     // Cranelift has no 32-bit targets, and the code takes addresses for u64.
     (cfg!(target_pointer_width = "64") && code.ops.len() <= MAX_OPS).then_some(())?;
-    let flags = [("opt_level", "speed"), ("enable_verifier", "false")];
+    let flags = [("opt_level", "speed"), ("enable_verifier", "false"), ("enable_pinned_reg", "true")];
     let mut memory = Memory(Some(JITModule::new(JITBuilder::with_flags(&flags, default_libcall_names()).ok()?)));
     let module = memory.0.as_mut()?;
     let mut context = module.make_context();

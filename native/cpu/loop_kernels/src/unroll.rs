@@ -2,8 +2,8 @@
 
 use excubecl_fused_kernels::Operation;
 use excubecl_ir::{
-    Access, Binary, Body, Compare, DType, Fused, Instruction, Kernel, Lane, Layout, Product, Reduction, Role, Routine,
-    Scatter, Type,
+    Access, Binary, Body, Compare, DType, Fused, Instruction, Kernel, Lane, Layout, Product, Reduction, Register, Role,
+    Routine, Scatter, Store, Type,
 };
 use rustc_hash::FxHashMap;
 
@@ -13,6 +13,9 @@ use crate::code::{Element, FRAME, Value, stored_lane};
 /// Unrolling changes the order of a sum of floats, so these limits are the same in every build.
 const MAX_WORK_WITH_SUMS: usize = 400;
 const MAX_PRODUCT_WORK: usize = 1024;
+
+/// About this many indices go through the instructions together: enough to overlap, and few enough for the registers.
+const GROUP_LEN: usize = 8;
 
 /// How many ops take as long as a launch of a kernel with this many loads and stores, and this many instructions.
 fn launch_work(accesses: usize, instructions: usize) -> usize {
@@ -82,13 +85,23 @@ fn operation(fused: &Fused, instruction: &Instruction, lane: Lane) -> Operation 
     }
 }
 
+/// The registers that matter, with each load just before its first reader, which keeps few values alive.
+fn with_late_loads(fused: &Fused) -> Vec<Register> {
+    let is_load = |register: &Register| matches!(fused.instructions[*register].0, Instruction::Load(_));
+    let work = (0..fused.instructions.len()).filter(|register| !is_load(register));
+    let reads = work.flat_map(|register| fused.instructions[register].0.operands().chain([register]));
+    let mut is_done = vec![false; fused.instructions.len()];
+    let all = reads.chain(fused.stores.iter().map(|store| store.value));
+    all.filter(|&register| !std::mem::replace(&mut is_done[register], true)).collect()
+}
+
 /// The kernel is one that [`work_if_small`] accepts.
 pub fn unroll(builder: &mut Builder, kernel: &Kernel, inputs: &[Operand], outputs: &[Operand]) {
     let (loaded, undecoded) = (FxHashMap::default(), FxHashMap::default());
     let mut unroller = Unroller { builder, kernel, inputs, outputs, loaded, undecoded };
     match &kernel.body {
-        Body::Fused(fused) => unroller.fused(fused, &[]),
-        Body::Product(product) => unroller.product(product),
+        Body::Fused(fused) => unroller.fused(fused, None),
+        Body::Product(product) => unroller.fused(&product.epilogue, Some(product)),
         Body::Routine(Routine::Scatter(scatter)) => unroller.scatter(scatter),
         _ => unreachable!("only small kernels are unrolled"),
     }
@@ -106,72 +119,73 @@ struct Unroller<'a> {
 }
 
 impl Unroller<'_> {
-    /// `products` holds an epilogue's product at each index.
-    fn fused(&mut self, fused: &Fused, products: &[Value]) {
+    fn fused(&mut self, fused: &Fused, product: Option<&Product>) {
         let count = fused.element_count();
         let rows = Layout::reducing(&fused.shape, |axis| fused.reduced[axis]);
         let mut members = vec![vec![]; count / fused.row_len()];
         (0..count).for_each(|index| members[rows.position(index)].push(index));
-        let mut stores = vec![vec![]; fused.instructions.len()];
+        let mut stores: Vec<Vec<&Store>> = vec![vec![]; fused.instructions.len()];
         fused.stores.iter().for_each(|store| stores[store.value].push(store));
 
+        let (order, levels) = (with_late_loads(fused), fused.levels());
         // For each register, its value at each index.
-        let mut registers: Vec<Vec<Value>> = Vec::with_capacity(fused.instructions.len());
-        for ((instruction, lane), level) in fused.instructions.iter().zip(fused.levels()) {
-            let mut values = Vec::with_capacity(count);
-            for index in 0..count {
-                let row = &members[rows.position(index)];
-                let first_alike = [0, row[0], index][level as usize];
-                values.push(match *instruction {
-                    _ if first_alike < index => values[first_alike],
-                    Instruction::Constant(constant) => self.builder.constant(*lane, constant.0),
-                    Instruction::Position(ref layout) => self.builder.constant(*lane, layout.position(index) as u64),
-                    Instruction::Product => products[index],
-                    Instruction::Load(ref access) => {
-                        let shift = self.shift(access, index);
-                        self.value(access.operand, access.layout.position(index), shift)
+        let mut registers = vec![vec![FRAME; count]; fused.instructions.len()];
+        for group in members.chunks(GROUP_LEN.div_ceil(fused.row_len())) {
+            for &register in &order {
+                let (instruction, lane) = &fused.instructions[register];
+                for (row, &index) in group.iter().flat_map(|row| row.iter().map(move |index| (row, index))) {
+                    let first_alike = [0, row[0], index][levels[register] as usize];
+                    registers[register][index] = match *instruction {
+                        _ if first_alike < index => registers[register][first_alike],
+                        Instruction::Constant(constant) => self.builder.constant(*lane, constant.0),
+                        Instruction::Position(ref layout) => {
+                            self.builder.constant(*lane, layout.position(index) as u64)
+                        }
+                        Instruction::Product => self.sum(product.expect("only an epilogue has a product"), index),
+                        Instruction::Load(ref access) => {
+                            let shift = self.shift(access, index);
+                            self.value(access.operand, access.layout.position(index), shift)
+                        }
+                        Instruction::Reduce(op, terms) => {
+                            self.reduce(op, *lane, row.iter().map(|&member| registers[terms][member]).collect())
+                        }
+                        _ => {
+                            let operands: Vec<_> =
+                                instruction.operands().map(|operand| registers[operand][index]).collect();
+                            self.compute(operation(fused, instruction, *lane), *lane, &operands)
+                        }
+                    };
+                    for store in stores[register].iter().filter(|store| index == row[0] || !fused.stores_per_row(store))
+                    {
+                        self.write(&store.access, index, registers[register][index]);
                     }
-                    Instruction::Reduce(op, terms) => {
-                        self.reduce(op, *lane, row.iter().map(|&member| registers[terms][member]).collect())
-                    }
-                    _ => {
-                        let operands: Vec<_> =
-                            instruction.operands().map(|register| registers[register][index]).collect();
-                        self.compute(operation(fused, instruction, *lane), *lane, &operands)
-                    }
-                });
-            }
-            // Storing at once keeps few values alive.
-            for store in &stores[registers.len()] {
-                let (access, is_per_row) = (&store.access, fused.stores_per_row(store));
-                let (dtype, shift) = (self.kernel.outputs[access.operand].dtype, self.shift(access, 0));
-                for index in (0..count).filter(|&index| !is_per_row || members[rows.position(index)][0] == index) {
-                    let mut value = values[index];
-                    if dtype.is_narrow_float() {
-                        value = self.compute(Operation::Encode(dtype), Lane::U32, &[value]);
-                    }
-                    self.store(access.operand, access.layout.position(index), shift, value);
                 }
             }
-            registers.push(values);
         }
     }
 
-    fn product(&mut self, product: &Product) {
-        let (lane, depth) = (product.lane, product.size(Role::Depth));
-        let mut sums = vec![];
-        for first in (0..product.lhs.len()).step_by(depth) {
-            let terms = (first..first + depth).map(|index| {
-                let [a, b] = [(0, &product.lhs), (1, &product.rhs)].map(|(input, layout)| {
-                    let value = self.value(input, layout.position(index), None);
-                    self.builder.convert(value, self.kernel.inputs[input].dtype.lane(), lane)
-                });
-                self.builder.binary(Binary::Multiply, lane, a, b)
-            });
-            let terms = terms.collect();
-            sums.push(self.reduce(Reduction::Sum, lane, terms));
+    /// Stores a value of the output's lane.
+    fn write(&mut self, access: &Access, index: usize, mut value: Value) {
+        let dtype = self.kernel.outputs[access.operand].dtype;
+        if dtype.is_narrow_float() {
+            value = self.compute(Operation::Encode(dtype), Lane::U32, &[value]);
         }
-        self.fused(&product.epilogue, &sums);
+        let shift = self.shift(access, index);
+        self.store(access.operand, access.layout.position(index), shift, value);
+    }
+
+    /// One element of a product.
+    fn sum(&mut self, product: &Product, index: usize) -> Value {
+        let (lane, depth) = (product.lane, product.size(Role::Depth));
+        let terms = (index * depth..(index + 1) * depth).map(|term| {
+            let [a, b] = [(0, &product.lhs), (1, &product.rhs)].map(|(input, layout)| {
+                let value = self.value(input, layout.position(term), None);
+                self.builder.convert(value, self.kernel.inputs[input].dtype.lane(), lane)
+            });
+            self.builder.binary(Binary::Multiply, lane, a, b)
+        });
+        let terms = terms.collect();
+        self.reduce(Reduction::Sum, lane, terms)
     }
 
     /// A slice that is out of range writes back what the first slice holds, which needs no branch.

@@ -8,7 +8,7 @@ use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Switch};
 use excubecl_fused_kernels::Operation;
 use excubecl_ir::{Binary, Compare, Lane, Unary};
 
-use crate::code::{Code, Element, FAILED, FRAME, Op, Value};
+use crate::code::{Code, Element, FAILED, FRAME, Op, Request, Value};
 use crate::frame::serve;
 
 pub fn translate(code: &Code, function: &mut Function, target: TargetFrontendConfig) {
@@ -20,13 +20,16 @@ pub fn translate(code: &Code, function: &mut Function, target: TargetFrontendCon
     builder.append_block_params_for_function_params(start);
     builder.switch_to_block(start);
     let &[frame, stop, level, host] = builder.block_params(start) else { unreachable!("there are four parameters") };
+    // The frame's address has a register of its own, or it would be the first to be spilled.
+    let callers_pin = builder.ins().get_pinned_reg(I64);
+    builder.ins().set_pinned_reg(frame);
     let mut entries = Switch::new();
     code.entries.iter().enumerate().for_each(|(at, &label)| entries.set_entry(at as u128, blocks[label as usize]));
     entries.emit(&mut builder, stop, failed);
 
-    let mut values = vec![None; code.values.len()];
-    values[FRAME as usize] = Some(frame);
-    let mut translator = Translator { builder, code, target, values, blocks, failed, level, host, is_open: false };
+    let values = vec![None; code.values.len()];
+    let mut translator =
+        Translator { builder, code, target, values, blocks, failed, level, host, callers_pin, is_open: false };
     translator.builder.set_cold_block(failed);
     translator.builder.switch_to_block(failed);
     translator.stop(FAILED);
@@ -61,6 +64,8 @@ struct Translator<'a> {
     failed: Block,
     level: ir::Value,
     host: ir::Value,
+    /// What the pinned register held, which Cranelift leaves to us to restore.
+    callers_pin: ir::Value,
     /// Whether the last op may be followed by the next.
     is_open: bool,
 }
@@ -103,9 +108,13 @@ impl Translator<'_> {
                 let [condition, handle, other] = [condition, handles[0], handles[1]].map(|value| self.get(value));
                 self.builder.ins().brif(condition, serving, &[], after, &[]);
                 self.builder.switch_to_block(serving);
-                let request = self.address(request);
-                let goes_on = self.call(serve as *const (), &[self.host, request, handle, other], I32);
-                self.builder.ins().brif(goes_on, after, &[], self.failed, &[]);
+                let address = self.address(request);
+                let goes_on = self.call(serve as *const (), &[self.host, address, handle, other], I32);
+                match request {
+                    // No value has to outlive a call that always fails.
+                    Request::Missing(_) => self.builder.ins().jump(self.failed, &[]),
+                    _ => self.builder.ins().brif(goes_on, after, &[], self.failed, &[]),
+                };
                 self.builder.switch_to_block(after);
             }
             Op::Jump(label) => {
@@ -123,12 +132,14 @@ impl Translator<'_> {
 
     fn stop(&mut self, stop: u32) {
         let stop = self.integer(I32, stop.into());
+        self.builder.ins().set_pinned_reg(self.callers_pin);
         self.builder.ins().return_(&[stop]);
         self.is_open = false;
     }
 
     fn get(&mut self, value: Value) -> ir::Value {
         match self.code.values[value as usize] {
+            _ if value == FRAME => self.builder.ins().get_pinned_reg(I64),
             (Lane::F32, Some(bits)) => self.builder.ins().f32const(ir::immediates::Ieee32::with_bits(bits as u32)),
             (Lane::F64, Some(bits)) => self.builder.ins().f64const(ir::immediates::Ieee64::with_bits(bits)),
             (lane, Some(bits)) => self.integer(type_of(lane), bits as i64),
