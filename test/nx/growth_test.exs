@@ -124,6 +124,45 @@ defmodule ExCubecl.GrowthTest do
     end
   end
 
+  test "a slice of a padded or joined tensor agrees with Nx on either side of each seam" do
+    tables = [
+      &Nx.pad(&1, 7.0, [{1, 2, 0}, {2, 1, 0}]),
+      &Nx.concatenate([&1, Nx.negate(&1)], axis: 1),
+      &Nx.concatenate([&1[0..0], &1])
+    ]
+
+    x = noise({90, 90})
+
+    for table <- tables do
+      slices = fn x, at ->
+        whole = table.(x)
+        Nx.stack(for row <- 0..4, do: Nx.slice(whole, [at[row][0], at[row][1]], [2, 3]))
+      end
+
+      assert_like_nx(slices, [x, on_host([[0, 0], [90, 89], [-4, 88], [40, 1], [200, 200]], [])])
+
+      assert "select" in Enum.flat_map(
+               ExCubecl.explain(slices, [x, Nx.iota({5, 2})]).kernels,
+               & &1.ops
+             )
+    end
+  end
+
+  test "an update between a transpose and its inverse agrees with Nx" do
+    updates = [
+      &Nx.put_slice(&1, [&2[0], 1, &2[1]], Nx.iota({2, 2, 1}, type: :f32)),
+      &Nx.indexed_add(&1, Nx.new_axis(&2, 0), Nx.iota({1, 4}, type: :f32), axes: [0, 2])
+    ]
+
+    for update <- updates do
+      turned = fn x, at ->
+        x |> Nx.transpose(axes: [2, 0, 1]) |> update.(at) |> Nx.transpose(axes: [1, 2, 0])
+      end
+
+      assert_like_nx(turned, [noise({4, 5, 6}), on_host([5, 2], [])], 0.0)
+    end
+  end
+
   test "the rank of a tall matrix needs no full factor" do
     x = Nx.sin(Nx.pow(Nx.iota({30_000, 8}, type: :f32, backend: ExCubecl.Backend), 1.5))
     assert ExCubecl.explain(&Nx.LinAlg.matrix_rank/1, [x]).peak_bytes < 2_000_000

@@ -16,13 +16,13 @@ mod diagonals;
 mod extract;
 mod factors;
 mod fold;
-mod guarded;
 mod lookups;
 mod repeats;
 mod sparse_sum;
 mod term;
 mod trips;
 mod unread;
+mod updates;
 mod views;
 mod widening;
 

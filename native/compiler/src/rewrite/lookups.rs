@@ -1,12 +1,14 @@
 //! Looks up a few elements of a large table without making the table, be it an identity, an outer product, a
-//! function of a loop's state or the result of another lookup.
+//! function of a loop's state, a padded tensor or the result of another lookup.
+
+use std::ops::Range;
 
 use egg::Id;
-use excubecl_ir::{Binary, DType, DynamicAxis, Gather, Layout, Op, Scalar, Type};
+use excubecl_ir::{Binary, Compare, DType, DynamicAxis, Gather, Layout, Op, Scalar, Type};
 
 use super::views::gather_layouts;
 use super::{Rewriter, Term};
-use crate::compose::compose_each;
+use crate::compose::{as_box, compose_each};
 
 /// A smaller table takes less time to make than the lookups in each of its sources do.
 const MIN_TABLE_LEN: usize = 256;
@@ -14,6 +16,10 @@ const MIN_TABLE_LEN: usize = 256;
 const ELEMENTS_PER_LOOKUP: usize = 8;
 /// Bounds the search for each gather.
 const MAX_NODES: usize = 24;
+/// Finding the part that an element is in, and its place there, takes as long as copying about this many for each part.
+const ELEMENTS_PER_PART: usize = 256;
+/// A padded matrix has five.
+const MAX_PARTS: usize = 8;
 
 pub fn gather_before_computing(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Gather(_), table) = (&term.op, term.operands[0]) else { return None };
@@ -38,6 +44,50 @@ fn source_count(rw: &Rewriter, class: Id) -> Option<usize> {
         }
     }
     pending.is_empty().then_some(count)
+}
+
+/// Looks in each part of a joined or padded tensor, and keeps what came from the right one.
+pub fn gather_before_joining(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::Gather(_) = term.op else { return None };
+    let Term { op: Op::Assemble(layouts), operands: parts, ty, .. } = rw.term(term.operands[0]).clone() else {
+        return None;
+    };
+    let is_quicker = parts.len() <= MAX_PARTS && term.ty.len.saturating_mul(parts.len() * ELEMENTS_PER_PART) <= ty.len;
+    let nests = parts.iter().any(|&part| matches!(rw.term(part).op, Op::Assemble(_)));
+    (is_quicker && !nests && i32::try_from(ty.len).is_ok()).then_some(())?;
+    let boxes: Vec<_> = layouts.iter().map(|layout| as_box(layout, ty.len)).collect::<Option<_>>()?;
+
+    let mut found = None;
+    for ((shape, start), (layout, &part)) in boxes.iter().zip(layouts.iter().zip(&parts)) {
+        let (own, whole) = (Layout::contiguous(&layout.shape), Layout::contiguous(&[term.ty.len]));
+        let (mut axes, mut operands) = (Vec::new(), vec![part]);
+        let mut is_inside = rw.constant(Scalar(1), Type::new(DType::U8, term.ty.len));
+        for (axis, (size, stride)) in own.axes().enumerate() {
+            let (index, is_within) = index_within(rw, term, shape, axis, start[axis]..start[axis] + size);
+            is_inside = rw.add(Op::Binary(Binary::Min), &[is_inside, is_within], rw.ty(is_inside));
+            axes.push((DynamicAxis { stride: stride as usize, limit: size - 1 }, whole.clone()));
+            operands.push(index);
+        }
+        let gather = Gather { layout: Layout::uniform(&whole.shape, 0), axes };
+        let value = match rw.as_constant(part) {
+            Some(scalar) => rw.constant(scalar, term.ty),
+            None => rw.add(Op::Gather(Box::new(gather)), &operands, term.ty),
+        };
+        found = Some(found.map_or(value, |other| rw.add(Op::Select, &[is_inside, value, other], term.ty)));
+    }
+    found
+}
+
+/// How far into the range each element that the gather reads is, along an axis of its table, and whether it is inside.
+fn index_within(rw: &mut Rewriter, gather: &Term, shape: &[usize], axis: usize, range: Range<usize>) -> (Id, Id) {
+    let ty = Type::new(DType::U32, gather.ty.len);
+    let iota = rw.add(Op::Iota, &[], Type::new(ty.dtype, shape[axis]));
+    let indices = rw.view(&Layout::reducing(shape, |other| other != axis), iota);
+    let index = rw.add(gather.op.clone(), &[&[indices], &gather.operands[1..]].concat(), ty);
+    let [start, len] = [range.start, range.len()].map(|number| rw.constant(Scalar(number as u64), ty));
+    // Before the start, it wraps to more than any length.
+    let index = rw.add(Op::Binary(Binary::Subtract), &[index, start], ty);
+    (index, rw.add(Op::Compare(Compare::Less), &[index, len], Type::new(DType::U8, ty.len)))
 }
 
 /// `x[i][j]` is one lookup, and not a copy of a row and then another.

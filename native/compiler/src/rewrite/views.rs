@@ -4,9 +4,9 @@ use egg::Id;
 use excubecl_ir::{Binary, DType, DynamicAxis, Gather, Layout, Op, Place, Scalar, Type, Unary};
 
 use super::affine::trace_indices;
-use super::guarded::choose_before_updating;
-use super::lookups::{gather_before_computing, gather_of_gather};
+use super::lookups::{gather_before_computing, gather_before_joining, gather_of_gather};
 use super::repeats::update_before_repeating;
+use super::updates::{choose_before_updating, update_before_reordering};
 use super::widening::gather_before_widening;
 use super::{Rewriter, Rule, Term};
 use crate::compose::{as_box, compose_among, compose_each, sum};
@@ -22,8 +22,10 @@ pub const RULES: &[(&str, Rule)] = &[
     ("absorb-index-view", absorb_index_view),
     ("static-index", static_index),
     ("gather-before-computing", gather_before_computing),
+    ("gather-before-joining", gather_before_joining),
     ("gather-of-gather", gather_of_gather),
     ("static-start", static_start),
+    ("update-before-reordering", update_before_reordering),
     ("choose-before-updating", choose_before_updating),
     ("update-before-repeating", update_before_repeating),
     ("join-of-slices", join_of_slices),

@@ -1,7 +1,7 @@
 //! Work and memory that must not grow with a tensor of which little is needed.
 
 use excubecl_compiler::Compiled;
-use excubecl_frontend::{Builder, Tensor};
+use excubecl_frontend::{Builder, Padding, Tensor};
 use excubecl_ir::{DType, Decomposition, Matrices, Op, Routine};
 
 use crate::{compiled, input};
@@ -82,11 +82,31 @@ fn rows_of_a_table_that_is_made_from_little_come_without_it() {
 #[test]
 fn a_loop_that_looks_into_a_function_of_its_state_computes_only_that() {
     let loops = [
+        looping(DType::F32, |x, at| {
+            let padded = x.reshape(&[1024; 2]).pad(0.0, &[Padding { low: 1, high: 1, interior: 0 }; 2]);
+            x.place(&[at], padded.dynamic_slice(&[at, at], &[3, 3], &[1, 1]).reshape(&[9]))
+        }),
+        looping(DType::F32, |x, at| x.place(&[at], x.builder().concatenate(&[x, x], 0).take(at.reshape(&[1]), 0))),
         looping(DType::F32, |x, at| x.place(&[at], (x * x + 1.0).take(at.reshape(&[1]), 0))),
         looping(DType::F32, |x, at| x.place(&[at], x.reshape(&[2, LEN / 2]).take(at, 0).take(at.reshape(&[1]), 0))),
     ];
     for compiled in loops {
         assert!(compiled.report.peak_bytes < 4 * LEN + 1024, "{}", compiled.program);
+    }
+}
+
+#[test]
+fn an_update_between_a_transpose_and_its_inverse_is_made_in_place() {
+    let transposing = |back: [usize; 2], is_scatter: bool| {
+        looping(DType::F32, |x, at| {
+            let (turned, row) = (x.reshape(&[128, LEN / 128]).transpose(&[1, 0]), ones(x, 128).reshape(&[1, 128]));
+            let updated = if is_scatter { turned.scatter(at, row, &[0], true) } else { turned.place(&[at, at], row) };
+            updated.reshape(&back).transpose(&[1, 0]).reshape(&[LEN])
+        })
+    };
+    for is_scatter in [false, true] {
+        assert!(transposing([LEN / 128, 128], is_scatter).report.peak_bytes < 4 * LEN + 1024);
+        assert!(!fired(&transposing([LEN / 64, 64], is_scatter), "update-before-reordering"));
     }
 }
 

@@ -1,9 +1,7 @@
-//! A choice between a tensor and the same tensor after small updates only chooses what the updates write.
-//!
-//! The tensor is then updated in place, where the choice would copy it, as on each trip of a loop.
+//! Keeps small updates in place where the ops around them would copy the whole tensor, as on each trip of a loop.
 
 use egg::Id;
-use excubecl_ir::{DType, Gather, Layout, Op, Routine, Scalar, Scatter, Type};
+use excubecl_ir::{DType, DynamicAxis, Gather, Layout, Op, Place, Routine, Scalar, Scatter, Type};
 
 use super::{Rewriter, Term};
 
@@ -14,6 +12,7 @@ const MIN_WHOLES_PER_UPDATE: usize = 4;
 /// Bounds the search for the tensor that both choices come from.
 const MAX_UPDATES: usize = 64;
 
+/// A choice between a tensor and the same tensor after small updates only chooses what the updates write.
 pub fn choose_before_updating(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Select, &[predicate, then, otherwise]) = (&term.op, &term.operands[..]) else { return None };
     let (spread, flags) = rw.as_view(predicate).filter(|(layout, _)| layout.is_uniform() && term.ty.len >= MIN_LEN)?;
@@ -36,6 +35,32 @@ pub fn choose_before_updating(rw: &mut Rewriter, term: &Term) -> Option<Id> {
         tensor = redo(rw, update, tensor, flag, side);
     }
     Some(tensor)
+}
+
+/// An update between a transpose and its inverse goes to the tensor as it lies.
+pub fn update_before_reordering(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::View(back) = &term.op else { return None };
+    let update = as_update(rw, term.operands[0])?;
+    let (forth, tensor) = rw.as_view(update.operands[0])?;
+    let is_undone = forth.len() == term.ty.len && back.reshaped_through(forth)?.is_identity(rw.ty(tensor).len);
+    (is_undone && written_len(rw, update) * MIN_WHOLES_PER_UPDATE <= term.ty.len).then_some(())?;
+
+    let reordered = |layout: &Layout, axes: &[DynamicAxis]| {
+        let reach = layout.with_dynamic(axes.iter().copied()).through(forth)?;
+        let moved =
+            |(axis, &stride): (&DynamicAxis, &isize)| Some(DynamicAxis { stride: stride.try_into().ok()?, ..*axis });
+        let axes = axes.iter().zip(&reach.strides[layout.rank()..]).map(moved).collect::<Option<_>>()?;
+        Some((reach.select(0..layout.rank()), axes))
+    };
+    let operands = [&[tensor], &update.operands[1..]].concat();
+    if let Op::Place(place) = &update.op {
+        let (layout, axes) = reordered(&place.layout, &place.axes)?;
+        return Some(rw.add(Op::Place(Box::new(Place { layout, axes })), &operands, term.ty));
+    }
+    let scatter = as_scatter(update)?;
+    let (slice, axes) = reordered(&scatter.slice, &scatter.axes)?;
+    let routine = Routine::Scatter(Scatter { slice, axes, ..*scatter });
+    Some(rw.add_tuple(Op::Routine(Box::new(routine)), &operands, &[term.ty])[0])
 }
 
 /// The one element that the predicate repeats.
