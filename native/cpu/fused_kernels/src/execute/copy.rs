@@ -8,6 +8,8 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 use smallvec::SmallVec;
 
+#[cfg(target_arch = "x86_64")]
+use super::permute::Permutation;
 use super::plane::{Axis, Plane};
 use super::shuffle::shuffle;
 use super::transpose::{Element, transpose};
@@ -93,44 +95,62 @@ impl Copier {
         unsafe {
             match self.run_bytes() {
                 Some(bytes) if bytes < LONG_RUN || suits_memcpy(from, to) => to.copy_from_nonoverlapping(from, bytes),
-                _ => self.copy_planes(&self.outer, from, to),
+                _ => self.copy_planes(from, to),
             }
         }
     }
 
-    /// Recurses once for each axis, and a kernel has fewer than 57.
-    unsafe fn copy_planes(&self, outer: &[Axis], from: *const u8, to: *mut u8) {
-        // SAFETY: the planes divide up the boxes.
-        unsafe {
-            if let Some((axis, inner)) = outer.split_last() {
-                for at in 0..axis.len as isize {
-                    self.copy_planes(inner, from.offset(at * axis.from), to.offset(at * axis.to));
-                }
-                return;
-            }
+    #[inline(never)]
+    unsafe fn copy_planes(&self, from: *const u8, to: *mut u8) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(permutation) = self.permutation() {
+            // SAFETY: the planes divide up the boxes, and AVX-512 as a level includes its byte permutes.
+            return each_plane(&self.outer, from, to, &|from, to| unsafe { permutation.copy(from, to) });
+        }
+        each_plane(&self.outer, from, to, &|from, to| {
             let plane = Plane { from, to, rows: self.rows, columns: self.columns };
-            #[cfg(target_arch = "x86_64")]
-            if matches!(self.level, Level::Avx512(_)) && !plane.repeats_one_row(self.size) {
-                use super::permute::permute;
-                // That level has the byte permutes too.
-                let is_done = match self.size {
-                    1 => permute::<1>(plane),
-                    2 => permute::<2>(plane),
-                    4 => permute::<4>(plane),
-                    _ => permute::<8>(plane),
-                };
-                if is_done {
-                    return;
+            // SAFETY: the planes divide up the boxes, and each arm moves elements of their size.
+            unsafe {
+                match self.size {
+                    1 => dispatch_narrow!(self.level, simd => plane.copy::<_, u8>(simd)),
+                    2 => dispatch_narrow!(self.level, simd => plane.copy::<_, u16>(simd)),
+                    4 => dispatch_narrow!(self.level, simd => plane.copy::<_, u32>(simd)),
+                    _ => dispatch_narrow!(self.level, simd => plane.copy::<_, u64>(simd)),
                 }
             }
-            match self.size {
-                1 => dispatch_narrow!(self.level, simd => plane.copy::<_, u8>(simd)),
-                2 => dispatch_narrow!(self.level, simd => plane.copy::<_, u16>(simd)),
-                4 => dispatch_narrow!(self.level, simd => plane.copy::<_, u32>(simd)),
-                _ => dispatch_narrow!(self.level, simd => plane.copy::<_, u64>(simd)),
-            }
+        });
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn permutation(&self) -> Option<Permutation> {
+        let Copier { rows, columns, .. } = *self;
+        if !matches!(self.level, Level::Avx512(_)) || repeats_one_row(rows, columns, self.size) {
+            return None;
+        }
+        let planes = self.outer.iter().map(|axis| axis.len).product();
+        match self.size {
+            1 => Permutation::new::<1>(rows, columns, planes),
+            2 => Permutation::new::<2>(rows, columns, planes),
+            4 => Permutation::new::<4>(rows, columns, planes),
+            _ => Permutation::new::<8>(rows, columns, planes),
         }
     }
+}
+
+/// Recurses once for each axis, and a kernel has fewer than 57.
+fn each_plane(outer: &[Axis], from: *const u8, to: *mut u8, copy: &impl Fn(*const u8, *mut u8)) {
+    let Some((axis, inner)) = outer.split_last() else { return copy(from, to) };
+    for at in 0..axis.len as isize {
+        each_plane(inner, from.wrapping_offset(at * axis.from), to.wrapping_offset(at * axis.to), copy);
+    }
+}
+
+/// Whether the plane fills a dense target with copies of one dense row.
+#[inline(always)]
+fn repeats_one_row(rows: Axis, columns: Axis, size: usize) -> bool {
+    let step = size as isize;
+    (columns.from, columns.to, rows.from, rows.to) == (step, step, 0, columns.len as isize * step)
 }
 
 /// Evaluates `$body` with `$Piece` as the largest type of up to 32 bytes that fits a run of `$bytes`.
@@ -184,7 +204,7 @@ impl Plane {
         unsafe {
             if columns.to != step {
                 self.strided::<T>();
-            } else if self.repeats_one_row(size_of::<T>()) {
+            } else if repeats_one_row(rows, columns, size_of::<T>()) {
                 self.repeat(bytes);
             } else if let Some(done) = shuffle(simd, self, size_of::<T>()) {
                 for rest in [0..done.start, done.end..rows.len] {

@@ -18,13 +18,6 @@ pub struct Plane {
 }
 
 impl Plane {
-    /// Whether it fills a dense target with copies of one dense row.
-    #[inline(always)]
-    pub fn repeats_one_row(&self, size: usize) -> bool {
-        let (Plane { rows, columns, .. }, step) = (self, size as isize);
-        (columns.from, columns.to, rows.from, rows.to) == (step, step, 0, columns.len as isize * step)
-    }
-
     #[inline(always)]
     pub fn at(&self, row: usize, column: usize) -> (*const u8, *mut u8) {
         let (row, column) = (row as isize, column as isize);

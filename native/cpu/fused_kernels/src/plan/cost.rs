@@ -4,7 +4,7 @@ use excubecl_ir::{Access, Binary, Fused, Instruction, Lane, Type, Unary};
 
 use super::node::{Domain, Node, Op};
 use super::space::Space;
-use super::survey::{is_copy, quick_op_count};
+use super::survey::{is_copy, quick_op_count, rearranges_channels};
 use crate::function::Function;
 
 /// How many elements a chunk should have: enough to pay for its steps, and few enough that its slots stay in L1.
@@ -18,7 +18,9 @@ pub fn chunk_budget(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> usize {
     // Reductions have more steps to pay for: layer norm is 12% quicker with the larger chunk.
     let bytes = if only_loads || fused.reduced.contains(&true) { 16 << 10 } else { 8 << 10 };
     // Setting a chunk up is a tenth of a few quick ops on it.
-    let bytes = if is_quick_and_in_place(fused, inputs, outputs) { 32 << 10 } else { bytes };
+    // Channels are copied in and out, and setting those copies up is a fifth of an alpha blend in chunks of 8 KB.
+    let bytes =
+        if is_quick_and_in_place(fused, inputs, outputs) || rearranges_channels(fused) { 32 << 10 } else { bytes };
     // A long chain pays for its steps sooner, and then even a few elements make enough chunks for the threads.
     let enough = if fused.reduced.contains(&true) { bytes } else { (512 << 10) / fused.instructions.len() };
     bytes.min(enough.next_power_of_two().max(1 << 10)) / if is_wide { 8 } else { 4 }

@@ -10,7 +10,7 @@ use excubecl_ir::{Access, Dims, Fused, Instruction, Layout, Level, Reduction, St
 use smallvec::{SmallVec, smallvec};
 
 use super::node::Domain;
-use super::survey::{is_copy, quick_op_count};
+use super::survey::{MAX_CHANNELS, is_copy, quick_op_count};
 use crate::chain::wastes_tiles;
 
 /// Shorter runs are transposed rather than summed across a vector.
@@ -95,6 +95,9 @@ impl Space {
         let is_one_row = space.chunk[..split].iter().all(|&extent| extent == 1);
         let is_better_in_place = columns >= 4 * lanes && space.copying_outweighs_work(fused);
         space.is_flat = split == 0 || (!is_one_row && wastes_tiles(columns, lanes) && !is_better_in_place);
+        if space.is_flat && orientation == Orientation::Map && space.has_little_work_on_rows(fused) {
+            space.split = 0;
+        }
         space
     }
 
@@ -203,6 +206,16 @@ impl Space {
         let row_stride = |layout| self.row_stride(&self.chunk, &self.strides(layout), Domain::Element);
         let copies = || operand_layouts(fused).filter_map(row_stride).filter(|&stride| stride > columns).count();
         self.orientation == Orientation::Map && quick_op_count(fused).is_some_and(|ops| ops < OPS_PER_COPY * copies())
+    }
+
+    /// Whether all the work for each row follows from one load, and is quick. For a few channels, spreading that load
+    /// along the row and working on every element then beats spreading each result.
+    fn has_little_work_on_rows(&self, fused: &Fused) -> bool {
+        let is_per_row = |layout: &&Layout| self.domain(&self.strides(layout)) == Domain::Kept;
+        self.shape[self.split..].iter().product::<usize>() <= MAX_CHANNELS
+            && quick_op_count(fused).is_some()
+            && fused.loads().all(|access| access.lookups.is_empty())
+            && operand_layouts(fused).filter(is_per_row).count() == 1
     }
 
     fn cut(&mut self, fused: &Fused, leader: Option<&Layout>, revisits_rows: bool, budget: usize) {

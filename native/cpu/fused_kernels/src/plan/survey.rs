@@ -1,8 +1,21 @@
 //! What kind of work a kernel's instructions are, which guides both its space and its chunks' size.
 
-use excubecl_ir::{Fused, Instruction, Lane};
+use excubecl_ir::{Access, Fused, Instruction, Lane};
 
 use crate::function::Function;
+
+/// As in a pixel, or a point in space.
+pub const MAX_CHANNELS: usize = 4;
+
+/// Whether it is elementwise work that picks, spreads or reorders the channels of an input.
+pub fn rearranges_channels(fused: &Fused) -> bool {
+    let is_few = |count: usize| (2..=MAX_CHANNELS).contains(&count);
+    let rearranges = |Access { layout, .. }: &Access| {
+        let has_channels = layout.axes().last().is_some_and(|(len, step)| is_few(len) || is_few(step.unsigned_abs()));
+        has_channels && layout.distinct_len() > MAX_CHANNELS && !layout.is_contiguous()
+    };
+    !fused.reduced.contains(&true) && fused.loads().any(rearranges)
+}
 
 /// Whether it only moves elements, and so needs no slot.
 pub fn is_copy(fused: &Fused) -> bool {
