@@ -10,9 +10,12 @@ use super::facts::{Facts, Reduced};
 use super::{Fuser, MemberId};
 use crate::order::read_counts;
 
-/// Starting a kernel, and starting one load or op in it.
-const LAUNCH: f64 = 100_000.0;
+/// One more kernel, with a buffer for its result.
+const LAUNCH: f64 = 300_000.0;
+/// Starting one load or op in a kernel.
 const STEP: f64 = 3000.0;
+/// An op on fewer elements takes as long as one on this many.
+const LEAST_ELEMENTS: f64 = 32.0;
 /// For one element of four bytes: an op such as `add`, a division or root, and a function such as `exp`.
 const QUICK_OP: f64 = 25.0;
 const DIVISION: f64 = 150.0;
@@ -72,7 +75,8 @@ pub fn recipes(graph: &Graph, facts: &Facts) -> Vec<Recipe> {
                 Recipe::load(node.ty).plus(Recipe { setup: 3.0 * STEP, work, traffic: 0.0 })
             }
             op if op.is_elementwise() => {
-                let own = Recipe { setup: STEP, work: work_of(graph, node), traffic: 0.0 };
+                let work = work_of(graph, node);
+                let own = Recipe { setup: STEP.max(LEAST_ELEMENTS * work), work, traffic: 0.0 };
                 let distinct = (0..operands.len()).filter(|&at| !operands[..at].contains(&operands[at]));
                 distinct.map(|at| obtain(operands[at])).fold(own, Recipe::plus)
             }
