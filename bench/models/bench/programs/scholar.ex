@@ -11,6 +11,8 @@ defmodule Bench.Programs.Scholar do
 
   alias Bench.Programs.Libraries
   alias Scholar.{Cluster, Covariance, Decomposition, DiscriminantAnalysis, Impute, Interpolation}
+  alias Scholar.CrossDecomposition.PLSSVD
+  alias Scholar.FeatureExtraction.CountVectorizer
   alias Scholar.{Linear, Manifold, Metrics, NaiveBayes, Neighbors, Optimize, Preprocessing}
 
   @classes [num_classes: 5]
@@ -58,8 +60,8 @@ defmodule Bench.Programs.Scholar do
        &Decomposition.KernelPCA.fit(&1, num_components: 4, kernel: :rbf).eigenvalues},
       {:truncated_svd, [blobs(3000, 60), key()],
        &Decomposition.TruncatedSVD.fit(&1, num_components: 4, key: &2).singular_values},
-      {:pls_svd, [blobs(3000, 60), blobs(3000, 8)],
-       &Nx.abs(Scholar.CrossDecomposition.PLSSVD.fit(&1, &2).x_weights), 1.0e-3},
+      {:pls_svd, [blobs(3000, 60), blobs(3000, 8)], &Nx.abs(PLSSVD.fit(&1, &2).x_weights),
+       1.0e-3},
       {:ledoit_wolf, [blobs(3000, 60)], &Covariance.LedoitWolf.fit(&1).covariance},
       {:shrunk_covariance, [blobs(3000, 60)], &Covariance.ShrunkCovariance.fit(&1).covariance}
     ]
@@ -161,7 +163,7 @@ defmodule Bench.Programs.Scholar do
       {:simple_imputer, table, &Impute.SimpleImputer.fit(with_gaps(&1), strategy: :median)},
       {:knn_imputer, [samples(100, 8)], &Impute.KNNImputter.fit(with_gaps(&1)).statistics},
       {:count_vectorizer, [integers({scaled(200), 50}, 0..999)],
-       &Scholar.FeatureExtraction.CountVectorizer.fit_transform(&1, max_token_id: 999)}
+       &CountVectorizer.fit_transform(&1, max_token_id: 999)}
     ]
   end
 
