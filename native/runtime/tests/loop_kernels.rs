@@ -160,6 +160,19 @@ fn a_shared_buffer_is_copied_before_it_is_written_wherever_the_run_pauses() {
 }
 
 #[test]
+fn a_loop_with_much_state_fits_a_small_stack() {
+    let (ty, count) = (Type::new(DType::F32, 16), 1200);
+    let rotation = (0..count).map(|to| Move { from: (to + 1) % count, to, keep: false });
+    let executable = repeated(vec![ty; count], vec![], vec![Step::Assign(rotation.collect())], vec![0]);
+    executable.compile_loops();
+    let state = (0..count).map(|at| buffer(ty, bytemuck::cast_slice(&[at as f32; 16])));
+    let arguments: Vec<_> = state.chain([trips(5)]).collect();
+    let thread = std::thread::Builder::new().stack_size(128 << 10).spawn(move || executable.run(arguments));
+    let results = thread.unwrap().join().unwrap().unwrap();
+    assert_eq!(bytemuck::cast_slice::<_, f32>(results[0].host_bytes().unwrap()), [5.0; 16]);
+}
+
+#[test]
 fn reading_an_empty_buffer_is_an_error() {
     let ty = Type::new(DType::U32, 100);
     let launch = Step::Launch { kernel: 0, inputs: [0][..].into(), outputs: [1][..].into() };

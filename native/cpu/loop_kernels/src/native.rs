@@ -18,13 +18,16 @@ const HOT_REPEATS: u64 = 1500;
 /// Longer code would keep the compiler for seconds.
 const MAX_OPS: usize = 64 << 10;
 
+/// The code spills to its caller's stack, and that of a dirty scheduler has 320 KB in all.
+const MAX_STACK_BYTES: u32 = 64 << 10;
+
 /// One loop is compiled at a time, so that many hot loops take one core.
 static TURN: Mutex<()> = Mutex::new(());
 
 #[derive(Default)]
 pub struct Compiler {
     interpreted_ops: AtomicU64,
-    /// Holds nothing if the system refuses executable memory. The interpreter then goes on.
+    /// Holds nothing if the code is too large, or the system refuses executable memory. The interpreter then goes on.
     native: Arc<OnceLock<Option<Native>>>,
 }
 
@@ -92,6 +95,7 @@ fn compile(code: &Arc<Code>) -> Option<Native> {
     translate::translate(code, &mut context.func, module.target_config());
     let function = module.declare_anonymous_function(&context.func.signature).ok()?;
     module.define_function(function, &mut context).ok()?;
+    (context.compiled_code()?.buffer.frame_layout()?.frame_to_fp_offset <= MAX_STACK_BYTES).then_some(())?;
     module.finalize_definitions().ok()?;
     // SAFETY: `translate` gives the function the signature of `Entry`, in the platform's convention.
     let entry = unsafe { std::mem::transmute::<*const u8, Entry>(module.get_finalized_function(function)) };
