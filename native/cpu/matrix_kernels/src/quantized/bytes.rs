@@ -210,7 +210,7 @@ fn quantize_block<S: Simd>(simd: S, elements: &[f32; BLOCK_LEN], bias: i32) -> R
     let (first, second) = codes.split();
     RowBlock {
         codes: first.narrow(second).into(),
-        scale: largest * (1.0 / 127.0),
+        scale: if largest.is_finite() { largest * (1.0 / 127.0) } else { f32::NAN },
         correction: (low + high).reduce_sum().wrapping_mul(-bias),
     }
 }

@@ -145,6 +145,6 @@ fn a_row_that_is_not_finite_gives_no_number() {
     for set in InstructionSet::all(levels()[0]) {
         let found = case.run(Some(set), &Context::serial());
         let (spoilt, sound) = found.split_at(found.len() / 3 * 2);
-        assert!(spoilt.iter().all(|x| !x.is_finite()) && sound.iter().all(|x| x.is_finite()), "{set:?}");
+        assert!(spoilt.iter().all(|x| x.is_nan()) && sound.iter().all(|x| x.is_finite()), "{set:?}");
     }
 }
