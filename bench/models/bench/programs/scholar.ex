@@ -76,7 +76,7 @@ defmodule Bench.Programs.Scholar do
       {:ridge_regression, regression, &Linear.RidgeRegression.fit/2},
       {:ridge_cholesky, regression, &Linear.RidgeRegression.fit(&1, &2, solver: :cholesky)},
       {:bayesian_ridge, [samples(1000, 20), series(1000)],
-       &Linear.BayesianRidgeRegression.fit(&1, &2, eps: 1.0e-4).coefficients, 1.0e-3},
+       &Linear.BayesianRidgeRegression.fit(&1, &2, iterations: 10).coefficients, 1.0e-3},
       {:polynomial_regression, [samples(3000, 6), series(3000)],
        &Linear.PolynomialRegression.fit/2},
       {:isotonic_regression, [series(2000), series(2000)],
