@@ -118,7 +118,10 @@ impl<'a> Batcher<'a> {
             let Type { dtype, len } = body.nodes[update].ty;
             let (layouts, parts): (_, Vec<_>) =
                 (0..count).map(|index| (slice(len, index), history[index][state])).unzip();
-            let block = rw.add(Op::Assemble(layouts), &parts, Type::new(dtype, count * len));
+            let block = match trip.nodes[trip.results[state]].op {
+                Op::Parameter(stacked) if stacked >= body.parameters.len() => first[stacked],
+                _ => rw.add(Op::Assemble(layouts), &parts, Type::new(dtype, count * len)),
+            };
             let (layout, axis, start) = slide.block(&mut rw, &first, count);
             let place = Place { layout, axes: vec![axis] };
             arguments[state] = rw.add(Op::Place(Box::new(place)), &[first[state], block, start], parameters[state]);

@@ -19,9 +19,11 @@ const MAX_UNROLLED_NODES: usize = 1000;
 /// cache. A model's would take several times its size.
 const MAX_WIDENED_BYTES: usize = 4 << 20;
 
-/// A longer row is worth its sum across a vector, and fewer rows do not fill one.
-const MAX_TURNED_DEPTH: usize = 128;
+/// A longer depth is worth its sum across a vector. Fewer rows do not fill a vector, and a few vectors of them leave
+/// the multiply-adds of a long depth waiting for one another.
+const MAX_SHORT_DEPTH: usize = 128;
 const MIN_TURNED_ROWS: usize = 16;
+const MAX_FEW_ROWS: usize = 48;
 const MAX_TURNED_BYTES: usize = 64 << 10;
 
 /// What a subgraph's parameter becomes.
@@ -206,8 +208,8 @@ impl Rewriter {
         });
     }
 
-    /// Hands in the transpose of each small matrix with short rows that every trip multiplies by a vector. The sums
-    /// then lie side by side in vectors, and none has to be added up across one.
+    /// Hands in the transpose of a small matrix that every trip multiplies by a vector, if vectors then run along a
+    /// better axis: the rows if the depth is short, and the depth if it is long and the rows are few.
     fn turn_matrices(&mut self, body: &mut Graph, state_len: usize, operands: &mut Operands) {
         for value in 0..body.nodes.len() {
             let Node { op: Op::Contract(old), operands: factors, .. } = &body.nodes[value] else { continue };
@@ -216,15 +218,20 @@ impl Rewriter {
             let (layout, Op::Parameter(index)) = ([&old.lhs, &old.rhs][side], &body.nodes[factors[side]].op) else {
                 continue;
             };
-            let (&[rows, depth], &[_, 1]) = (&layout.shape[..], &layout.strides[..]) else { continue };
+            let order = match (&layout.shape[..], &layout.strides[..]) {
+                (&[rows, ..=MAX_SHORT_DEPTH], &[_, 1]) if rows >= MIN_TURNED_ROWS => [1, 0],
+                (&[..=MAX_FEW_ROWS, depth], &[1, _]) if depth > MAX_SHORT_DEPTH => [0, 1],
+                _ => continue,
+            };
             let is_vector = matches!((old.role(0), old.role(1)), (Role::Row | Role::Column, Role::Depth));
             let is_small = layout.len() * body.nodes[factors[side]].ty.dtype.size() <= MAX_TURNED_BYTES;
-            if *index < state_len || !is_vector || !is_small || depth > MAX_TURNED_DEPTH || rows < MIN_TURNED_ROWS {
+            if *index < state_len || !is_vector || !is_small {
                 continue;
             }
             self.note("transpose-invariant");
-            let (turned, mut new) = (self.view(&layout.select([1, 0]), operands.classes[*index]), old.clone());
-            *(if side == 0 { &mut new.lhs } else { &mut new.rhs }) = Layout::contiguous(&[depth, rows]).select([1, 0]);
+            let (copied, mut new) = (layout.select(order), old.clone());
+            let turned = self.view(&copied, operands.classes[*index]);
+            *(if side == 0 { &mut new.lhs } else { &mut new.rhs }) = Layout::contiguous(&copied.shape).select(order);
             let parameter = body.push(Op::Parameter(operands.capture(turned)), &[], self.ty(turned));
             (body.nodes[value].op, body.nodes[value].operands[side]) = (Op::Contract(new), parameter);
         }

@@ -26,6 +26,7 @@ pub struct Frame {
 }
 
 /// What the code knows of a buffer. Addresses are 64 bits wide on every target.
+#[derive(Default)]
 #[repr(C)]
 pub struct Handle {
     /// Of its elements, or 0 if there is no buffer.
@@ -34,6 +35,8 @@ pub struct Handle {
     pub writable: Cell<u64>,
     /// The run's slot that owns the buffer. It has the type of any slot that has this handle.
     pub owner: Slot,
+    /// How many bytes a launch may read, and whether they are fixed, as for an `Input`.
+    pub extent: Cell<(usize, bool)>,
 }
 
 /// Does the requests of the code.
@@ -51,12 +54,11 @@ pub(crate) struct Host<'a> {
 }
 
 impl Frame {
-    /// Each handle starts with its own slot, at the address that `readable` gives.
-    pub fn new(kernel: &LoopKernel, mut readable: impl FnMut(Slot) -> u64) -> Frame {
+    /// Each handle starts empty, with its own slot.
+    pub fn new(kernel: &LoopKernel) -> Frame {
         let words = vec![Cell::new(0); kernel.frame_words];
         let with_handles = || kernel.homes.iter().filter(|(_, home)| matches!(home, Home::Handle(_)));
-        let handle =
-            |&(owner, _): &(Slot, Home)| Handle { readable: readable(owner).into(), writable: 0.into(), owner };
+        let handle = |&(owner, _): &(Slot, Home)| Handle { owner, ..Handle::default() };
         let frame = Frame { words, handles: with_handles().map(handle).collect(), values: vec![], stop: 0 };
         for (handle, (_, home)) in frame.handles.iter().zip(with_handles()) {
             if let Home::Handle(offset) = home {
@@ -68,6 +70,10 @@ impl Frame {
 
     pub fn stop<'a>(&self, kernel: &'a LoopKernel) -> &'a Stop {
         &kernel.stops[self.stop].0
+    }
+
+    pub fn handles(&self) -> &[Handle] {
+        &self.handles
     }
 
     /// The handle of the slot whose home is at this offset.

@@ -25,7 +25,8 @@ struct Buffers<'a> {
 impl Looping {
     pub fn enter(executable: &Executable, index: usize, slots: &Slots) -> Result<Looping> {
         let kernel = &executable.loops[index];
-        let frame = Frame::new(kernel, |slot| slots.address(slot));
+        let frame = Frame::new(kernel);
+        frame.handles().iter().for_each(|handle| refresh(handle, slots));
         for shared in &kernel.shared {
             if let Ok(buffer) = slots.get(shared.slot) {
                 // SAFETY: the bytes are the frame's, which nothing else has seen yet.
@@ -93,24 +94,31 @@ impl Looping {
             unreachable!("only programs for the CPU have loop kernels")
         };
         let mut writing = SmallVec::<[Output; 8]>::new();
-        for &(_, home) in outputs {
+        for &(slot, home) in outputs {
             let bytes = match home {
                 Home::Elements { start, size } => self.frame.elements(start, size),
-                Home::Handle(offset) => buffers.write(self.frame.handle(offset))?,
+                Home::Handle(offset) => {
+                    let handle = self.frame.handle(offset);
+                    if handle.writable.get() == 0 {
+                        buffers.write(handle)?;
+                    }
+                    bytes_at(handle.writable.get(), buffers.executable.program().slots[slot].size())
+                }
             };
             // SAFETY: nothing else holds the bytes, and the verifier has checked that the slot is no other operand.
             writing.push(unsafe { Output::from_raw(bytes) });
         }
         let mut reading = SmallVec::<[Input; 16]>::new();
         for &(slot, home) in inputs {
-            reading.push(match home {
-                // SAFETY: the bytes are the frame's, and no output of this launch.
-                Home::Elements { start, size } => Input::new(unsafe { &*self.frame.elements(start, size) }, true),
-                Home::Handle(offset) => {
-                    let buffer = buffers.slots.get(self.frame.handle(offset).owner).ok();
-                    buffer.and_then(|buffer| buffer.as_input()).ok_or_else(|| empty(slot))?
-                }
-            });
+            let (bytes, is_fixed) = match home {
+                Home::Elements { start, size } => (self.frame.elements(start, size), true),
+                Home::Handle(offset) => match self.frame.handle(offset) {
+                    handle if handle.readable.get() == 0 => return Err(empty(slot)),
+                    Handle { readable, extent, .. } => (bytes_at(readable.get(), extent.get().0), extent.get().1),
+                },
+            };
+            // SAFETY: the bytes are the frame's or a held buffer's, and no output of this launch.
+            reading.push(Input::new(unsafe { &*bytes }, is_fixed));
         }
         Ok(prepared.run(context, &reading, &writing)?)
     }
@@ -133,13 +141,24 @@ impl Looping {
     }
 }
 
+/// Makes a handle true to its buffer, which it takes for shared.
+fn refresh(handle: &Handle, slots: &Slots) {
+    let input = slots.input(handle.owner);
+    handle.readable.set(input.map_or(0, |input| input.as_ptr().expose_provenance() as u64));
+    handle.writable.set(0);
+    handle.extent.set(input.map_or((0, false), |input| (input.size(), input.is_fixed)));
+}
+
+fn bytes_at(address: u64, size: usize) -> *mut [u8] {
+    std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address as usize), size)
+}
+
 impl Buffers<'_> {
-    #[inline]
-    fn write(&mut self, handle: &Handle) -> Result<*mut [u8]> {
-        let bytes: *mut [u8] = self.slots.writable(self.executable, handle.owner)?;
-        handle.readable.set(bytes.expose_provenance() as u64);
-        handle.writable.set(handle.readable.get());
-        Ok(bytes)
+    fn write(&mut self, handle: &Handle) -> Result<()> {
+        let address = self.slots.writable(self.executable, handle.owner)?.as_mut_ptr().expose_provenance();
+        refresh(handle, self.slots);
+        handle.writable.set(address as u64);
+        Ok(())
     }
 
     /// Gives how many bytes it has copied or allocated.
@@ -147,8 +166,8 @@ impl Buffers<'_> {
         let buffer = match request {
             Request::Write => {
                 let before = handle.readable.get();
-                let size = self.write(handle)?.len();
-                return Ok(if handle.readable.get() == before { 0 } else { size });
+                self.write(handle)?;
+                return Ok(if handle.readable.get() == before { 0 } else { handle.extent.get().0 });
             }
             Request::Missing(slot) => return Err(empty(slot)),
             Request::Release => None,
@@ -159,8 +178,7 @@ impl Buffers<'_> {
             Some(buffer) => self.slots.put(self.executable, handle.owner, buffer),
             None => self.slots.release(self.executable, handle.owner),
         }
-        handle.readable.set(self.slots.address(handle.owner));
-        handle.writable.set(0);
+        refresh(handle, self.slots);
         other.writable.set(0);
         Ok(0)
     }

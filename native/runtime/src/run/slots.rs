@@ -123,12 +123,10 @@ impl Slots {
         self.held[slot].take()
     }
 
-    /// Of the slot's elements in host memory, or 0.
-    pub fn address(&self, slot: Slot) -> u64 {
-        self.held[slot]
-            .as_ref()
-            .and_then(Buffer::host_bytes)
-            .map_or(0, |bytes| bytes.as_ptr().expose_provenance() as u64)
+    /// Nothing if it is empty or on a GPU.
+    #[inline]
+    pub fn input(&self, slot: Slot) -> Option<Input<'_>> {
+        self.held[slot].as_ref()?.as_input()
     }
 
     /// The slot's bytes in host memory, in the buffer that it has if that may be written.
@@ -161,7 +159,7 @@ impl Slots {
         }
         let mut reading = SmallVec::<[Input; 16]>::new();
         for &slot in inputs {
-            match self.held[slot].as_ref().and_then(Buffer::as_input) {
+            match self.input(slot) {
                 Some(input) => reading.push(input),
                 None => return self.launch_on_downloads(kernel, context, inputs, &writing),
             }
