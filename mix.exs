@@ -54,7 +54,8 @@ defmodule ExCubecl.MixProject do
   defp docs do
     groups =
       for {group, pages} <- [
-            Guides: ~w(getting_started.md tour.livemd tensors.md from_exla.md gpu.md buffers.md),
+            Guides:
+              ~w(getting_started.md tour.livemd tensors.md quantization.md from_exla.md gpu.md buffers.md),
             Deploying: ~w(production.md export.md mobile.md),
             Reference: ~w(numerics.md performance.md format.md architecture.md)
           ],

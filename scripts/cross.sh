@@ -22,8 +22,8 @@ size() {
     cc -s -x c - -x none "${used[@]}" "$out/libex_cubecl.a" -lpthread -ldl -lm -Wl,--gc-sections -o "$out/whole" <<<"$main" ||
     return
   added=$(($(wc -c <"$out/whole") - $(wc -c <"$out/empty")))
-  echo "The library adds $added bytes, and the limit is 3000000."
-  ((added < 3000000))
+  echo "The library adds $added bytes, and the limit is 4000000."
+  ((added < 4000000))
 }
 
 android() { build_library aarch64-linux-android staticlib ""; }

@@ -241,7 +241,11 @@ defmodule ExCubecl.QuantizeTest do
     end
 
     stored = div(2048 * 512 * 17, 16) + div(512 * 512 * 9, 16)
-    assert eventually(fn -> :erlang.garbage_collect() and live_bytes() - before < 1.1 * stored end)
+
+    assert eventually(fn ->
+             :erlang.garbage_collect() and live_bytes() - before < 1.1 * stored
+           end)
+
     assert map_size(params) == 3
   end
 
