@@ -3,6 +3,7 @@ defmodule Bench.Pretrained do
 
   alias Bench.Input
   alias Bumblebee.Text.Generation
+  alias Nx.Defn.Composite
 
   @text Path.expand("../../texts/pride_and_prejudice.txt", __DIR__)
 
@@ -89,9 +90,7 @@ defmodule Bench.Pretrained do
       cache =
         spec
         |> Generation.init_cache(batch, length + 1, text(ids, mask))
-        |> Nx.Defn.Composite.traverse(
-          &if(Nx.Type.float?(&1.type), do: Nx.as_type(&1, type), else: &1)
-        )
+        |> Composite.traverse(&if(Nx.Type.float?(&1.type), do: Nx.as_type(&1, type), else: &1))
 
       outputs = predict.(params, Map.put(text(ids, mask), "cache", cache))
       {outputs.logits[[.., -1]], outputs.cache}

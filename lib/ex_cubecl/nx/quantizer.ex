@@ -85,34 +85,29 @@ defmodule ExCubecl.Quantizer do
 
   defp choose(%T{shape: {rows, columns}, vectorized_axes: []} = tensor, path, opts)
        when rows >= @min_side and columns >= @min_side and rows * columns >= @min_size do
-    name =
-      path |> Enum.reverse() |> Enum.filter(&(is_binary(&1) or is_atom(&1))) |> Enum.join(".")
-
-    {layer, torch?} = {Path.rootname(name), String.ends_with?(name, ".weight")}
-    named_table? = layer =~ @table_names
-
     cond do
-      tensor.type not in Quantized.types() ->
-        nil
-
-      opts[:axis] ->
-        {Quantized.new(tensor, opts[:bits], opts[:axis]), false}
-
-      named_table? ->
-        {Quantized.new(tensor, 8, 1), true}
-
-      torch? and layer =~ @fused_names ->
-        nil
-
-      torch? or (rows >= @table_ratio * columns and rows >= 8192) ->
-        {Quantized.new(tensor, opts[:bits], 1), false}
-
-      true ->
-        {Quantized.new(tensor, opts[:bits], 0), false}
+      tensor.type not in Quantized.types() -> nil
+      opts[:axis] -> {Quantized.new(tensor, opts[:bits], opts[:axis]), false}
+      true -> choose_by_name(tensor, name(path), opts[:bits])
     end
   end
 
   defp choose(_tensor, _path, _opts), do: nil
+
+  defp choose_by_name(%T{shape: {rows, columns}} = tensor, name, bits) do
+    {layer, torch?} = {Path.rootname(name), String.ends_with?(name, ".weight")}
+    tall? = rows >= @table_ratio * columns and rows >= 8192
+
+    cond do
+      layer =~ @table_names -> {Quantized.new(tensor, 8, 1), true}
+      torch? and layer =~ @fused_names -> nil
+      torch? or tall? -> {Quantized.new(tensor, bits, 1), false}
+      true -> {Quantized.new(tensor, bits, 0), false}
+    end
+  end
+
+  defp name(path),
+    do: path |> Enum.reverse() |> Enum.filter(&(is_binary(&1) or is_atom(&1))) |> Enum.join(".")
 
   defp replace(original, _template, _load, nil, seen), do: {original, seen}
 

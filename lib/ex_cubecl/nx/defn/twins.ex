@@ -8,12 +8,15 @@ defmodule ExCubecl.Defn.Twins do
   alias Nx.Defn.Expr
   alias Nx.Tensor, as: T
 
+  # Nx's own type for a tensor leaves no room for the fields of an expression.
+  @typep expression :: struct()
+
   @doc "Whether the gradient of this kind of block may hold twins that differ from its results."
   @spec possible?(struct()) :: boolean()
   def possible?(struct), do: is_struct(struct, Nx.Block.LinAlg.Eigh)
 
   @doc "The block, and the index of its result, whose elements the node computes again."
-  @spec find([T.t()], T.t()) :: {T.t(), non_neg_integer()} | nil
+  @spec find([expression()], expression()) :: {expression(), non_neg_integer()} | nil
   def find([], _node), do: nil
 
   def find([%T{data: %Expr{args: [_struct, [operand], default, _fun]}} = block | blocks], node) do
