@@ -82,8 +82,7 @@ defmodule Bench.Exported do
   defp first_bytes(program), do: program.call.() |> Peer.leaves() |> hd() |> Nx.to_binary()
 
   defp compare_with_jit(model) do
-    # Under jit, the weights are packed at their second use.
-    Enum.each(1..2, fn _call -> model.call.() end)
+    model.call.()
 
     rounds =
       for _round <- 1..@rounds,

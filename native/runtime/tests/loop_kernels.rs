@@ -6,7 +6,7 @@ mod support;
 use std::sync::Arc;
 
 use excubecl_ir::{
-    Binary, Body, Compare, DType, Instruction, Kernel, Lane, Layout, Move, Program, Scalar, Step, Type, Unary,
+    Binary, Body, Compare, DType, Instruction, Kernel, Lane, Layout, Move, Product, Program, Scalar, Step, Type, Unary,
 };
 use excubecl_runtime::{Buffer, Device, Error, Executable, Run, Status};
 use support::{Case, assert_same, random};
@@ -33,10 +33,13 @@ fn trips(count: u32) -> Buffer {
 }
 
 fn in_a_loop(case: &Case) -> Arc<Executable> {
+    looped(case, Body::Fused(case.fused.clone()))
+}
+
+fn looped(case: &Case, body: Body) -> Arc<Executable> {
     let slots = [&case.inputs[..], &case.outputs].concat();
     let (inputs, outputs) = (0..case.inputs.len(), case.inputs.len()..slots.len());
-    let kernel =
-        Kernel { inputs: case.inputs.clone(), outputs: case.outputs.clone(), body: Body::Fused(case.fused.clone()) };
+    let kernel = Kernel { inputs: case.inputs.clone(), outputs: case.outputs.clone(), body };
     let launch = Step::Launch { kernel: 0, inputs: inputs.collect(), outputs: outputs.clone().collect() };
     repeated(slots, vec![kernel], vec![launch], outputs.collect())
 }
@@ -181,5 +184,30 @@ fn reading_an_empty_buffer_is_an_error() {
         let error = executable.run(vec![buffer(ty, &[0; 400]), buffer(ty, &[0; 400]), trips(1)]).unwrap_err();
         assert_eq!(error, Error::invalid("the program reads $0, which is empty"));
         compile(&executable);
+    }
+}
+
+/// The C library launches some products that jit unrolls, and promises the same bits.
+#[test]
+fn a_small_product_has_the_bits_of_its_launch() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..500 {
+        let (lane, [rows, columns, depth]) =
+            (LANES[rng.usize(..2)], [rng.usize(2..8), rng.usize(1..8), rng.usize(2..16)]);
+        let mut case = Case::new(&[rows * columns], &[false]);
+        let mut factor = |lines: usize, [row, column]: [isize; 2]| {
+            let words = (0..lines * depth).map(|_| Scalar::from_float(rng.f64() - 0.5, lane.dtype()).0);
+            case.input(lane.dtype(), words.flat_map(|word| word.to_le_bytes()[..lane.size()].to_vec()).collect());
+            let (line, step) = if rng.bool() { (depth as isize, 1) } else { (1, lines as isize) };
+            Layout::from_axes([(rows, row * line), (columns, column * line), (depth, step)], 0)
+        };
+        let (lhs, rhs) = (factor(rows, [1, 0]), factor(columns, [0, 1]));
+        let sums = case.push(Instruction::Product, lane);
+        case.store(sums, lane.dtype(), Layout::contiguous(&[rows * columns]));
+        let product = Product { lhs, rhs, ranks: [0, 1, 1], lane, epilogue: case.fused.clone() };
+        let executable = looped(&case, Body::Product(Box::new(product)));
+        let (launched, interpreted) = (run(&executable, &case, true), run(&executable, &case, false));
+        compile(&executable);
+        assert!(interpreted == launched && run(&executable, &case, false) == launched, "{rows} x {depth} x {columns}");
     }
 }

@@ -13,6 +13,8 @@ pub enum Operation {
     Binary(Binary, Lane),
     Compare(Compare, Lane),
     Select,
+    /// `a b + c` of floats, rounded once. Only a product of matrices may use it.
+    MultiplyAdd(Lane),
     Convert(Lane, Lane),
     /// To this lane.
     Bitcast(Lane),
@@ -58,6 +60,10 @@ impl Operation {
             Operation::Binary(op, lane) => with_lane!(lane, T => T::from_word(a).binary(op, T::from_word(b)).to_word()),
             Operation::Compare(op, lane) => with_lane!(lane, T => T::from_word(a).compare(op, T::from_word(b)).into()),
             Operation::Select => std::hint::select_unpredictable(a != 0, b, c),
+            Operation::MultiplyAdd(Lane::F32) => {
+                f32::from_word(a).mul_add(f32::from_word(b), f32::from_word(c)).to_word()
+            }
+            Operation::MultiplyAdd(_) => f64::from_word(a).mul_add(f64::from_word(b), f64::from_word(c)).to_word(),
             Operation::Convert(from, to) => convert(from, to, a),
             Operation::Bitcast(_) => a,
             Operation::Encode(dtype) => dtype.encode(f32::from_word(a)).into(),

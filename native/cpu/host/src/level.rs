@@ -101,3 +101,8 @@ macro_rules! dispatch_narrow {
         $crate::dispatch!($($arguments)*)
     };
 }
+
+/// Whether the vectors of [`level`] multiply and add with one rounding.
+pub fn has_fused_multiply_add() -> bool {
+    matches!(level_name(level()), "avx512" | "avx2" | "neon")
+}

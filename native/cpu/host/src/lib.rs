@@ -14,7 +14,7 @@ mod threads;
 pub use context::{Context, Worker};
 pub use convert::{encode_bf16, narrow, widen};
 pub use fearless_simd;
-pub use level::{level, level_name, levels};
+pub use level::{has_fused_multiply_add, level, level_name, levels};
 pub use limit::set_memory_limit;
 pub use memory::{KeepPooled, Memory, MemoryStats, memory_stats, trim};
 pub use operand::{Input, OutOfMemory, Output};

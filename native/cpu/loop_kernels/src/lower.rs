@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::builder::Builder;
 use crate::code::{BUDGET, Home, Label, Op, Request, Stop, Value};
-use crate::unroll::{Operand, unroll, work_if_small};
+use crate::unroll::{Operand, Small, as_small, unroll};
 use crate::{Handle, LoopKernel, Shared, start_of_count};
 
 /// Copying more elements would cost more than exchanging handles.
@@ -21,7 +21,7 @@ const MAX_FRAME_LEN: usize = 16;
 const MAX_KEPT_SIZE: usize = 16 << 10;
 const MAX_KEPT_BYTES: usize = 256 << 10;
 
-/// No more kernels are unrolled after this many ops, which take about 50 ms to make native.
+/// No more kernels are unrolled after this many ops, which bounds the time to make them native.
 const MAX_UNROLLED_WORK: usize = 16 << 10;
 
 /// What is found out once for all the loops of a program.
@@ -29,8 +29,8 @@ pub struct Survey<'a> {
     literals: &'a [&'a [u8]],
     /// For each slot, the steps from the first to the last that names it.
     spans: Vec<Option<Range<usize>>>,
-    /// For each kernel, [`work_if_small`].
-    work: Vec<Option<usize>>,
+    /// For each kernel.
+    small: Vec<Option<Small>>,
 }
 
 impl<'a> Survey<'a> {
@@ -41,7 +41,7 @@ impl<'a> Survey<'a> {
             read.into_iter().chain(written).for_each(|slot| spans[slot].get_or_insert(at..at).end = at + 1);
         }
         program.parameters.iter().chain(&program.results).for_each(|&slot| spans[slot] = Some(0..usize::MAX));
-        Survey { literals, spans, work: program.kernels.iter().map(work_if_small).collect() }
+        Survey { literals, spans, small: program.kernels.iter().map(as_small).collect() }
     }
 }
 
@@ -76,6 +76,7 @@ pub fn lower(program: &Program, survey: &Survey, steps: Range<usize>) -> Option<
         counters: FxHashMap::default(),
         stops: vec![],
         largest_write: 0,
+        unrolled: [0; 2],
     };
     let mut targets: Vec<_> =
         program.steps[steps.clone()].iter().filter_map(Step::target).chain([steps.start]).collect();
@@ -115,6 +116,8 @@ struct Lowering<'a> {
     counters: FxHashMap<usize, usize>,
     stops: Vec<(Stop, Label)>,
     largest_write: usize,
+    /// The work of the unrolled kernels. Those that reorder count apart, so that every build unrolls the same ones.
+    unrolled: [usize; 2],
 }
 
 impl Lowering<'_> {
@@ -193,7 +196,10 @@ impl Lowering<'_> {
     }
 
     fn launch(&mut self, step: usize, kernel: usize, inputs: &[Slot], outputs: &[Slot]) {
-        if self.survey.work[kernel].is_some_and(|work| self.builder.work + work <= MAX_UNROLLED_WORK) {
+        if let Some(Small { work, reorders }) = self.survey.small[kernel]
+            && self.unrolled[usize::from(reorders)] + work <= MAX_UNROLLED_WORK
+        {
+            self.unrolled[usize::from(reorders)] += work;
             let outputs: Vec<_> = outputs.iter().map(|&slot| self.output(slot)).collect();
             let inputs: Vec<_> = inputs.iter().map(|&slot| self.input(slot)).collect();
             return unroll(&mut self.builder, &self.program.kernels[kernel], &inputs, &outputs);

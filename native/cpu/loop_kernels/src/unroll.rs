@@ -10,9 +10,15 @@ use rustc_hash::FxHashMap;
 use crate::builder::{Builder, work_of};
 use crate::code::{Element, FRAME, Value, stored_lane};
 
-/// Unrolling changes the order of a sum of floats, so these limits are the same in every build.
-const MAX_WORK_WITH_SUMS: usize = 400;
-const MAX_PRODUCT_WORK: usize = 1024;
+/// Unrolling changes the order of a sum of floats. So that the C library gives jit's bits, this limit is the same with
+/// and without a code generator.
+const MAX_WORK_WITH_SUMS: usize = 256;
+
+/// Launching a product takes about as long as this many ops.
+const MAX_PRODUCT_WORK: usize = if cfg!(feature = "codegen") { 1024 } else { 96 };
+
+/// Under this depth, a launched product adds its terms one after another.
+const MAX_ORDERED_DEPTH: usize = 15;
 
 /// About this many indices go through the instructions together: enough to overlap, and few enough for the registers.
 const GROUP_LEN: usize = 8;
@@ -30,27 +36,37 @@ pub enum Operand {
     Address(Value),
 }
 
-/// Roughly how many ops the kernel becomes, if those are quicker than a launch.
-pub fn work_if_small(kernel: &Kernel) -> Option<usize> {
-    let (work, limit) = match &kernel.body {
+/// A kernel that is quicker unrolled than launched.
+#[derive(Clone, Copy)]
+pub struct Small {
+    /// Roughly how many ops it becomes.
+    pub work: usize,
+    /// Whether its last bits may differ from a launch's.
+    pub reorders: bool,
+}
+
+pub fn as_small(kernel: &Kernel) -> Option<Small> {
+    let (work, reorders, limit) = match &kernel.body {
         // A launch would do the same, one scalar at a time.
-        Body::Fused(fused) if fused.shape.is_empty() => return Some(fused.instructions.len()),
+        Body::Fused(fused) if fused.shape.is_empty() => (fused.instructions.len(), false, usize::MAX),
         Body::Fused(fused) => {
             let is_sum = |(instruction, lane): &(Instruction, Lane)| {
                 lane.is_float() && matches!(instruction, Instruction::Reduce(Reduction::Sum | Reduction::Product, _))
             };
             let launch = launch_work(fused.loads().count() + fused.stores.len(), fused.instructions.len());
-            (fused_work(fused), if fused.instructions.iter().any(is_sum) { MAX_WORK_WITH_SUMS } else { launch })
+            (fused_work(fused), fused.instructions.iter().any(is_sum), launch)
         }
         Body::Product(product) => {
-            (product.lhs.len().saturating_mul(2).saturating_add(fused_work(&product.epilogue)), MAX_PRODUCT_WORK)
+            let is_plain = kernel.inputs[..2].iter().all(|input| input.dtype == product.lane.dtype());
+            let reorders = !is_plain || product.size(Role::Depth) > MAX_ORDERED_DEPTH;
+            (product.lhs.len().saturating_add(fused_work(&product.epilogue)), reorders, MAX_PRODUCT_WORK)
         }
         Body::Routine(Routine::Scatter(Scatter { count, axes, slice, .. })) => {
-            (count.saturating_mul(5 * axes.len() + 4 * slice.len()), launch_work(0, 0))
+            (count.saturating_mul(5 * axes.len() + 4 * slice.len()), false, launch_work(0, 0))
         }
         _ => return None,
     };
-    (work <= limit).then_some(work)
+    (work <= if reorders { MAX_WORK_WITH_SUMS } else { limit }).then_some(Small { work, reorders })
 }
 
 fn fused_work(fused: &Fused) -> usize {
@@ -95,7 +111,7 @@ fn with_late_loads(fused: &Fused) -> Vec<Register> {
     all.filter(|&register| !std::mem::replace(&mut is_done[register], true)).collect()
 }
 
-/// The kernel is one that [`work_if_small`] accepts.
+/// The kernel is one that [`as_small`] accepts.
 pub fn unroll(builder: &mut Builder, kernel: &Kernel, inputs: &[Operand], outputs: &[Operand]) {
     let (loaded, undecoded) = (FxHashMap::default(), FxHashMap::default());
     let mut unroller = Unroller { builder, kernel, inputs, outputs, loaded, undecoded };
@@ -174,18 +190,24 @@ impl Unroller<'_> {
         self.store(access.operand, access.layout.position(index), shift, value);
     }
 
-    /// One element of a product.
+    /// One element of a product, summed as the micro-kernel sums it.
     fn sum(&mut self, product: &Product, index: usize) -> Value {
         let (lane, depth) = (product.lane, product.size(Role::Depth));
-        let terms = (index * depth..(index + 1) * depth).map(|term| {
+        let is_fused = lane.is_float() && excubecl_host::has_fused_multiply_add();
+        let mut sum = self.builder.constant(lane, 0);
+        for term in index * depth..(index + 1) * depth {
             let [a, b] = [(0, &product.lhs), (1, &product.rhs)].map(|(input, layout)| {
                 let value = self.value(input, layout.position(term), None);
                 self.builder.convert(value, self.kernel.inputs[input].dtype.lane(), lane)
             });
-            self.builder.binary(Binary::Multiply, lane, a, b)
-        });
-        let terms = terms.collect();
-        self.reduce(Reduction::Sum, lane, terms)
+            sum = if is_fused {
+                self.builder.compute(Operation::MultiplyAdd(lane), lane, &[a, b, sum])
+            } else {
+                let term = self.builder.binary(Binary::Multiply, lane, a, b);
+                self.builder.binary(Binary::Add, lane, term, sum)
+            };
+        }
+        sum
     }
 
     /// A slice that is out of range writes back what the first slice holds, which needs no branch.

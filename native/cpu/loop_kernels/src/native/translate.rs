@@ -196,6 +196,7 @@ impl Translator<'_> {
             Operation::Binary(op, lane) => self.integer_binary(op, lane, a, b),
             Operation::Compare(op, lane) => Some(self.compare(op, lane, a, b)),
             Operation::Select => Some(self.builder.ins().select(a, b, c)),
+            Operation::MultiplyAdd(_) => Some(self.builder.ins().fma(a, b, c)),
             Operation::Convert(from, to) => Some(self.convert(from, to, a)),
             Operation::Bitcast(lane) => Some(self.reinterpreted(a, type_of(lane))),
             Operation::Encode(_) | Operation::Decode(_) => None,
