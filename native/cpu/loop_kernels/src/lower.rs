@@ -6,6 +6,7 @@
 use std::mem::offset_of;
 use std::ops::Range;
 
+use excubecl_host::Memory;
 use excubecl_ir::{Binary, Compare, DType, Lane, Move, Program, Scalar, Slot, Step, Type};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -43,11 +44,6 @@ impl<'a> Survey<'a> {
         program.parameters.iter().chain(&program.results).for_each(|&slot| spans[slot] = Some(0..usize::MAX));
         Survey { literals, spans, small: program.kernels.iter().map(as_small).collect() }
     }
-}
-
-/// The bytes that a slot has in the frame. A launch reads whole vectors in place if they end inside those.
-fn room(ty: Type) -> usize {
-    if ty.len > 1 { MAX_FRAME_LEN * size_of::<u64>() } else { ty.size() }
 }
 
 /// Those whose contents the step reads, and those that it fills.
@@ -206,9 +202,9 @@ impl Lowering<'_> {
         }
         let [mut inputs, outputs]: [Vec<_>; 2] =
             [inputs, outputs].map(|slots| slots.iter().map(|&slot| (slot, self.home(slot))).collect());
-        for (slot, home) in &mut inputs {
+        for (_, home) in &mut inputs {
             if let Home::Elements { size, .. } = home {
-                *size = room(self.program.slots[*slot]);
+                *size = Memory::room(*size);
             }
         }
         let after = self.builder.new_label();
@@ -238,10 +234,9 @@ impl Lowering<'_> {
     }
 
     fn literal(&mut self, literal: usize, to: Slot) {
-        let (home, dtype) = (self.home(to), self.program.slots[to].dtype);
-        let (Home::Elements { start, .. } | Home::Handle(start)) = home;
-        if let Home::Handle(_) = home {
-            let (always, handle) = (self.builder.constant(Lane::U32, 1), self.builder.read(start, DType::U64));
+        let (start, dtype, _) = self.cells(to);
+        if let Home::Handle(_) = self.home(to) {
+            let (always, handle) = (self.builder.constant(Lane::U32, 1), self.builder.read(start, dtype));
             return self.builder.request(always, Request::Literal(literal), [handle; 2]);
         }
         let bits_type = if dtype.is_narrow_float() { [DType::U8, DType::U16][dtype.size() - 1] } else { dtype };
@@ -343,7 +338,7 @@ impl Lowering<'_> {
         }
         let ty = self.program.slots[slot];
         let home = match ty.len <= MAX_FRAME_LEN {
-            true => Home::Elements { start: self.reserve(room(ty)), size: ty.size() },
+            true => Home::Elements { start: self.reserve(Memory::room(ty.size())), size: ty.size() },
             false => Home::Handle(self.reserve(size_of::<u64>())),
         };
         if matches!(home, Home::Handle(_)) && ty.size() <= MAX_KEPT_SIZE && self.kept_bytes < MAX_KEPT_BYTES {

@@ -242,7 +242,7 @@ impl<T: Real> Run<'_, T> {
 }
 
 /// Moves rows that are `stride` apart next to each other.
-pub unsafe fn close_gaps<T: Real>(start: *mut T, rows: usize, columns: usize, stride: usize) {
+unsafe fn close_gaps<T: Real>(start: *mut T, rows: usize, columns: usize, stride: usize) {
     for row in 1..rows {
         // SAFETY: both runs lie in the padded rows. A copy of a fixed size is one instruction, and what it takes
         // along from past the row's end lands before the next row's start.
