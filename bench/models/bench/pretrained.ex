@@ -65,17 +65,11 @@ defmodule Bench.Pretrained do
 
   @doc "MiniLM's hidden states as a function of parameters, token ids and attention mask."
   @spec hidden_states(Bumblebee.model_info()) :: fun()
-  def hidden_states(%{model: model}) do
-    {_init, predict} = Axon.build(model)
-    &predict.(&1, text(&2, &3)).hidden_state
-  end
+  def hidden_states(model), do: text_output(model, :hidden_state)
 
   @doc "A text model's logits as a function of parameters, token ids and attention mask."
   @spec text_logits(Bumblebee.model_info()) :: fun()
-  def text_logits(%{model: model}) do
-    {_init, predict} = Axon.build(model)
-    &predict.(&1, text(&2, &3)).logits
-  end
+  def text_logits(model), do: text_output(model, :logits)
 
   @doc """
   The first step of generating, as a function of parameters, a prompt's ids and its attention mask.
@@ -138,6 +132,11 @@ defmodule Bench.Pretrained do
     if name == :whisper,
       do: &tokens.(&1, %{"input_features" => &2}),
       else: &tokens.(&1, text(&2, &3))
+  end
+
+  defp text_output(%{model: model}, key) do
+    {_init, predict} = Axon.build(model)
+    &Map.fetch!(predict.(&1, text(&2, &3)), key)
   end
 
   defp text(ids, mask), do: %{"input_ids" => ids, "attention_mask" => mask}
