@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use excubecl_ir::{Kernel, Type};
+use excubecl_ir::{Kernel, Precision, Type};
 use serde::{Deserialize, Serialize};
 
 use crate::{Limits, Unsupported};
@@ -63,8 +63,8 @@ impl Hash for Shader {
 
 impl GpuKernel {
     /// Plans a verified kernel for any device that allows `limits`.
-    pub fn new(kernel: &Kernel, limits: Limits) -> Result<GpuKernel, Unsupported> {
-        crate::plan::plan(kernel, limits, false)
+    pub fn new(kernel: &Kernel, limits: Limits, precision: Precision) -> Result<GpuKernel, Unsupported> {
+        crate::plan::plan(kernel, limits, precision, false)
     }
 
     /// The WGSL of each dispatch, in order.
@@ -99,7 +99,7 @@ fn indented(wgsl: &str) -> String {
     wgsl.lines().map(str::trim).filter(|line| !line.is_empty()).map(indent).collect()
 }
 
-/// How many words hold a value on the device. Whole vectors of four are always there to read and write.
+/// How many words hold a value on the device. Whole vectors, of four elements and of four words, are always there.
 pub(crate) fn padded_words(ty: Type) -> usize {
-    (ty.len.saturating_add(3) & !3).saturating_mul(ty.dtype.lane().size() / 4)
+    (ty.len.saturating_add(3) & !3).saturating_mul(ty.dtype.size()).div_ceil(16) * 4
 }

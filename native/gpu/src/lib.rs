@@ -3,8 +3,8 @@
 //! [`GpuKernel::new`] plans a kernel as dispatches (`plan`), whose shaders CubeCL compiles to WGSL (`shader`).
 //! That needs no device. A [`Gpu`] then runs the dispatches through wgpu (`device`).
 //!
-//! On the device every element is held in its lane's form, as one 32-bit word or two, so that shaders need
-//! only the types that every adapter has.
+//! The device holds the same bytes as host memory. Shaders reach them as 32-bit words, so that they need only the
+//! types that every adapter has.
 
 mod device;
 mod error;

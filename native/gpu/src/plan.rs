@@ -5,6 +5,7 @@
 //! work picks among a few faster forms.
 
 mod attention;
+mod buffer;
 mod evaluate;
 mod fft;
 mod frame;
@@ -17,7 +18,7 @@ mod scatter;
 mod sort;
 mod team;
 
-use excubecl_ir::{Binary, Body, DType, Instruction, Kernel, Lane, Routine, Type};
+use excubecl_ir::{Binary, Body, DType, Instruction, Kernel, Lane, Precision, Routine, Type};
 
 use crate::kernel::{Command, MAX_ARGUMENTS, Span, padded_words};
 use crate::shader::{self, THREADS, Value};
@@ -31,6 +32,8 @@ const BUSY_WORKGROUPS: usize = 1024;
 
 struct Plan {
     limits: Limits,
+    #[expect(dead_code)]
+    precision: Precision,
     /// Whether work of every size takes the general shaders.
     general: bool,
     operands: Vec<Type>,
@@ -49,13 +52,13 @@ fn refuse(reason: &str) -> Refusal {
     Refusal::Other(Unsupported(reason.into()))
 }
 
-pub fn plan(kernel: &Kernel, limits: Limits, general: bool) -> Result<GpuKernel, Unsupported> {
+pub fn plan(kernel: &Kernel, limits: Limits, precision: Precision, general: bool) -> Result<GpuKernel, Unsupported> {
     let Kernel { inputs, outputs, .. } = kernel;
     let operands = [&inputs[..], outputs].concat();
-    if operands.iter().any(|&ty| u32::try_from(padded_words(ty)).is_err()) {
-        return Err(Unsupported("an operand has 2^32 words or more, and GPUs index in 32 bits".into()));
+    if operands.iter().any(|&ty| u32::try_from(padded_words(ty).max(ty.len.saturating_add(7))).is_err()) {
+        return Err(Unsupported("an operand has 2^32 words or elements or more, and GPUs index in 32 bits".into()));
     }
-    let mut plan = Plan { limits: limits.meet(Limits::WIDEST), general, operands, commands: Vec::new() };
+    let mut plan = Plan { limits: limits.meet(Limits::WIDEST), precision, general, operands, commands: Vec::new() };
     plan.kernel(kernel).map_err(|refusal| match refusal {
         Refusal::Other(unsupported) => unsupported,
         Refusal::TooManyBuffers => Unsupported(format!(

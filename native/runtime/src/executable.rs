@@ -63,9 +63,10 @@ impl Executable {
         // A GPU keeps its copy of a literal with the host buffer, as it does for any argument that it sees again.
         let literals = program.literals.iter().map(|literal| Buffer::external(literal.ty, literal.bytes.clone()));
         let literals = literals.collect::<Result<_>>()?;
+        let precision = program.precision;
         Executable::assemble(program, literals, device, |kernel| match device {
             Device::Cpu => Ok(None),
-            Device::Gpu(index) => gpu::Kernel::prepare(index, kernel, general).map(Some),
+            Device::Gpu(index) => gpu::Kernel::prepare(index, kernel, precision, general).map(Some),
         })
     }
 

@@ -48,7 +48,7 @@ impl GpuBuffer {
         self.ty
     }
 
-    /// Bytes on the device, where a narrow element takes four.
+    /// Bytes on the device.
     pub fn size(&self) -> usize {
         self.parts.iter().map(|part| part.size() as usize).sum()
     }
@@ -65,13 +65,12 @@ impl GpuBuffer {
         })
     }
 
-    /// Its elements in runs of at most `most` words, a power of two, each with the bytes that hold it.
+    /// Its bytes in runs of at most `most` words, a power of two, each with the whole words that hold it.
     pub(super) fn runs(&self, most: usize) -> impl Iterator<Item = (Range<usize>, wgpu::BufferBinding<'_>)> {
-        let width = self.ty.dtype.lane().size() / 4;
-        let step = most.min(self.part_words) / width;
-        (0..self.ty.len).step_by(step).filter_map(move |start| {
-            let end = self.ty.len.min(start + step);
-            Some((start..end, self.binding(&(start * width..end * width))?))
+        let (size, step) = (self.ty.size(), 4 * most.min(self.part_words));
+        (0..size).step_by(step).filter_map(move |start| {
+            let end = size.min(start + step);
+            Some((start..end, self.binding(&(start / 4..end.div_ceil(4)))?))
         })
     }
 }

@@ -18,7 +18,7 @@ use wgpu::{TextureUsages, TextureUses};
 use super::queue::Work;
 use super::{Gpu, GpuBuffer};
 use crate::error::require;
-use crate::kernel::{Command, Shader, Span};
+use crate::kernel::{Command, Shader, Span, padded_words};
 use crate::{Error, GpuKernel};
 
 /// One row of a workgroup, which every device allows.
@@ -62,6 +62,11 @@ impl Texture {
         (self.width * self.format.channels()).next_multiple_of(wgpu::COPY_BYTES_PER_ROW_ALIGNMENT) / 4
     }
 
+    /// Enough words of a buffer for one row of its pixels.
+    fn row_words(self, ty: Type) -> u32 {
+        (ty.size() / self.height as usize).div_ceil(4) as u32
+    }
+
     fn extent(self) -> wgpu::Extent3d {
         wgpu::Extent3d { width: self.width, height: self.height, depth_or_array_layers: 1 }
     }
@@ -81,8 +86,8 @@ impl Gpu {
         self.enqueue(Work::Encode(Box::new(move |encoder| {
             encoder.copy_texture_to_buffer(source.as_image_copy(), in_rows(&packed, texture), texture.extent());
         })))?;
-        let row_len = (buffer.ty().len / texture.height as usize) as u32;
-        let converted = self.convert(&UNPACK, &rows, buffer, arguments, [row_len, texture.height]);
+        let grid = [texture.row_words(buffer.ty()), texture.height];
+        let converted = self.convert(&UNPACK, &rows, buffer, arguments, grid);
         self.sync().and(converted)
     }
 
@@ -117,9 +122,10 @@ impl Gpu {
         let channels =
             channels.ok_or_else(|| Error::Invalid(format!("a {ty} does not fit a texture of {width} x {height}")))?;
         let rows = Type::new(DType::U32, texture.pitch() as usize * height as usize);
-        require(ty.len.max(rows.len) <= self.limits.buffer_words(), "the image is larger than the device's buffers")?;
+        require(ty.size().max(rows.size()) <= self.limits.buffer_bytes, "the image is larger than the device's buffers")?;
         let (is_bgra, is_float) = (format == PixelFormat::Bgra, ty.dtype == DType::F32);
-        let arguments = vec![width, channels, format.channels(), texture.pitch(), is_bgra.into(), is_float.into()];
+        let mut arguments = vec![width, channels, format.channels(), texture.pitch(), is_bgra.into(), is_float.into()];
+        arguments.extend([ty.len as u32, texture.row_words(ty)]);
         Ok((self.allocate(rows)?, arguments))
     }
 
@@ -131,7 +137,8 @@ impl Gpu {
         arguments: Vec<u32>,
         [columns, rows]: [u32; 2],
     ) -> Result<(), Error> {
-        let bindings = vec![Span { operand: 0, words: 0..from.ty().len }, Span { operand: 1, words: 0..to.ty().len }];
+        let span = |operand, buffer: &GpuBuffer| Span { operand, words: 0..padded_words(buffer.ty()) };
+        let bindings = vec![span(0, from), span(1, to)];
         let workgroups = [columns.div_ceil(THREADS), rows];
         let commands = vec![Command::Dispatch { shader: shader.clone(), bindings, arguments, workgroups }];
         let kernel = GpuKernel { inputs: vec![from.ty()], outputs: vec![to.ty()], scratch: Vec::new(), commands };

@@ -105,12 +105,12 @@ fn run_tile<'a>(frame: &'a Frame<'a>, attention: &Attention, workgroup: Value<'a
     });
 
     team.combine(&totals.map(|variable| (Binary::Add, variable)));
-    let (buffer, dtype) = (frame.whole(output, Mode::Write), frame.operand(output).dtype);
+    let buffer = frame.whole(output, Mode::Write);
     for ((row, sum), total) in rows.into_iter().zip(sums).zip(totals) {
         for (at, result) in (sum.get() / splat(total.get())).components(4).into_iter().enumerate() {
             let column = across * TILE + column_quad * 4 + at;
             frame.when(row.less(queries) & column.less(width), || {
-                buffer.store((batch * queries + row) * width + column, &[result.rounded_to(dtype)]);
+                buffer.store((batch * queries + row) * width + column, &[result]);
             });
         }
     }

@@ -108,11 +108,7 @@ impl<'a, 'k> Evaluator<'a, 'k> {
     }
 
     pub fn store(&mut self, Store { value, access }: &'k Store) {
-        let dtype = self.frame.operand(access.operand).dtype;
-        let mut values = self.value(*value);
-        if !matches!(self.fused.instructions[*value].0, Instruction::Decode(decoded, _) if decoded == dtype) {
-            values.iter_mut().for_each(|value| *value = value.rounded_to(dtype));
-        }
+        let values = self.value(*value);
         let (buffer, positions, width) = self.reach(access.operand, &access.layout, &access.lookups, Mode::Write);
         for (first, &position) in positions.iter().enumerate() {
             buffer.store(position, &(first..first + width).map(|at| lane(&values, at)).collect::<Lanes>());

@@ -6,12 +6,14 @@
 use std::cell::RefCell;
 use std::ops::{Deref, Range};
 
-use excubecl_ir::{Lane, Type};
+use excubecl_ir::Type;
 use smallvec::SmallVec;
 
+pub use super::buffer::Buffer;
+use super::buffer::word_access;
 use crate::Limits;
 use crate::kernel::{Span, padded_words};
-use crate::shader::{Array, Atomic, Binding, Code, Recorder, Value, Variable};
+use crate::shader::{Array, Binding, Code, Recorder, Value, Variable};
 
 /// One element, or several neighbours.
 pub type Lanes<'a> = SmallVec<[Value<'a>; 4]>;
@@ -25,7 +27,7 @@ pub struct Frame<'a> {
     touched: RefCell<Vec<Touched>>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
     Read,
     Write,
@@ -35,6 +37,7 @@ pub enum Mode {
 #[derive(Clone)]
 struct Touched {
     span: Span,
+    /// The strongest in which it is used.
     mode: Mode,
 }
 
@@ -52,11 +55,10 @@ pub struct Recorded {
     touched: Vec<Touched>,
 }
 
-/// An operand, read or written so many elements at a time.
-pub struct Buffer<'a> {
+/// An operand, read or written so many words at a time.
+pub struct Words<'a> {
     code: &'a Recorder,
-    lane: Lane,
-    width: usize,
+    count: usize,
     parts: SmallVec<[Array<'a>; 1]>,
     part_words: usize,
     /// How many words the bindings give at a time.
@@ -100,11 +102,18 @@ impl<'a> Frame<'a> {
         self.buffer(operand, 0..self.operands[operand].len, 1, mode)
     }
 
-    /// Only `elements`, widened to whole vectors of four, may be touched, at multiples of `width`.
+    /// Only `elements`, widened to whole vectors of four, may be touched, at multiples of `width`: 1, 2, 4 or 8.
     pub fn buffer(&self, operand: usize, elements: Range<usize>, width: usize, mode: Mode) -> Buffer<'_> {
-        let lane = self.operands[operand].dtype.lane();
-        let (size, part_words) = (lane.size() / 4, self.limits.buffer_words());
-        let words = (elements.start & !3) * size..elements.end.next_multiple_of(4) * size;
+        let (dtype, unit) = (self.operands[operand].dtype, width.max(4));
+        let words =
+            elements.start / unit * unit * dtype.size() / 4..elements.end.next_multiple_of(unit) * dtype.size() / 4;
+        let (count, mode) = word_access(dtype, width, mode);
+        Buffer::new(self.words(operand, words, count, mode), dtype, width)
+    }
+
+    /// Only `words` may be touched, at multiples of `count`.
+    fn words(&self, operand: usize, words: Range<usize>, count: usize, mode: Mode) -> Words<'_> {
+        let part_words = self.limits.buffer_words();
         self.touch(operand, &words, mode);
         let bind = |operand: usize, part: usize, width: usize, mode: Mode| {
             let end = padded_words(self.operands[operand]).min((part + 1) * part_words);
@@ -117,63 +126,62 @@ impl<'a> Frame<'a> {
             self.code.binding(index)
         };
         let (parts, vector, shift) = match self.packing.shift(operand) {
-            Some(shift) => ([bind(self.packing.operand, 0, 1, Mode::Write)].into_iter().collect(), 1, Some(shift)),
+            Some(shift) => {
+                ([bind(self.packing.operand, 0, 1, mode.max(Mode::Write))].into_iter().collect(), 1, Some(shift))
+            }
             None => {
-                let vector = if mode == Mode::Atomic { 1 } else { (width * size).min(4) };
+                let vector = if mode == Mode::Atomic { 1 } else { count.min(4) };
                 let first = words.start / part_words;
                 let parts = (first..words.end.div_ceil(part_words)).map(|part| bind(operand, part, vector, mode));
                 (parts.collect(), vector, (first > 0).then(|| (first * part_words).wrapping_neg()))
             }
         };
         let shift = shift.map(|shift| self.word(shift as u32));
-        Buffer { code: &self.code, lane, width, parts, part_words, vector, shift }
+        Words { code: &self.code, count, parts, part_words, vector, shift }
     }
 
     fn touch(&self, operand: usize, words: &Range<usize>, mode: Mode) {
         let mut touched = self.touched.borrow_mut();
         match touched.iter_mut().find(|touched| touched.span.operand == operand) {
-            Some(Touched { span, .. }) => span.words = span.words.start.min(words.start)..span.words.end.max(words.end),
+            Some(Touched { span, mode: strongest }) => {
+                span.words = span.words.start.min(words.start)..span.words.end.max(words.end);
+                *strongest = mode.max(*strongest);
+            }
             None => touched.push(Touched { span: Span { operand, words: words.clone() }, mode }),
         }
     }
 }
 
-impl<'a> Buffer<'a> {
-    pub fn load(&self, position: Value<'a>) -> Lanes<'a> {
-        let size = self.lane.size() / 4;
-        let vectors = (0..self.width * size).step_by(self.vector).map(|word| self.read(position, word, Variable::get));
-        let words: Vec<_> = vectors.flat_map(|vector| vector.components(self.vector)).collect();
-        words.chunks(size).map(|element| Value::from_words(element, self.lane)).collect()
+impl<'a> Words<'a> {
+    pub fn code(&self) -> &'a Recorder {
+        self.code
     }
 
-    pub fn get(&self, position: Value<'a>) -> Value<'a> {
-        self.load(position)[0]
+    pub fn load(&self, first: Value<'a>) -> Lanes<'a> {
+        let vectors = (0..self.count).step_by(self.vector).map(|word| self.read(first + word, Variable::get));
+        vectors.flat_map(|vector| vector.components(self.vector)).collect()
     }
 
-    pub fn store(&self, position: Value<'a>, elements: &[Value<'a>]) {
-        let words: Vec<_> = elements.iter().flat_map(|element| element.words()).collect();
+    pub fn store(&self, first: Value<'a>, words: &[Value<'a>]) {
         for (at, vector) in words.chunks(self.vector).enumerate() {
             let vector = Value::vector(vector);
-            self.visit(position, at * self.vector, |place| place.set(vector));
+            self.visit(first + at * self.vector, |place| place.set(vector));
         }
     }
 
-    /// Updates one word of an element, and gives what it was.
-    pub fn atomic(&self, position: Value<'a>, word: usize, op: Atomic, operand: Value<'a>) -> Value<'a> {
-        self.read(position, word, |place| place.atomic(op, operand))
-    }
-
-    fn read(&self, position: Value<'a>, word: usize, read: impl Fn(Variable<'a>) -> Value<'a>) -> Value<'a> {
+    /// As [`Words::visit`], with a result.
+    pub fn read(&self, word: Value<'a>, read: impl Fn(Variable<'a>) -> Value<'a>) -> Value<'a> {
         if let [only] = self.parts[..] {
-            return read(only.at(self.word(position, word) / self.vector));
+            return read(only.at(self.shifted(word) / self.vector));
         }
         let result = Value::vector(&vec![self.code.literal(0); self.vector]).variable();
-        self.visit(position, word, |place| result.set(read(place)));
+        self.visit(word, |place| result.set(read(place)));
         result.get()
     }
 
-    fn visit(&self, position: Value<'a>, word: usize, visit: impl Fn(Variable<'a>)) {
-        let word = self.word(position, word);
+    /// Gives the place of the vector that starts at this word.
+    pub fn visit(&self, word: Value<'a>, visit: impl Fn(Variable<'a>)) {
+        let word = self.shifted(word);
         if let [only] = self.parts[..] {
             return visit(only.at(word / self.vector));
         }
@@ -183,8 +191,7 @@ impl<'a> Buffer<'a> {
         }
     }
 
-    fn word(&self, position: Value<'a>, word: usize) -> Value<'a> {
-        let word = position * (self.lane.size() / 4) + word;
+    fn shifted(&self, word: Value<'a>) -> Value<'a> {
         self.shift.map_or(word, |shift| word + shift)
     }
 }
@@ -192,10 +199,9 @@ impl<'a> Buffer<'a> {
 impl Recorded {
     /// The fewest of the smallest operands that must share a buffer for the rest to be bound.
     pub fn packing(mut self, limits: Limits) -> Option<Packing> {
-        self.touched.retain(|touched| touched.mode != Mode::Atomic);
         self.touched.sort_by_key(|touched| std::cmp::Reverse(touched.span.words.len()));
         let mut packing = Packing::default();
-        while self.bindings.len() + 1 > limits.bindings {
+        while self.bindings.len() + packing.bindings() > limits.bindings {
             let smallest = self.touched.pop()?;
             self.bindings.retain(|span| span.operand != smallest.span.operand);
             packing.members.push(smallest);
@@ -207,6 +213,11 @@ impl Recorded {
 impl Packing {
     pub fn words(&self) -> usize {
         self.members.iter().map(|member| member.span.words.len()).sum()
+    }
+
+    /// Atomic updates take a binding of their own.
+    fn bindings(&self) -> usize {
+        1 + usize::from(self.members.iter().any(|member| member.mode == Mode::Atomic))
     }
 
     /// What takes a member's word to its place here, wrapping.

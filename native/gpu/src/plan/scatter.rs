@@ -30,7 +30,7 @@ pub fn plan(plan: &mut Plan, Scatter { count, axes, slice, add }: &Scatter) -> P
             if *add {
                 add_atomically(frame, &frame.whole(TARGET, Mode::Atomic), place, value);
             } else {
-                frame.whole(TARGET, Mode::Write).store(place, &[value]);
+                frame.whole(TARGET, Mode::Write).store_contested(place, &[value]);
             }
         });
     })

@@ -75,6 +75,8 @@ pub enum Expression {
     Get,
     /// Of a pointer and a word. Gives the word that was there.
     Atomic(Atomic),
+    /// Of a pointer, the word expected there and a new one. Gives 1 if it made the exchange, and may fail for no reason.
+    CompareExchange,
     /// The first operand of the thread whose place in the subgroup differs by the bits of the second.
     ShuffleXor,
 }
@@ -95,6 +97,7 @@ pub enum Native {
     Subtract,
     Multiply,
     Divide,
+    ShiftLeft,
     ShiftRight,
     And,
     Or,
@@ -117,6 +120,8 @@ pub enum Native {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Atomic {
     Add,
+    And,
+    Or,
     Exchange,
 }
 
@@ -283,6 +288,11 @@ impl<'a> Variable<'a> {
 
     pub fn atomic(self, op: Atomic, word: Value<'a>) -> Value<'a> {
         self.0.code.emit(Expression::Atomic(op), &[self.0.id, word.id], Lane::U32)
+    }
+
+    /// See [`Expression::CompareExchange`].
+    pub fn compare_exchange(self, expected: Value<'a>, word: Value<'a>) -> Value<'a> {
+        self.0.code.emit(Expression::CompareExchange, &[self.0.id, expected.id, word.id], Lane::U32)
     }
 }
 

@@ -31,7 +31,17 @@ pub fn to_wgsl(code: &Code) -> Result<String, String> {
     Builder { bindings, arguments, zero, values: Vec::new() }.block(&scope, &code.body);
     let definition = KernelDefinition { body: scope, info: Info::default(), settings };
     let shader = WgslCompiler.compile(definition, &Default::default()).map_err(|error| error.to_string())?;
-    Ok(shader.to_string().lines().map(|line| declare_access(code, line) + "\n").collect())
+    Ok(shader.to_string().lines().map(|line| declare_access(code, &substitute(line)) + "\n").collect())
+}
+
+/// Puts what CubeCL cannot write in the place of its stand-in.
+fn substitute(line: &str) -> String {
+    match line.split_once(" = ") {
+        Some((name, value)) if let Some(call) = value.strip_suffix(".old_value;") => {
+            format!("{name} = u32({call}.exchanged);")
+        }
+        _ => line.into(),
+    }
 }
 
 /// CubeCL declares every buffer as writable storage. Saying which are only read lets a driver cache them and
@@ -143,7 +153,12 @@ impl Builder {
             }
             Expression::Get => operation!(scope, memory::LoadOp, operand(0)),
             Expression::Atomic(Atomic::Add) => operation!(scope, atomic::AtomicIAddOp, operand(0), operand(1)),
+            Expression::Atomic(Atomic::And) => operation!(scope, atomic::AtomicAndOp, operand(0), operand(1)),
+            Expression::Atomic(Atomic::Or) => operation!(scope, atomic::AtomicOrOp, operand(0), operand(1)),
             Expression::Atomic(Atomic::Exchange) => operation!(scope, atomic::AtomicExchangeOp, operand(0), operand(1)),
+            Expression::CompareExchange => {
+                operation!(scope, atomic::AtomicCompareExchangeWeakOp, operand(0), operand(1), operand(2))
+            }
             Expression::ShuffleXor => {
                 plane_shuffle_xor::expand::<u32>(scope, operand(0).into(), operand(1).into()).read_value(scope)
             }
@@ -184,6 +199,7 @@ fn native(scope: &Scope, op: Native, operands: &[Value]) -> Value {
         Native::Subtract => operation!(scope, math::ISubOp, a, b),
         Native::Multiply => operation!(scope, math::IMulOp, a, b),
         Native::Divide => operation!(scope, math::UDivOp, a, b),
+        Native::ShiftLeft => operation!(scope, bitwise::ShiftLeftOp, a, b),
         Native::ShiftRight => operation!(scope, bitwise::ShiftRightOp, a, b),
         Native::And => operation!(scope, bitwise::BitwiseAndOp, a, b),
         Native::Or => operation!(scope, bitwise::BitwiseOrOp, a, b),

@@ -41,7 +41,8 @@ impl Op {
             }
             Op::Binary(op, _) => matches!(op, Binary::Divide | Binary::Remainder | Binary::Pow | Binary::Atan2),
             Op::Convert(from, to) => (from.is_float() || to.is_float()) && from.size().max(to.size()) == 8,
-            Op::Encode(_) | Op::Decode(_) | Op::Round(_) | Op::Turn => true,
+            Op::Encode(dtype) | Op::Decode(dtype) | Op::Round(dtype) => dtype != DType::BF16,
+            Op::Turn => true,
             Op::Compare(..) | Op::SortKey(_) => false,
         }
     }

@@ -199,6 +199,7 @@ operators! {
     Sub sub: Subtract or FloatSubtract,
     Mul mul: Multiply or FloatMultiply,
     Div div: Divide or FloatDivide,
+    Shl shl: ShiftLeft,
     Shr shr: ShiftRight,
     BitAnd bitand: And,
     BitOr bitor: Or,

@@ -3,6 +3,7 @@
 use excubecl_frontend::{Builder, Tensor};
 use excubecl_gpu::{Error, Gpu, GpuKernel, Limits, adapter_count};
 use excubecl_ir::DType::{self, F32, F64, S32};
+use excubecl_ir::Precision::Exact;
 use excubecl_ir::{Axis, Kernel, Reduction, Routine, SortOutput, Type, Unary};
 use fastrand::Rng;
 
@@ -61,8 +62,12 @@ fn a_general_op_on_a_new_shape_compiles_no_shader() {
             let values =
                 |types: &[Type]| types.iter().map(|&ty| random(&mut Rng::with_seed(1), ty)).collect::<Vec<_>>();
             let [inputs, outputs] = [&kernel.inputs, &kernel.outputs].map(|types| upload(&gpu, types, &values(types)));
-            gpu.launch(&gpu.prepare_general(&kernel).unwrap(), &Vec::from_iter(&inputs), &Vec::from_iter(&outputs))
-                .unwrap();
+            gpu.launch(
+                &gpu.prepare_general(&kernel, Exact).unwrap(),
+                &Vec::from_iter(&inputs),
+                &Vec::from_iter(&outputs),
+            )
+            .unwrap();
         }
         gpu.usage().shaders_compiled
     };
@@ -74,7 +79,7 @@ fn a_general_op_on_a_new_shape_compiles_no_shader() {
 
 #[test]
 fn a_kernel_planned_without_a_device_can_be_stored_and_launched() {
-    let planned = GpuKernel::new(&doubling(5000), TIGHT).unwrap();
+    let planned = GpuKernel::new(&doubling(5000), TIGHT, Exact).unwrap();
     assert!(planned.wgsl().all(|source| source.contains("@compute")));
     let bytes = postcard::to_stdvec(&planned).unwrap();
     let Some(gpu) = open(Limits::WIDEST) else { return };
@@ -85,7 +90,7 @@ fn a_kernel_planned_without_a_device_can_be_stored_and_launched() {
 #[test]
 fn threads_share_a_device() {
     let Some(gpu) = &open(Limits::WIDEST) else { return };
-    let kernel = &gpu.prepare(&doubling(3)).unwrap();
+    let kernel = &gpu.prepare(&doubling(3), Exact).unwrap();
     std::thread::scope(|scope| {
         for thread in 0..4 {
             scope.spawn(move || {
@@ -99,7 +104,7 @@ fn threads_share_a_device() {
 
 #[test]
 fn what_cannot_be_computed_is_refused_with_a_reason() {
-    let refusal = |kernel| GpuKernel::new(&kernel, Limits::PORTABLE).unwrap_err().to_string();
+    let refusal = |kernel| GpuKernel::new(&kernel, Limits::PORTABLE, Exact).unwrap_err().to_string();
     assert!(refusal(kernel(|b| b.parameter(F64, &[4]).unary(Unary::Exp))).contains("f64"));
     assert!(refusal(kernel(|b| b.parameter(F32, &[1 << 30]).reduce(Reduction::Sum, &[0]))).contains("buffers"));
     assert!(refusal(kernel(|b| b.iota(F32, &[1 << 40], None).reduce(Reduction::Sum, &[0]))).contains("32 bits"));
@@ -112,7 +117,7 @@ fn misuse_and_exhaustion_are_errors_that_leave_the_device_working() {
     assert_eq!(Gpu::open(count, Limits::WIDEST).err(), Some(Error::NoSuchAdapter { index: count, count }));
     assert_eq!(gpu.allocate(Type::new(F32, 1 << 40)).err(), Some(Error::OutOfMemory));
     assert!(matches!(gpu.upload(Type::new(F32, 2), &[0; 7]), Err(Error::Invalid(_))));
-    let kernel = gpu.prepare(&doubling(2)).unwrap();
+    let kernel = gpu.prepare(&doubling(2), Exact).unwrap();
     assert!(matches!(double(&gpu, &kernel, &[1.0; 3]), Err(Error::Invalid(_))));
     assert!(matches!(gpu.copy(&other.allocate(Type::new(F32, 2)).unwrap()), Err(Error::Invalid(_))));
     assert_eq!(double(&gpu, &kernel, &[1.0; 2]).unwrap(), stored(&floats([2.0; 2]), F32));
@@ -121,7 +126,7 @@ fn misuse_and_exhaustion_are_errors_that_leave_the_device_working() {
 #[test]
 fn a_lost_device_is_an_error_and_can_be_opened_again() {
     let Some(gpu) = open(Limits::WIDEST) else { return };
-    let kernel = gpu.prepare(&doubling(2)).unwrap();
+    let kernel = gpu.prepare(&doubling(2), Exact).unwrap();
     let buffer = gpu.upload(Type::new(F32, 2), &[0; 8]).unwrap();
     gpu.device().destroy();
     assert!(matches!(gpu.download(&buffer, &mut [0; 8]), Err(Error::Lost(_))));
@@ -134,6 +139,6 @@ fn a_lost_device_is_an_error_and_can_be_opened_again() {
 fn subgroups_are_used_only_where_the_limits_allow() {
     let sum = kernel(|b| b.parameter(F32, &[40, 50]).reduce(Reduction::Sum, &[1]));
     let shuffles =
-        |limits| GpuKernel::new(&sum, limits).unwrap().wgsl().any(|source| source.contains("subgroupShuffle"));
+        |limits| GpuKernel::new(&sum, limits, Exact).unwrap().wgsl().any(|source| source.contains("subgroupShuffle"));
     assert!(shuffles(Limits::WIDEST) && !shuffles(Limits::PORTABLE));
 }

@@ -44,13 +44,22 @@ pub struct Check {
     pub arguments: Vec<Vec<Scalar>>,
     /// The device's own if `None`.
     pub target: Option<Target>,
+    /// What the GPU is allowed. The CPU is always exact.
+    pub precision: Precision,
 }
 
 impl Check {
     /// With portable limits and the adapter's own.
     pub fn new(name: impl ToString, tolerance: Tolerance) -> Check {
         let devices = devices().iter().take(2).collect();
-        Check { name: name.to_string(), devices, tolerance, arguments: Vec::new(), target: None }
+        Check {
+            name: name.to_string(),
+            devices,
+            tolerance,
+            arguments: Vec::new(),
+            target: None,
+            precision: Precision::Exact,
+        }
     }
 
     /// For shaders that are the same under all limits.
@@ -110,7 +119,7 @@ impl Check {
 
     fn run_kernel(&self, gpu: &Gpu, kernel: &Kernel, inputs: &[Vec<u8>], outputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
         let context = format!("{} with {:?}", self.name, gpu.limits());
-        let prepared = gpu.prepare(kernel).unwrap_or_else(|reason| panic!("{context}: {reason}"));
+        let prepared = gpu.prepare(kernel, self.precision).unwrap_or_else(|reason| panic!("{context}: {reason}"));
         let (sources, results) = (upload(gpu, &kernel.inputs, inputs), upload(gpu, &kernel.outputs, outputs));
         gpu.launch(&prepared, &Vec::from_iter(&sources), &Vec::from_iter(&results))
             .unwrap_or_else(|error| panic!("{context}: {error}"));

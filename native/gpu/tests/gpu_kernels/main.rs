@@ -6,6 +6,7 @@ mod device;
 mod elementwise;
 mod fused;
 mod harness;
+mod narrow;
 mod products;
 mod rounding;
 mod routines;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use excubecl_frontend::{Builder, Tensor};
 use excubecl_gpu::{Command, Gpu, GpuKernel, Limits};
 use excubecl_ir::DType::{self, F32};
-use excubecl_ir::{Binary, Reduction, Type, Unary};
+use excubecl_ir::{Binary, Precision, Reduction, Type, Unary};
 use fastrand::Rng;
 
 use crate::harness::{Check, Tolerance, download, floats, open, program};
@@ -13,7 +13,7 @@ use crate::harness::{Check, Tolerance, download, floats, open, program};
 fn planned(build: impl for<'b> Fn(&'b Builder) -> Tensor<'b>) -> GpuKernel {
     let kernels = program(|b| vec![build(b)], Limits::PORTABLE.target()).kernels;
     assert_eq!(kernels.len(), 1);
-    GpuKernel::new(&kernels[0], Limits::PORTABLE).unwrap()
+    GpuKernel::new(&kernels[0], Limits::PORTABLE, Precision::Exact).unwrap()
 }
 
 fn run(gpu: &Gpu, kernel: &GpuKernel, inputs: &[&[f32]]) -> Vec<f32> {

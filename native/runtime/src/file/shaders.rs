@@ -4,6 +4,13 @@
 
 pub(super) use available::*;
 
+use crate::{Result, gpu};
+
+/// Version 1's shaders take every element to be four bytes or eight, so its kernels are planned again instead.
+pub(super) fn plan_again(index: usize, program: &excubecl_ir::Program) -> Result<Vec<Result<gpu::Kernel, String>>> {
+    program.kernels.iter().map(|kernel| gpu::Kernel::prepare(index, kernel, program.precision, false)).collect()
+}
+
 #[cfg(feature = "gpu")]
 mod available {
     use excubecl_gpu::GpuKernel;
@@ -32,9 +39,10 @@ mod available {
     }
 
     #[cfg(feature = "jit")]
-    pub fn encode(kernels: &[Kernel]) -> Result<Vec<u8>> {
-        let plan = |kernel| GpuKernel::new(kernel, excubecl_gpu::Limits::PORTABLE).map_err(|reason| reason.0);
-        container::writer::encode(&kernels.iter().map(plan).collect::<Stored>(), "the shaders")
+    pub fn encode(program: &excubecl_ir::Program) -> Result<Vec<u8>> {
+        let limits = excubecl_gpu::Limits::PORTABLE;
+        let plan = |kernel| GpuKernel::new(kernel, limits, program.precision).map_err(|reason| reason.0);
+        container::writer::encode(&program.kernels.iter().map(plan).collect::<Stored>(), "the shaders")
     }
 }
 
@@ -54,7 +62,7 @@ mod available {
     }
 
     #[cfg(feature = "jit")]
-    pub fn encode(_kernels: &[Kernel]) -> Result<Vec<u8>> {
+    pub fn encode(_program: &excubecl_ir::Program) -> Result<Vec<u8>> {
         gpu::absent()
     }
 }

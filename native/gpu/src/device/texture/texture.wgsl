@@ -1,4 +1,4 @@
-// Between rows of packed 8-bit texels and a buffer with one word for each channel of each pixel.
+// Between rows of packed 8-bit texels and a buffer with a byte or a float for each channel of each pixel.
 
 struct Arguments {
     width: u32,
@@ -9,6 +9,9 @@ struct Arguments {
     pitch: u32,
     is_bgra: u32,
     is_float: u32,
+    // The elements of the buffer, and how many of its words a row of the dispatch unpacks.
+    len: u32,
+    row_words: u32,
 }
 
 @group(0) @binding(0) var<storage, read> source: array<u32>;
@@ -20,15 +23,33 @@ fn swizzled(channel: u32) -> u32 {
     return select(channel, 2u - channel, arguments.is_bgra != 0u && channel < 3u);
 }
 
-// Writes one element of a row.
-fn unpack(element: u32, row: u32) {
-    let row_len = arguments.width * arguments.channels;
-    if element >= row_len {
+fn source_byte(at: u32) -> u32 {
+    return (source[at / 4u] >> (at % 4u * 8u)) & 255u;
+}
+
+// The byte of the packed rows that an element of the buffer takes.
+fn channel_of(element: u32) -> u32 {
+    let pixel = element / arguments.channels;
+    let in_row = pixel % arguments.width * arguments.texel_bytes + swizzled(element % arguments.channels);
+    return source_byte(pixel / arguments.width * arguments.pitch * 4u + in_row);
+}
+
+// Writes one word of the buffer.
+fn unpack(column: u32, row: u32) {
+    let word = row * arguments.row_words + column;
+    let first = select(word * 4u, word, arguments.is_float != 0u);
+    if column >= arguments.row_words || first >= arguments.len {
         return;
     }
-    let at = element / arguments.channels * arguments.texel_bytes + swizzled(element % arguments.channels);
-    let value = (source[row * arguments.pitch + at / 4u] >> (at % 4u * 8u)) & 255u;
-    destination[row * row_len + element] = select(value, bitcast<u32>(f32(value) / 255.0), arguments.is_float != 0u);
+    if arguments.is_float != 0u {
+        destination[word] = bitcast<u32>(f32(channel_of(first)) / 255.0);
+        return;
+    }
+    var packed = 0u;
+    for (var part = 0u; part < 4u; part++) {
+        packed |= channel_of(min(first + part, arguments.len - 1u)) << (part * 8u);
+    }
+    destination[word] = packed;
 }
 
 // Writes one word of a packed row.
@@ -42,9 +63,11 @@ fn pack(word: u32, row: u32) {
         let channel = swizzled((word * 4u + part) % arguments.texel_bytes);
         var value = 255u;
         if column < arguments.width && channel < arguments.channels {
-            value = source[(row * arguments.width + column) * arguments.channels + channel];
+            let element = (row * arguments.width + column) * arguments.channels + channel;
             if arguments.is_float != 0u {
-                value = u32(saturate(bitcast<f32>(value)) * 255.0 + 0.5);
+                value = u32(saturate(bitcast<f32>(source[element])) * 255.0 + 0.5);
+            } else {
+                value = source_byte(element);
             }
         }
         packed |= (value & 255u) << (part * 8u);

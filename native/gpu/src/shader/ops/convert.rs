@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use excubecl_ir::DType;
 
-use super::float::{INFINITY, NAN, abs, abs_bits, bits, from_bits, is_nan, is_negative, power_of_two};
+use super::float::{FRACTION, INFINITY, NAN, abs, abs_bits, bits, from_bits, is_nan, is_negative, power_of_two};
 use super::integer::{self, ONES, SIGN};
 use super::wide::{self, Wide, high, low, pair};
 
@@ -78,9 +78,21 @@ impl Format {
     }
 }
 
-/// As [`DType::encode`], but that a NaN loses its payload.
+/// As [`DType::encode`].
 #[cube]
 pub fn encode(x: f32, #[comptime] format: Format) -> u32 {
+    let sign = (bits(x) >> 31u32) << comptime!(format.bits - 1);
+    let mut nan = comptime!(format.nan).runtime();
+    if comptime!(format.bits == 16) {
+        nan |= sign | ((bits(x) & FRACTION) >> comptime!(23 - format.mantissa));
+    }
+    let code = if comptime!(format.bias == 127) { round_fraction(x, format) >> 16u32 } else { encode_size(x, format) };
+    select(is_nan(x), nan, code | sign)
+}
+
+/// The code of a number's magnitude, in a format whose exponent is narrower than f32's.
+#[cube]
+fn encode_size(x: f32, #[comptime] format: Format) -> u32 {
     let least_normal = comptime!(128 - format.bias);
     let exponent = abs_bits(x) >> 23u32;
     let normal = exponent >= least_normal;
@@ -89,30 +101,38 @@ pub fn encode(x: f32, #[comptime] format: Format) -> u32 {
     let below = select(normal, 0u32, least_normal - u32::max(exponent, 1u32));
     let dropped = u32::min(below + comptime!(23 - format.mantissa), 25u32);
     let to_even = (1u32 << (dropped - 1u32)) - 1u32 + ((rebiased >> dropped) & 1u32);
-    let code = u32::min((rebiased + to_even) >> dropped, comptime!(format.overflow));
-    let sign = (bits(x) >> 31u32) << comptime!(format.bits - 1);
-    select(is_nan(x), comptime!(format.nan) | (sign & 0x8000u32), code | sign)
+    u32::min((rebiased + to_even) >> dropped, comptime!(format.overflow))
 }
 
+/// Of the low bits of `a`.
 #[cube]
 pub fn decode(a: u32, zero: u32, #[comptime] format: Format) -> f32 {
-    let code = (a ^ zero) & comptime!((1u32 << (format.bits - 1)) - 1);
-    let mut size = (code << comptime!(23 - format.mantissa)) + comptime!((127 - format.bias) << 23);
-    if comptime!(format.bias != 127) {
+    if comptime!(format.bias == 127) {
+        from_bits((a ^ zero) << 16u32)
+    } else {
+        let code = (a ^ zero) & comptime!((1u32 << (format.bits - 1)) - 1);
+        let shifted = code << comptime!(23 - format.mantissa);
         let step = power_of_two(comptime!(1 - (format.bias + format.mantissa) as i32));
-        size = select(code < comptime!(1u32 << format.mantissa), bits(f32::cast_from(code) * step), size);
+        let normal = shifted + comptime!((127 - format.bias) << 23);
+        let mut size = select(code < comptime!(1u32 << format.mantissa), bits(f32::cast_from(code) * step), normal);
         size = select(code == comptime!(format.overflow) && comptime!(format.has_infinity), INFINITY, size);
-        size = select(code > comptime!(format.overflow), NAN, size);
+        size = select(code > comptime!(format.overflow), NAN | shifted, size);
+        from_bits(size | ((a >> comptime!(format.bits - 1)) << 31u32))
     }
-    from_bits(size | ((a >> comptime!(format.bits - 1)) << 31u32))
+}
+
+/// The bits of a number's magnitude, with its fraction rounded to the format's.
+#[cube]
+fn round_fraction(x: f32, #[comptime] format: Format) -> u32 {
+    let dropped = comptime!(23 - format.mantissa);
+    let to_even = comptime!((1u32 << (dropped - 1)) - 1) + ((bits(x) >> dropped) & 1u32);
+    (abs_bits(x) + to_even) & comptime!(ONES << dropped)
 }
 
 /// `decode(encode(x))`, without leaving the form of an f32.
 #[cube]
 pub fn round(x: f32, #[comptime] format: Format) -> f32 {
-    let dropped = comptime!(23 - format.mantissa);
-    let to_even = comptime!((1u32 << (dropped - 1)) - 1) + ((bits(x) >> dropped) & 1u32);
-    let mut size = (abs_bits(x) + to_even) & comptime!(ONES << dropped);
+    let mut size = round_fraction(x, format);
     if comptime!(format.bias != 127) {
         let steps_in_one = comptime!(2f32.powi((format.bias + format.mantissa - 1) as i32));
         let subnormal = f32::round(abs(x) * steps_in_one) * comptime!(1.0 / steps_in_one);

@@ -11,7 +11,7 @@ pub const ONE: u32 = 0x3f80_0000;
 pub const INFINITY: u32 = 0x7f80_0000;
 pub const NAN: u32 = 0x7fc0_0000;
 pub const LEAST_NORMAL: u32 = 0x0080_0000;
-const FRACTION: u32 = LEAST_NORMAL - 1;
+pub const FRACTION: u32 = LEAST_NORMAL - 1;
 
 #[cube]
 pub fn unary(x: f32, zero: u32, #[comptime] op: Unary) -> f32 {
