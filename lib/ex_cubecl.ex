@@ -33,6 +33,11 @@ defmodule ExCubecl do
   @type outcome(value) :: {:ok, value} | {:error, String.t()}
   @type outcome :: :ok | {:error, String.t()}
 
+  @typedoc "The functions of an exported file, by name, each with its arguments."
+  @type entries ::
+          [{ExCubecl.Export.name(), {function(), list()}}]
+          | %{ExCubecl.Export.name() => {function(), list()}}
+
   @typedoc "See `stats/0`."
   @type stats :: %{
           optional(:traces) => %{entries: integer(), bytes: integer()},
@@ -185,20 +190,59 @@ defmodule ExCubecl do
   @spec load(Path.t(), keyword()) :: outcome(ExCubecl.Program.t())
   defdelegate load(path, opts \\ []), to: ExCubecl.Export
 
+  @doc "Each entry's inputs and outputs, with their names, types and shapes."
+  @spec describe(ExCubecl.Program.t()) :: outcome(ExCubecl.Export.description())
+  defdelegate describe(program), to: ExCubecl.Export
+
   if Code.ensure_loaded?(Nx) do
     @doc """
     Compiles a function to a file that runs with no BEAM. See [Exporting](export.md).
 
-    Templates among `args` become the file's inputs, in flattening order, and tensors are frozen in
-    as weights. `:devices` chooses the plans among `:cpu` and `:gpu`, by default `[:cpu]`. It needs
-    no GPU.
+    Templates among `args` become the file's inputs, and tensors are frozen in as weights. Each input
+    and output is named by its path in its container, such as `cache.blocks.0.key`. It needs no GPU.
+
+    ## Options
+
+      * `:devices` - the plans to include, among `:cpu` and `:gpu`. By default `[:cpu]`.
+      * `:state` - a name or names, such as `"cache"`. The inputs and outputs at and below them are
+        those that a `state/1` carries from run to run.
+      * `:optimize` and `:precision` - as for `jit/2`.
     """
     @spec export(function(), list(), Path.t(), keyword()) :: outcome()
-    defdelegate export(fun, args, path, opts \\ []), to: ExCubecl.AheadOfTime
+    defdelegate export(fun, args, path, opts), to: ExCubecl.AheadOfTime
 
-    @doc "Runs a program from `load/2` on a flat list of tensors, and gives one."
-    @spec run(ExCubecl.Program.t(), [Nx.Tensor.t()]) :: outcome([Nx.Tensor.t()])
-    defdelegate run(program, tensors), to: ExCubecl.AheadOfTime
+    @doc """
+    Compiles several functions, or one at several shapes, to a file with one copy of their weights.
+
+        ExCubecl.export([short: {fun, [params, short]}, long: {fun, [params, long]}], path, opts)
+
+    Takes the options of `export/4`. Given `fun, args, path`, it is `export/4` with no options.
+    """
+    @spec export(entries(), Path.t(), keyword()) :: outcome()
+    @spec export(function(), list(), Path.t()) :: outcome()
+    def export(entries, path, opts \\ [])
+    def export(fun, args, path) when is_function(fun), do: export(fun, args, path, [])
+    def export(entries, path, opts), do: ExCubecl.AheadOfTime.export_entries(entries, path, opts)
+
+    @doc """
+    Runs a program from `load/2` on a map of tensors by name, and gives such a map.
+
+    A value may also be a container, whose tensors are named by their paths. Given a flat list of
+    tensors, in the order of `describe/1`, it gives a flat list.
+
+    ## Options
+
+      * `:entry` - which entry to run, if the file has several.
+      * `:state` - from `state/1`. It gives the inputs that are state, unless the map has them, and
+        keeps the outputs that are, which are then not returned.
+    """
+    @spec run(ExCubecl.Program.t(), map(), keyword()) :: outcome(%{String.t() => Nx.Tensor.t()})
+    @spec run(ExCubecl.Program.t(), [Nx.Tensor.t()], keyword()) :: outcome([Nx.Tensor.t()])
+    defdelegate run(program, inputs, opts \\ []), to: ExCubecl.AheadOfTime
+
+    @doc "Zeros for the tensors that a file was exported with as `:state`, for `run/3` to update."
+    @spec state(ExCubecl.Program.t()) :: outcome(ExCubecl.State.t())
+    defdelegate state(program), to: ExCubecl.State, as: :new
 
     @doc "A tensor that shares a buffer's present contents, and keeps them when the buffer changes."
     @spec to_tensor(Buffer.t()) :: outcome(Nx.Tensor.t())

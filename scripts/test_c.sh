@@ -9,7 +9,7 @@ library=${1:-$CARGO_TARGET_DIR/release/libex_cubecl.a}
 cargo test --quiet --manifest-path native/ffi/header/Cargo.toml
 
 out=$CARGO_TARGET_DIR/c-tests
-kept=(native/runtime/tests/exported_files/version1.{excubecl,outputs})
+kept=(native/runtime/tests/exported_files/version{1,2}.{excubecl,outputs})
 flags=(-std=c11 -Wall -Wextra -Werror -g -I native/ffi/include)
 if [ "$(uname)" = Darwin ]; then
   libraries=(-framework CoreGraphics -framework Foundation -framework Metal -framework QuartzCore)
@@ -55,9 +55,13 @@ on_gpu() {
 }
 
 on_cpu buffers
-on_cpu programs "${kept[@]}"
+on_cpu programs "${kept[@]:0:2}"
+on_cpu entries "${kept[@]:2}"
 if has_function kernel_run; then on_cpu kernels; fi
-if has_function texture_read; then on_gpu programs "${kept[@]}" gpu; fi
+if has_function texture_read; then
+  on_gpu programs "${kept[@]:0:2}" gpu
+  on_gpu entries "${kept[@]:2}" gpu
+fi
 if has_function kernel_run && has_function gpu_share_vulkan; then
   has_vulkan_headers() { cc -E -include vulkan/vulkan.h -x c /dev/null >/dev/null 2>&1; }
   if ! has_vulkan_headers && [ "$(id -u)" = 0 ] && has apt-get; then

@@ -11,13 +11,14 @@ defmodule ExCubecl.Program do
 
   @derive {Inspect, only: [:device]}
   @enforce_keys [:ref, :device, :bytes, :result_bytes]
-  defstruct @enforce_keys
+  defstruct @enforce_keys ++ [entries: []]
 
   @type t :: %__MODULE__{
           ref: reference(),
           device: Device.t(),
           bytes: non_neg_integer(),
-          result_bytes: non_neg_integer()
+          result_bytes: non_neg_integer(),
+          entries: [map()]
         }
 
   @typedoc "A tensor's stored elements. A donated reference is deallocated by the call."
@@ -27,7 +28,13 @@ defmodule ExCubecl.Program do
   @type callback :: (non_neg_integer(), [reference()] -> [argument()]) | nil
 
   @typedoc "A complex tensor is stored as pairs of its `:dtype`."
-  @type tensor_type :: %{dtype: atom(), complex: boolean(), shape: [non_neg_integer()]}
+  @type tensor_type :: %{
+          name: String.t(),
+          state: boolean(),
+          dtype: atom(),
+          complex: boolean(),
+          shape: [non_neg_integer()]
+        }
 
   @typedoc "What the option `:precision` comes to."
   @type precision :: :exact | :bf16 | :int8
@@ -75,7 +82,8 @@ defmodule ExCubecl.Program do
       ref: built.ref,
       device: device,
       bytes: built.bytes,
-      result_bytes: built.result_bytes
+      result_bytes: built.result_bytes,
+      entries: Map.get(built, :entries, [])
     }
   end
 

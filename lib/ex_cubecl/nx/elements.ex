@@ -23,6 +23,17 @@ defmodule ExCubecl.Elements do
   def tensor_type({type, shape}),
     do: {Type.stored(type), Type.complex?(type), Tuple.to_list(shape)}
 
+  @doc "Unlike `Nx.template/2`, it allows an empty shape, which a function can take and give."
+  @spec template(ExCubecl.Program.tensor_type()) :: T.t(struct())
+  def template(%{dtype: dtype, complex: complex?, shape: shape}) do
+    %T{
+      type: Type.from_stored(dtype, complex?),
+      shape: List.to_tuple(shape),
+      names: Enum.map(shape, fn _size -> nil end),
+      data: %Nx.TemplateBackend{}
+    }
+  end
+
   @spec to_stored(bitstring(), Nx.Type.t()) :: binary()
   def to_stored(data, {:s, bits}) when bits < 8,
     do: for(<<element::signed-size(^bits) <- data>>, into: <<>>, do: <<element>>)

@@ -8,7 +8,7 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Arrays;
 
-/** GlueTest FILE OUTPUTS. Runs the kept version 1 file through the JNI glue. */
+/** GlueTest FILE OUTPUTS FILE OUTPUTS. Runs the kept files of versions 1 and 2 through the JNI glue. */
 final class GlueTest {
   public static void main(String[] arguments) throws Exception {
     ByteBuffer ids = direct(32), x = direct(512), y = direct(512), order = direct(40);
@@ -24,7 +24,8 @@ final class GlueTest {
     // Only the glue holds the mapping now.
     System.gc();
     for (long program : new long[] {loaded, wrapped}) {
-      check(Native.count(program, true) == 2);
+      check(Arrays.equals(Native.name(program, Native.OUTPUTS, 1), utf8("1")));
+      check(Native.name(program, Native.OUTPUTS, 2) == null);
       check(Arrays.equals(Native.describe(program, false, 1), new long[] {0, 512, 8, 16}));
       y.putFloat(0, -1);
       Native.run(program, inputs, outputs);
@@ -40,6 +41,28 @@ final class GlueTest {
     }
     refused("cannot read ????", () -> Native.load("\ud83d\ude00".getBytes(StandardCharsets.UTF_8), 0));
     refused("not a file exported", () -> Native.wrap(direct(100), 0));
+    runWithState(Native.load(utf8(arguments[2]), 0), Files.readAllBytes(Path.of(arguments[3])));
+  }
+
+  private static void runWithState(long model, byte[] expected) {
+    long prefill = Native.entry(model, utf8("prefill")), state = Native.newState(model);
+    ByteBuffer ids = direct(16).putInt(1).putInt(4).putInt(7).putInt(2), sums = direct(256);
+    ByteBuffer[] inputs = {ids, direct(4).putFloat(0.5f)}, outputs = {sums};
+    byte[][] inputNames = {utf8("ids"), utf8("gain")}, outputNames = {utf8("sums")};
+
+    refused("for gain", () -> Native.runNamed(prefill, state, inputNames, new ByteBuffer[] {ids, ids}, outputNames, outputs));
+    refused("no output \"ids\"", () -> Native.runNamed(prefill, state, inputNames, inputs, inputNames, outputs));
+    refused("cache.offset is missing", () -> Native.runNamed(prefill, 0, inputNames, inputs, outputNames, outputs));
+    Native.runNamed(prefill, state, inputNames, inputs, outputNames, outputs);
+    check(sums.equals(ByteBuffer.wrap(expected, 0, 256)));
+    long copy = Native.copyState(state);
+    Native.freeState(state);
+    check(Arrays.equals(Native.readState(copy, utf8("cache.offset")), new byte[] {4, 0, 0, 0}));
+    refused("it was freed", () -> Native.readState(state, utf8("cache.offset")));
+  }
+
+  private static byte[] utf8(String text) {
+    return text.getBytes(StandardCharsets.UTF_8);
   }
 
   private static ByteBuffer direct(int size) {

@@ -1,4 +1,4 @@
-// swift-test FILE OUTPUTS. Runs the kept version 1 file through the Swift wrapper.
+// swift-test FILE OUTPUTS FILE OUTPUTS. Runs the kept files of versions 1 and 2 through the Swift wrapper.
 
 import ExCubecl
 import Foundation
@@ -36,6 +36,32 @@ func test(file: URL, expected: Data) throws {
     refused("cannot read") { try Program(contentsOf: URL(fileURLWithPath: "missing.excubecl")) }
 }
 
+func testEntries(file: URL, expected: Data) throws {
+    let sums = expected.withUnsafeBytes { Array($0.bindMemory(to: Float.self)) }
+    let model = try Program(contentsOf: file)
+    let (prefill, decode, state) = (try model.entry("prefill"), try model.entry("decode"), try ProgramState(model))
+    precondition(model.entryNames == ["prefill", "decode"] && model.stateNames == ["cache.offset", "cache.rows"])
+    precondition(decode.inputNames == ["cache.offset", "cache.rows", "gain", "ids"] && decode.inputs[3].shape == [1])
+    let gain = try Buffer([Float(0.5)], shape: [], type: .f32)
+    let inputs = { (ids: [Int32]) in ["ids": try Buffer(ids, shape: [ids.count], type: .s32), "gain": gain] }
+
+    let first = try prefill.run(inputs([1, 4, 7, 2]), state: state)
+    let (earlier, kept) = (try state.copy(), try first["sums"]!.read(as: Float.self))
+    precondition(first.count == 1 && kept == Array(sums[0..<64]))
+    refused("expected input ids to be a s32[1]") { try decode.run(inputs([1, 2]), state: state) }
+    refused("the input gain is missing") { try decode.run(["ids": inputs([1])["ids"]!], state: state) }
+    refused("there is no input \"idz\"") { try decode.run(["idz": gain], state: state) }
+    refused("several entries") { try model.run(inputs([1]), state: state) }
+    refused("there is no entry") { try model.entry("encode") }
+    for (step, id, state) in [(1, Int32(5), state), (2, 9, state), (1, 5, earlier)] {
+        let found = try decode.run(inputs([id]), state: state, into: first)["sums"]!.read(as: Float.self)
+        precondition(found == Array(sums[64 * step..<64 * (step + 1)]))
+    }
+    let offset = try state.read("cache.offset").read(as: Int32.self)
+    precondition(offset == [6])
+}
+
 let paths = CommandLine.arguments.dropFirst().map { URL(fileURLWithPath: $0) }
 try test(file: paths[0], expected: Data(contentsOf: paths[1]))
+try testEntries(file: paths[2], expected: Data(contentsOf: paths[3]))
 precondition(liveBytes() == 0)

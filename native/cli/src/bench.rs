@@ -10,7 +10,7 @@ use excubecl_runtime::{Buffer, Executable, Run};
 
 use crate::options::Options;
 use crate::source::Source;
-use crate::{Result, describe, tensor};
+use crate::{Result, describe, inputs, tensor};
 
 const MIN_RUNS: usize = 3;
 /// Bounds the memory of the timings of a tiny program.
@@ -21,18 +21,18 @@ pub fn bench(options: &Options, out: &mut dyn Write) -> Result {
     // Opens the device, which is no part of loading.
     device.target()?;
     let (prepared, load) = timed(|| {
-        let source = Source::open(options.file())?;
-        Ok((source.prepare(device, options.optimize)?, source))
+        let source = Source::open(options.file(), options)?;
+        Ok((source.prepare(device, options)?, source))
     })?;
     let (executable, source) = prepared;
-    let inputs = tensor::read_or_make_up(options.tensors(), source.inputs())?;
+    let inputs = inputs::read_or_make_up(options.tensors(), &source.inputs())?;
     let inputs = inputs.iter().map(|input| input.to_device(device)).collect::<std::result::Result<Vec<_>, _>>()?;
     device.sync()?;
     let run = || timed(|| Ok(executable.run(inputs.clone()).and_then(|results| device.sync().map(|()| results))?));
 
     let (results, first) = run()?;
     if let Some(folder) = &options.output {
-        tensor::write_all(folder, &results, source.outputs())?;
+        tensor::write_all(folder, &results, &source.outputs())?;
     }
     drop(results);
     // A recorded graph's weights are arguments, which a GPU keeps from their second use.
@@ -49,7 +49,7 @@ pub fn bench(options: &Options, out: &mut dyn Write) -> Result {
         let figures = format!(r#""load": {load}, "first": {first}, "median": {median}, "least": {least}"#);
         return Ok(writeln!(out, r#"{{{figures}, "runs": {runs}}}"#)?);
     }
-    let preparing = if matches!(source, Source::Exported(_)) { "load" } else { "compile" };
+    let preparing = if matches!(source, Source::Exported(..)) { "load" } else { "compile" };
     writeln!(out, "device     {}\n{preparing:11}{load:.2?}\nfirst run  {first:.2?}", describe(device)?)?;
     writeln!(out, "median     {median:.2?} of {runs} runs\nleast      {least:.2?}")?;
     if options.verbose { profile(&executable, inputs, out) } else { Ok(()) }

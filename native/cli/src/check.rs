@@ -7,7 +7,7 @@ use excubecl_runtime::{Buffer, Device};
 
 use crate::options::Options;
 use crate::source::Source;
-use crate::{Result, describe, samples, tensor};
+use crate::{Result, describe, inputs, samples, tensor};
 
 pub fn check(options: &Options, out: &mut dyn Write) -> Result {
     let device = options.device()?;
@@ -15,7 +15,7 @@ pub fn check(options: &Options, out: &mut dyn Write) -> Result {
         return Err("check compares a GPU with the CPU, so its device is a GPU".into());
     }
     let programs = match options.paths.first() {
-        Some(path) => vec![(path.display().to_string(), Source::open(path)?)],
+        Some(path) => vec![(path.display().to_string(), Source::open(path, options)?)],
         None => samples::all()?.into_iter().map(|(name, function)| (name, Source::Recorded(function.into()))).collect(),
     };
     writeln!(out, "{} against {}", describe(device)?, describe(Device::Cpu)?)?;
@@ -30,9 +30,9 @@ pub fn check(options: &Options, out: &mut dyn Write) -> Result {
 
 /// A built-in program must also keep every kernel on the GPU, or the CPU would be checking itself.
 fn compare(source: &Source, device: Device, options: &Options) -> Result<(bool, String)> {
-    let inputs = tensor::read_or_make_up(options.tensors(), source.inputs())?;
-    let expected = source.prepare(Device::Cpu, options.optimize)?.run(inputs.clone())?;
-    let executable = source.prepare(device, options.optimize)?;
+    let inputs = inputs::read_or_make_up(options.tensors(), &source.inputs())?;
+    let expected = source.prepare(Device::Cpu, options)?.run(inputs.clone())?;
+    let executable = source.prepare(device, options)?;
     let mut error = 0.0f64;
     for (found, expected) in executable.run(inputs)?.iter().zip(&expected) {
         error = error.max(relative_error(found, expected)?);

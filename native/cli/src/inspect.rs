@@ -4,32 +4,51 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use excubecl_ir::{Program, Step};
-use excubecl_runtime::file::VERSION;
+use excubecl_runtime::file::Port;
 use excubecl_runtime::{Device, Executable};
 
 use crate::Result;
 use crate::options::Options;
 use crate::source::Source;
 
-pub fn inspect(source: &Source, options: &Options, out: &mut dyn Write) -> Result {
-    match source {
-        Source::Exported(file) => {
-            let weights = &file.manifest().weights;
+/// Shows every entry, unless the options choose one.
+pub fn inspect(options: &Options, out: &mut dyn Write) -> Result {
+    let mut sources = Source::open_all(options.file())?;
+    if options.entry.is_some() {
+        sources = vec![Source::choose(sources, options.entry.as_deref())?];
+    }
+    match &sources[0] {
+        Source::Exported(file, _) => {
+            let (version, weights) = (file.version(), &file.manifest().weights);
             let size: usize = weights.iter().map(|weight| weight.size()).sum();
-            writeln!(out, "An exported file of format {VERSION}, with {} weights in {size} bytes", weights.len())?;
+            writeln!(out, "An exported file of format {version}, with {} weights in {size} bytes", weights.len())?;
         }
         Source::Recorded(function) => writeln!(out, "A recorded graph of {} nodes", function.graph.node_count())?,
     }
-    for (noun, types) in [("input", source.inputs()), ("output", source.outputs())] {
-        types.iter().enumerate().try_for_each(|(index, ty)| writeln!(out, "  {noun} {index}: {ty}"))?;
+    sources.iter().try_for_each(|source| show_entry(source, options, out))
+}
+
+fn show_entry(source: &Source, options: &Options, out: &mut dyn Write) -> Result {
+    writeln!(out, "Entry {}", source.name())?;
+    for (noun, ports) in [("input", source.inputs()), ("output", source.outputs())] {
+        for Port { name, ty, is_state } in ports.iter().filter(|port| options.verbose || !port.is_state) {
+            writeln!(out, "  {noun} {name}: {ty}{}", if *is_state { ", state" } else { "" })?;
+        }
+        let state: Vec<_> = ports.iter().filter(|port| port.is_state).collect();
+        if let Some(first) = state.first().filter(|_| !options.verbose) {
+            let size = state.iter().map(|port| port.ty.flat().size()).fold(0, usize::saturating_add);
+            writeln!(out, "  {noun}s that are state: {} in {size} bytes, such as {}", state.len(), first.name)?;
+        }
     }
     match (source, options.device()?) {
         // Its plans can be shown with no GPU, and even if none of them is for the CPU.
-        (Source::Exported(file), Device::Cpu) => file.manifest().plans.iter().try_for_each(|plan| {
-            show(&format!("For the {}", plan.device), &file.program(plan.device)?, options.verbose, out)
-        }),
+        (Source::Exported(file, entry), Device::Cpu) => {
+            file.manifest().entries[*entry].plans.iter().try_for_each(|plan| {
+                show(&format!("For the {}", plan.device), &file.program(*entry, plan.device)?, options.verbose, out)
+            })
+        }
         (_, device) => {
-            let executable = source.prepare(device, options.optimize)?;
+            let executable = source.prepare(device, options)?;
             show(&format!("On {device}"), executable.program(), options.verbose, out)?;
             show_placements(&executable, options.verbose, out)
         }

@@ -2,8 +2,11 @@
 
 mod bench;
 mod check;
+mod convert;
+mod inputs;
 mod inspect;
 mod npy;
+mod npz;
 mod options;
 mod samples;
 mod source;
@@ -13,6 +16,7 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use excubecl_runtime::Device;
+use excubecl_runtime::file::Port;
 use options::{Options, USAGE};
 use source::Source;
 
@@ -48,7 +52,7 @@ fn perform(options: &Options, out: &mut dyn Write) -> Result {
         Help => Ok(write!(out, "{USAGE}")?),
         Version => Ok(writeln!(out, "excubecl {}", env!("CARGO_PKG_VERSION"))?),
         Devices => devices(out),
-        Inspect => inspect::inspect(&Source::open(options.file())?, options, out),
+        Inspect => inspect::inspect(options, out),
         Run => run(options, out),
         Bench => bench::bench(options, out),
         Check => check::check(options, out),
@@ -70,11 +74,11 @@ fn describe(device: Device) -> Result<String> {
 }
 
 fn run(options: &Options, out: &mut dyn Write) -> Result {
-    let source = Source::open(options.file())?;
-    let inputs = tensor::read_all(options.tensors(), source.inputs())?;
-    let results = source.prepare(options.device()?, options.optimize)?.run(inputs)?;
-    for (index, (result, ty)) in results.iter().zip(source.outputs()).enumerate() {
-        writeln!(out, "output {index}: {ty} = {}", tensor::preview(result)?)?;
+    let source = Source::open(options.file(), options)?;
+    let inputs = inputs::read(options.tensors(), &source.inputs())?;
+    let results = source.prepare(options.device()?, options)?.run(inputs)?;
+    for (result, Port { name, ty, .. }) in results.iter().zip(source.outputs()) {
+        writeln!(out, "output {name}: {ty} = {}", tensor::preview(result)?)?;
     }
-    options.output.as_ref().map_or(Ok(()), |folder| tensor::write_all(folder, &results, source.outputs()))
+    options.output.as_ref().map_or(Ok(()), |folder| tensor::write_all(folder, &results, &source.outputs()))
 }

@@ -73,6 +73,14 @@ typedef uint64_t ex_cubecl_pipeline_handle_t;
 
 typedef uint64_t ex_cubecl_program_handle_t;
 
+typedef uint64_t ex_cubecl_state_handle_t;
+
+// A buffer, with the name of the input or output that it is for.
+typedef struct {
+  const char *name;
+  ex_cubecl_buffer_handle_t buffer;
+} ex_cubecl_named_buffer_t;
+
 // One of the `EX_CUBECL_PIXEL_` values. Each channel is 8 bits, and its sRGB form is taken as it is stored.
 typedef int32_t ex_cubecl_pixel_format_t;
 
@@ -265,7 +273,17 @@ ex_cubecl_program_handle_t ex_cubecl_program_wrap(const uint8_t *data,
                                                   ex_cubecl_release_t release,
                                                   void *context);
 
-// Gives how many inputs and outputs a program has.
+// The name of an entry, counting from 0, or null after the last. Like all a program's names, it is in UTF-8, and
+// valid until that handle is freed.
+const char *ex_cubecl_program_entry_name(ex_cubecl_program_handle_t program, size_t index);
+
+// A new program that is one entry of another, and shares its weights. The two are freed apart, in any order.
+//
+// A file of one entry needs no such choice. Until one of several is chosen, a program has no inputs or outputs, and
+// cannot run.
+ex_cubecl_program_handle_t ex_cubecl_program_entry(ex_cubecl_program_handle_t program, const char *name);
+
+// Gives how many inputs and outputs a program has, with those that are state.
 int ex_cubecl_program_counts(ex_cubecl_program_handle_t program, size_t *inputs, size_t *outputs);
 
 // Describes one of a program's inputs.
@@ -273,6 +291,18 @@ int ex_cubecl_program_input(ex_cubecl_program_handle_t program, size_t index, ex
 
 // Describes one of a program's outputs.
 int ex_cubecl_program_output(ex_cubecl_program_handle_t program, size_t index, ex_cubecl_tensor_info_t *out);
+
+// The name of one of a program's inputs, or null after the last.
+const char *ex_cubecl_program_input_name(ex_cubecl_program_handle_t program, size_t index);
+
+// The name of one of a program's outputs, or null after the last.
+const char *ex_cubecl_program_output_name(ex_cubecl_program_handle_t program, size_t index);
+
+// The name of one of the inputs and outputs that a state holds, or null after the last.
+const char *ex_cubecl_program_state_name(ex_cubecl_program_handle_t program, size_t index);
+
+// Runs that have begun still finish.
+int ex_cubecl_program_free(ex_cubecl_program_handle_t program);
 
 // Runs a program on `n` inputs, and returns when its `m` outputs are ready. Any number of threads may run one
 // program at once.
@@ -288,8 +318,30 @@ int ex_cubecl_program_run(ex_cubecl_program_handle_t program,
                           ex_cubecl_buffer_handle_t *outputs,
                           size_t m);
 
-// Runs that have begun still finish.
-int ex_cubecl_program_free(ex_cubecl_program_handle_t program);
+// As `ex_cubecl_program_run`, with buffers by name and in any order. Outputs that are not named are dropped.
+//
+// `state` may be 0. Otherwise it gives the inputs that are state, unless they are among `inputs`, and takes the
+// outputs that are, updated in place. Wrong arguments leave it as it was. After a run that fails later, it can only be
+// freed.
+int ex_cubecl_program_run_named(ex_cubecl_program_handle_t program,
+                                ex_cubecl_state_handle_t state,
+                                const ex_cubecl_named_buffer_t *inputs,
+                                size_t n,
+                                ex_cubecl_named_buffer_t *outputs,
+                                size_t m);
+
+// Holds, between runs, the inputs and outputs that a file was exported with as `state:`, such as a language model's
+// cache. They start as zeros on the program's device. It serves every entry of the file, one run at a time.
+ex_cubecl_state_handle_t ex_cubecl_state_new(ex_cubecl_program_handle_t program);
+
+// A state with the present contents of another. They share each tensor until a run updates it.
+ex_cubecl_state_handle_t ex_cubecl_state_copy(ex_cubecl_state_handle_t state);
+
+// A new buffer with the present contents of one of a state's tensors, for the caller to free.
+ex_cubecl_buffer_handle_t ex_cubecl_state_read(ex_cubecl_state_handle_t state, const char *name);
+
+// A run that has begun still finishes.
+int ex_cubecl_state_free(ex_cubecl_state_handle_t state);
 
 const char *ex_cubecl_version(void);
 

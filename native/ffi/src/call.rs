@@ -52,6 +52,11 @@ pub fn handle(work: impl FnOnce() -> Result<u64>) -> u64 {
     attempt(work).unwrap_or(0)
 }
 
+/// The body of a function that gives a name.
+pub fn name(work: impl FnOnce() -> Result<*const c_char>) -> *const c_char {
+    attempt(work).unwrap_or(std::ptr::null())
+}
+
 fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::from_panic(panic)));
     // A thread that is ending has nowhere to keep the message.

@@ -12,6 +12,8 @@ mod commands;
 mod handles;
 mod lent;
 mod program;
+mod run;
+mod state;
 mod system;
 mod tensor;
 #[cfg(feature = "gpu")]

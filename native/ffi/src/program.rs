@@ -1,27 +1,49 @@
-//! Loading and running exported files.
+//! Loading exported files, and describing them.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::Arc;
 
 use excubecl_ir::{DType, TensorType};
-use excubecl_runtime::file::{Exported, Loaded};
+use excubecl_runtime::file::{Exported, Loaded, LoadedEntry, Port};
 use excubecl_runtime::{Device, Error, KeepPooled, Result};
 
-use crate::call::{handle, items, items_mut, put, status, text};
+use crate::call::{handle, items, name, put, status, text};
 use crate::handles::Table;
 use crate::lent::{Lent, View};
-use crate::tensor::{BUFFERS, Tensor};
 use crate::types::{self, *};
 
-static PROGRAMS: Table<Program> = Table::new("program");
+pub static PROGRAMS: Table<Program> = Table::new("program");
 
-struct Program {
-    loaded: Loaded,
+pub struct Program {
+    pub loaded: Loaded,
+    /// What the caller is given pointers to. Without a chosen entry, there are no inputs or outputs.
+    entry_names: Vec<CString>,
+    input_names: Vec<CString>,
+    output_names: Vec<CString>,
+    state_names: Vec<CString>,
     _temporaries: KeepPooled,
 }
 
+/// The only or the chosen entry of a program.
+pub fn entry(program: u64) -> Result<Arc<LoadedEntry>> {
+    PROGRAMS.get(program)?.loaded.entry().cloned()
+}
+
 fn load(exported: Result<Exported>, device: Device) -> Result<u64> {
-    Ok(PROGRAMS.insert(Program { loaded: exported?.load(device)?, _temporaries: KeepPooled::default() }))
+    exported?.load(device).map(insert)
+}
+
+fn insert(loaded: Loaded) -> u64 {
+    let for_c = |name: &str| CString::new(name).expect("the loader refuses a NUL in a name");
+    let names = |ports: &[Port]| ports.iter().map(|port| for_c(&port.name)).collect();
+    PROGRAMS.insert(Program {
+        entry_names: loaded.entries().iter().map(|entry| for_c(&entry.name)).collect(),
+        input_names: loaded.entry().map_or(Vec::new(), |entry| names(&entry.inputs)),
+        output_names: loaded.entry().map_or(Vec::new(), |entry| names(&entry.outputs)),
+        state_names: names(loaded.state()),
+        loaded,
+        _temporaries: KeepPooled::default(),
+    })
 }
 
 /// Verifies a file written by `ExCubecl.export`, and maps its weights. `path` is in UTF-8. The file may be
@@ -66,7 +88,27 @@ pub unsafe extern "C" fn ex_cubecl_program_wrap(
     })
 }
 
-/// Gives how many inputs and outputs a program has.
+/// The name of an entry, counting from 0, or null after the last. Like all a program's names, it is in UTF-8, and
+/// valid until that handle is freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn ex_cubecl_program_entry_name(program: ex_cubecl_program_handle_t, index: usize) -> *const c_char {
+    name(|| Ok(nth(&PROGRAMS.get(program)?.entry_names, index, "entry")?.as_ptr()))
+}
+
+/// A new program that is one entry of another, and shares its weights. The two are freed apart, in any order.
+///
+/// A file of one entry needs no such choice. Until one of several is chosen, a program has no inputs or outputs, and
+/// cannot run.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ex_cubecl_program_entry(
+    program: ex_cubecl_program_handle_t,
+    name: *const c_char,
+) -> ex_cubecl_program_handle_t {
+    // SAFETY: the header's contract for pointers.
+    handle(|| PROGRAMS.get(program)?.loaded.choose(unsafe { text(name, "name") }?).map(insert))
+}
+
+/// Gives how many inputs and outputs a program has, with those that are state.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ex_cubecl_program_counts(
     program: ex_cubecl_program_handle_t,
@@ -74,9 +116,9 @@ pub unsafe extern "C" fn ex_cubecl_program_counts(
     outputs: *mut usize,
 ) -> c_int {
     status(|| {
-        let loaded = &PROGRAMS.get(program)?.loaded;
+        let entry = entry(program)?;
         // SAFETY: the header's contract for pointers.
-        unsafe { put(inputs, loaded.inputs.len(), "inputs").and(put(outputs, loaded.outputs.len(), "outputs")) }
+        unsafe { put(inputs, entry.inputs.len(), "inputs").and(put(outputs, entry.outputs.len(), "outputs")) }
     })
 }
 
@@ -88,7 +130,7 @@ pub unsafe extern "C" fn ex_cubecl_program_input(
     out: *mut ex_cubecl_tensor_info_t,
 ) -> c_int {
     // SAFETY: the header's contract for pointers.
-    status(|| unsafe { put(out, describe(program, |loaded| &loaded.inputs, index, "input")?, "out") })
+    status(|| unsafe { put(out, describe(program, |entry| &entry.inputs, index, "input")?, "out") })
 }
 
 /// Describes one of a program's outputs.
@@ -99,37 +141,25 @@ pub unsafe extern "C" fn ex_cubecl_program_output(
     out: *mut ex_cubecl_tensor_info_t,
 ) -> c_int {
     // SAFETY: the header's contract for pointers.
-    status(|| unsafe { put(out, describe(program, |loaded| &loaded.outputs, index, "output")?, "out") })
+    status(|| unsafe { put(out, describe(program, |entry| &entry.outputs, index, "output")?, "out") })
 }
 
-/// Runs a program on `n` inputs, and returns when its `m` outputs are ready. Any number of threads may run one
-/// program at once.
-///
-/// An output of 0 is replaced by a new buffer on the program's device, for the caller to free. Any other is
-/// filled. Each buffer has the type and shape that the program describes, except that axes of size 1 do not
-/// count. A buffer may be on any device, and may be both an input and an output.
-///
-/// Wrong arguments change nothing. A run that fails later may leave wrapped outputs half written.
+/// The name of one of a program's inputs, or null after the last.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ex_cubecl_program_run(
-    program: ex_cubecl_program_handle_t,
-    inputs: *const ex_cubecl_buffer_handle_t,
-    n: usize,
-    outputs: *mut ex_cubecl_buffer_handle_t,
-    m: usize,
-) -> c_int {
-    status(|| {
-        let loaded = &PROGRAMS.get(program)?.loaded;
-        if (n, m) != (loaded.inputs.len(), loaded.outputs.len()) {
-            let (inputs, outputs) = (loaded.inputs.len(), loaded.outputs.len());
-            return Err(Error::invalid(format!("expected {inputs} inputs and {outputs} outputs, got {n} and {m}")));
-        }
-        // SAFETY: the header's contract for pointers. This borrow ends before the next, since the two may overlap.
-        let inputs = unsafe { items(inputs, n, "inputs") }?.iter().zip(&loaded.inputs).enumerate();
-        let inputs = inputs.map(|(at, (&input, ty))| find(input, ty, "input", at)).collect::<Result<Vec<_>>>()?;
-        // SAFETY: the header's contract for pointers.
-        run(loaded, &inputs, unsafe { items_mut(outputs, m, "outputs") }?)
-    })
+pub extern "C" fn ex_cubecl_program_input_name(program: ex_cubecl_program_handle_t, index: usize) -> *const c_char {
+    name(|| entry(program).and_then(|_| Ok(nth(&PROGRAMS.get(program)?.input_names, index, "input")?.as_ptr())))
+}
+
+/// The name of one of a program's outputs, or null after the last.
+#[unsafe(no_mangle)]
+pub extern "C" fn ex_cubecl_program_output_name(program: ex_cubecl_program_handle_t, index: usize) -> *const c_char {
+    name(|| entry(program).and_then(|_| Ok(nth(&PROGRAMS.get(program)?.output_names, index, "output")?.as_ptr())))
+}
+
+/// The name of one of the inputs and outputs that a state holds, or null after the last.
+#[unsafe(no_mangle)]
+pub extern "C" fn ex_cubecl_program_state_name(program: ex_cubecl_program_handle_t, index: usize) -> *const c_char {
+    name(|| Ok(nth(&PROGRAMS.get(program)?.state_names, index, "state")?.as_ptr()))
 }
 
 /// Runs that have begun still finish.
@@ -140,50 +170,16 @@ pub extern "C" fn ex_cubecl_program_free(program: ex_cubecl_program_handle_t) ->
 
 fn describe(
     program: u64,
-    side: fn(&Loaded) -> &[TensorType],
+    side: fn(&LoadedEntry) -> &[Port],
     index: usize,
     noun: &str,
 ) -> Result<ex_cubecl_tensor_info_t> {
-    let loaded = &PROGRAMS.get(program)?.loaded;
-    let missing = || Error::invalid(format!("there is no {noun} {index}: the program has {}", side(loaded).len()));
-    side(loaded).get(index).map(|ty| info(ty, loaded.executable.device())).ok_or_else(missing)
+    let entry = entry(program)?;
+    Ok(info(&nth(side(&entry), index, noun)?.ty, entry.executable.device()))
 }
 
-fn find(handle: u64, expected: &TensorType, noun: &str, index: usize) -> Result<Arc<Tensor>> {
-    let tensor = BUFFERS.get(handle).map_err(|error| Error::invalid(format!("{noun} {index}: {error}")))?;
-    let [found_axes, axes] = [&tensor.ty, expected].map(|ty| ty.shape.iter().filter(|&&size| size != 1));
-    if (tensor.ty.dtype, tensor.ty.complex) == (expected.dtype, expected.complex) && found_axes.eq(axes) {
-        Ok(tensor)
-    } else {
-        Err(Error::invalid(format!("expected {noun} {index} to be a {expected}, got a {}", tensor.ty)))
-    }
-}
-
-fn run(loaded: &Loaded, inputs: &[Arc<Tensor>], handles: &mut [u64]) -> Result<()> {
-    let outputs = handles.iter().zip(&loaded.outputs).enumerate();
-    let outputs = outputs.map(|(at, (&output, ty))| (output != 0).then(|| find(output, ty, "output", at)).transpose());
-    let outputs = outputs.collect::<Result<Vec<_>>>()?;
-    let all_lent = || inputs.iter().chain(outputs.iter().flatten()).filter_map(|tensor| tensor.lent());
-    let destinations = outputs.iter().map(|output| {
-        let memory = output.as_ref()?.lent().filter(|memory| memory.is_dense())?;
-        let is_apart = all_lent().filter(|other| other.overlaps(memory)).count() == 1;
-        // SAFETY: it is none of the other operands' memory, and the header keeps everything else from using it.
-        is_apart.then(|| unsafe { &mut *memory.row(0) })
-    });
-    let mut destinations: Vec<_> = destinations.collect();
-    let arguments = inputs.iter().map(|input| input.read()).collect::<Result<_>>()?;
-    let results = loaded.executable.run_into(arguments, &mut destinations)?;
-    loaded.executable.device().sync()?;
-
-    let mut created = Vec::new();
-    for (((result, output), handle), ty) in results.into_iter().zip(&outputs).zip(handles).zip(&loaded.outputs) {
-        match (result, output) {
-            (Some(result), Some(output)) => output.write(&result)?,
-            (Some(result), None) => created.push((handle, Tensor::new(ty.clone(), result)?)),
-            (None, _) => {}
-        }
-    }
-    // Only now, so that a failure gives the caller nothing to free.
-    created.into_iter().for_each(|(handle, tensor)| *handle = BUFFERS.insert(tensor));
-    Ok(())
+fn nth<'a, T>(items: &'a [T], index: usize, noun: &str) -> Result<&'a T> {
+    items
+        .get(index)
+        .ok_or_else(|| Error::invalid(format!("there is no {noun} {index}: the program has {}", items.len())))
 }

@@ -1,6 +1,6 @@
 //! The header's plain types, and their checked conversions.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
 use excubecl_ir::{DType, TensorType};
 use excubecl_runtime::{Device, Error, Result};
@@ -10,6 +10,7 @@ use crate::call::items;
 
 pub type ex_cubecl_buffer_handle_t = u64;
 pub type ex_cubecl_program_handle_t = u64;
+pub type ex_cubecl_state_handle_t = u64;
 
 /// One of the `EX_CUBECL_DTYPE_` values. Integers of under 8 bits take a byte each, and a complex number is its
 /// real part and then its imaginary one.
@@ -55,6 +56,13 @@ pub struct ex_cubecl_tensor_info_t {
     pub size: usize,
     pub ndim: usize,
     pub shape: [usize; EX_CUBECL_MAX_NDIM],
+}
+
+/// A buffer, with the name of the input or output that it is for.
+#[repr(C)]
+pub struct ex_cubecl_named_buffer_t {
+    pub name: *const c_char,
+    pub buffer: ex_cubecl_buffer_handle_t,
 }
 
 // The constants are spelt out for the header's sake, and must say what the runtime does.

@@ -47,3 +47,12 @@ static inline void free_buffers(const uint64_t *buffers, size_t count) {
 }
 
 static inline void count_release(void *count) { ++*(int *)count; }
+
+static inline void *read_file(const char *name, size_t *size) {
+  FILE *file = fopen(name, "rb");
+  CHECK(file && !fseek(file, 0, SEEK_END));
+  *size = (size_t)ftell(file);
+  void *bytes = malloc(*size);
+  CHECK(!fseek(file, 0, SEEK_SET) && fread(bytes, 1, *size, file) == *size && !fclose(file));
+  return bytes;
+}

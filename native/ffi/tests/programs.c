@@ -19,15 +19,6 @@ static ex_cubecl_buffer_handle_t ids, x;
 static float x_values[TOKENS * WIDTH];
 static outputs_t *expected;
 
-static void *read_file(const char *name, size_t *size) {
-  FILE *file = fopen(name, "rb");
-  CHECK(file && !fseek(file, 0, SEEK_END));
-  *size = (size_t)ftell(file);
-  void *bytes = malloc(*size);
-  CHECK(!fseek(file, 0, SEEK_SET) && fread(bytes, 1, *size, file) == *size && !fclose(file));
-  return bytes;
-}
-
 static int is_expected(const float *y, size_t row_stride) {
   for (size_t at = 0; at < TOKENS * WIDTH; at++) {
     if (!(fabsf(y[at / WIDTH * row_stride + at % WIDTH] - expected->y[at]) <= 1e-5f)) return 0;

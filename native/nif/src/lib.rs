@@ -13,6 +13,7 @@ mod export;
 mod numbers;
 mod program;
 mod run;
+mod state;
 mod storage;
 mod system;
 mod trace;

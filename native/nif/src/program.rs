@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use excubecl_ir::{Function, Precision, Step, TensorType, Type};
-use excubecl_runtime::file::Loaded;
+use excubecl_ir::{Function, Precision, Step, Type};
+use excubecl_runtime::file::{Loaded, Port};
 use excubecl_runtime::jit::{self, Compiled, Launch, Options};
 use excubecl_runtime::{Buffer, Device, Executable, recording};
 use rustler::{Binary, Encoder, Env, Resource, ResourceArc, Term};
 
 use crate::call::require;
 use crate::error::{Error, Result};
-use crate::terms::{atom, decode, decode_device, encode_device, encode_dtype, resource, unexpected};
-use crate::{storage, trace};
+use crate::terms::{atom, decode, decode_device, encode_device, resource, unexpected};
+use crate::{export, storage, trace};
 
 export!(program_compile / 4, program_load / 4, program_record / 1, program_signature / 1, program_explain / 1);
 
@@ -42,10 +42,10 @@ impl Program {
         resource(term, "a program's reference")
     }
 
-    pub fn executable(&self) -> &Arc<Executable> {
+    pub fn executable(&self) -> Result<&Arc<Executable>> {
         match self {
-            Program::Compiled(compiled) => &compiled.executable,
-            Program::Loaded(loaded) => &loaded.executable,
+            Program::Compiled(compiled) => Ok(&compiled.executable),
+            Program::Loaded(loaded) => Ok(&loaded.entry()?.executable),
         }
     }
 
@@ -99,17 +99,21 @@ pub fn describe<'a>(env: Env<'a>, compiled: &Arc<Compiled>, cached: bool) -> Ter
 
 /// `bytes` is roughly how much memory it holds.
 pub fn describe_any(env: Env, resource: Program, cached: bool, bytes: usize) -> Term {
-    let executable = resource.executable().clone();
-    let program = executable.program();
-    let fallbacks = program.kernels.iter().enumerate();
-    let fallbacks =
-        fallbacks.filter_map(|(index, kernel)| executable.placement(index).fallback.map(|why| (kernel.kind(), why)));
+    let executables = match &resource {
+        Program::Compiled(compiled) => vec![compiled.executable.clone()],
+        Program::Loaded(loaded) => loaded.entries().iter().map(|entry| entry.executable.clone()).collect(),
+    };
+    let steps = executables.iter().flat_map(|executable| &executable.program().steps);
+    let fallbacks = executables.iter().flat_map(|executable| {
+        let kernels = executable.program().kernels.iter().enumerate();
+        kernels.filter_map(|(index, kernel)| executable.placement(index).fallback.map(|why| (kernel.kind(), why)))
+    });
     map!(env, {
         ref: ResourceArc::new(resource),
         cached: cached,
         bytes: bytes,
-        result_bytes: total_size(executable.result_types()),
-        kernels: program.steps.iter().filter(|step| matches!(step, Step::Launch { .. })).count(),
+        result_bytes: total_size(executables.iter().flat_map(|executable| executable.result_types())),
+        kernels: steps.filter(|step| matches!(step, Step::Launch { .. })).count(),
         fallbacks: fallbacks.collect::<Vec<_>>(),
     })
 }
@@ -127,14 +131,15 @@ fn program_record<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>
 
 fn program_signature<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
     require(Device::Cpu)?;
-    let (inputs, outputs) = match Program::decode(program)? {
-        Program::Compiled(compiled) => (&compiled.function.inputs, &compiled.function.outputs),
-        Program::Loaded(loaded) => (&loaded.inputs, &loaded.outputs),
-    };
-    let encode =
-        |ty: &TensorType| map!(env, { dtype: encode_dtype(env, ty.dtype), complex: ty.complex, shape: ty.shape[..] });
-    let [inputs, outputs] = [inputs, outputs].map(|types| types.iter().map(encode).collect::<Vec<_>>());
-    Ok(map!(env, { inputs: inputs, outputs: outputs }))
+    Ok(match Program::decode(program)? {
+        Program::Compiled(compiled) => {
+            let Function { inputs, outputs, .. } = &*compiled.function;
+            export::encode_signature(env, &Port::numbered(inputs), &Port::numbered(outputs))
+        }
+        Program::Loaded(loaded) => {
+            loaded.entry().map(|entry| export::encode_signature(env, &entry.inputs, &entry.outputs))?
+        }
+    })
 }
 
 fn program_explain<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {

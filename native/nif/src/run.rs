@@ -117,7 +117,7 @@ impl<'a> Arguments<'a> {
 
 /// Gives `:remote` if an argument may be another node's, which is for Elixir to fetch.
 fn run_start<'a>(env: Env<'a>, [program, arguments, mode]: [Term<'a>; 3]) -> Result<Term<'a>> {
-    let executable = Program::decode(program)?.executable();
+    let executable = Program::decode(program)?.executable()?;
     let (is_long, was_quick) = (executable.cost() > INLINE_BUDGET, executable.was_quick.load(Relaxed));
     let is_profiled: bool = decode(mode, "a boolean")?;
     if executable.device() != Device::Cpu || (is_long && !was_quick) || is_profiled {

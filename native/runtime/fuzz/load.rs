@@ -8,8 +8,8 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 
 use excubecl_cpu::{Context, Input, Output, Prepared};
 use excubecl_ir::{Kernel, Precision, Type};
-use excubecl_runtime::file::{DeviceKind, Exported, seal};
-use excubecl_runtime::{Buffer, Device, Run};
+use excubecl_runtime::file::{DeviceKind, Exported, LoadedEntry, State, seal};
+use excubecl_runtime::{Buffer, Device, Run, Status};
 
 /// These keep an input to a few milliseconds: the bytes of an operand, and estimated nanoseconds.
 const MAX_BYTES: usize = 64 << 10;
@@ -19,23 +19,38 @@ libfuzzer_sys::fuzz_target!(init: excubecl_runtime::set_thread_count(1), |data: 
     let mut bytes = data.to_vec();
     seal(&mut bytes);
     let Ok(file) = Exported::copy_of(&bytes) else { return };
-    let _ = file.program(DeviceKind::Gpu);
+    (0..file.manifest().entries.len()).for_each(|entry| _ = file.program(entry, DeviceKind::Gpu));
     let Ok(loaded) = file.load(Device::Cpu) else { return };
-    let program = loaded.executable.program();
+    let is_small = loaded.state().iter().all(|port| port.ty.flat().size() <= MAX_BYTES);
+    let state = is_small.then(|| State::new(&loaded).ok()).flatten();
     // The file's own bytes serve as elements, so that the fuzzer can steer indices too.
     let fill = |elements: &mut [u8]| elements.iter_mut().zip(data.iter().rev()).for_each(|(to, from)| *to = *from);
-    program.kernels.iter().take(16).for_each(|kernel| run_alone(kernel, fill));
-
-    if program.slots.iter().all(|slot| slot.size() <= MAX_BYTES) {
-        let argument = |ty: Type| {
-            let mut elements = vec![0; ty.size()];
-            fill(&mut elements);
-            Buffer::from_bytes(Device::Cpu, ty, &elements).unwrap()
-        };
-        let mut run = Run::new(loaded.executable.clone(), loaded.executable.parameter_types().map(argument)).unwrap();
-        let _ = run.resume_within(&mut { MAX_COST });
+    for entry in loaded.entries().iter().take(4) {
+        let program = entry.executable.program();
+        program.kernels.iter().take(16).for_each(|kernel| run_alone(kernel, fill));
+        if program.slots.iter().all(|slot| slot.size() <= MAX_BYTES) {
+            run_whole(entry, state.as_ref(), fill);
+        }
     }
 });
+
+fn run_whole(entry: &LoadedEntry, state: Option<&State>, fill: impl Fn(&mut [u8])) {
+    let made_up = |ty: Type| {
+        let mut elements = vec![0; ty.size()];
+        fill(&mut elements);
+        Buffer::from_bytes(Device::Cpu, ty, &elements).unwrap()
+    };
+    let mut lent = state.and_then(|state| state.lend(entry).ok()).unwrap_or_default().into_iter();
+    let arguments = entry
+        .inputs
+        .iter()
+        .map(|port| port.is_state.then(|| lent.next()).flatten().unwrap_or_else(|| made_up(port.ty.flat())));
+    let mut run = Run::new(entry.executable.clone(), arguments).unwrap();
+    if let (Ok(Status::Done(results)), Some(state)) = (run.resume_within(&mut { MAX_COST }), state) {
+        let kept = results.into_iter().zip(&entry.outputs).filter(|(_, port)| port.is_state);
+        state.keep(entry, kept.map(|(result, _)| result).collect()).unwrap();
+    }
+}
 
 fn run_alone(kernel: &Kernel, fill: impl Fn(&mut [u8])) {
     let (prepared, types) =

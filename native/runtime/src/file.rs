@@ -6,61 +6,37 @@
 mod container;
 #[cfg(feature = "jit")]
 mod export;
+mod loaded;
+mod manifest;
+mod names;
 mod shaders;
+mod state;
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt::Display;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 pub use container::{MAGIC, VERSION, seal};
-use excubecl_ir::{Program, Step, TensorType, Type};
+use excubecl_ir::{Program, Step};
 #[cfg(feature = "jit")]
-pub use export::{ExportOptions, export};
-use serde::{Deserialize, Serialize};
+pub use export::{Definition, ExportOptions, export, export_entries};
+pub use loaded::{Loaded, LoadedEntry};
+pub use manifest::{DEFAULT_ENTRY, DeviceKind, Entry, MAX_RANK, Manifest, ManifestVersion1, Plan, Port};
+pub use names::{by_name, find_entry, find_port, missing};
+pub use state::State;
 
 use crate::{Buffer, Device, Error, Executable, External, Result};
-
-/// Callers are handed shapes in arrays of this size.
-pub const MAX_RANK: usize = 32;
-
-/// The first section, which says what the others are.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Manifest {
-    pub inputs: Vec<TensorType>,
-    pub outputs: Vec<TensorType>,
-    pub plans: Vec<Plan>,
-    /// What a program's [`Step::Literal`] counts.
-    pub weights: Vec<Type>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
-    pub device: DeviceKind,
-    pub program_size: usize,
-    /// 0 for the CPU.
-    pub shaders_size: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum DeviceKind {
-    Cpu,
-    Gpu,
-}
 
 /// A file that is whole and undamaged.
 pub struct Exported {
     bytes: Arc<dyn External>,
+    version: u32,
     manifest: Manifest,
     /// Each plan's program and shaders, then each weight.
     sections: Vec<Range<usize>>,
-}
-
-/// One plan of a file, ready to run. It keeps the file's bytes alive.
-pub struct Loaded {
-    pub inputs: Vec<TensorType>,
-    pub outputs: Vec<TensorType>,
-    pub executable: Arc<Executable>,
+    /// For each entry, the section of its first plan.
+    first_sections: Vec<usize>,
 }
 
 impl Exported {
@@ -84,26 +60,35 @@ impl Exported {
     /// Reads the bytes where they are. They must not change, and are best aligned to 64.
     pub fn new(bytes: impl External) -> Result<Exported> {
         let bytes = Arc::new(bytes);
-        let (manifest, sections) = container::read(bytes.bytes())?;
-        manifest.check_tensors()?;
-        Ok(Exported { bytes, manifest, sections })
+        let (version, manifest, sections) = container::read(bytes.bytes())?;
+        manifest.check().map_err(malformed)?;
+        let counts = manifest.entries.iter().map(|entry| 2 * entry.plans.len());
+        let first_sections = counts.scan(0, |next, count| Some(std::mem::replace(next, *next + count))).collect();
+        Ok(Exported { bytes, version, manifest, sections, first_sections })
     }
 
+    /// Of the format that it was written in.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// In the present version's form.
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
     }
 
-    /// The verified program of a plan.
-    pub fn program(&self, device: DeviceKind) -> Result<Program> {
-        let (mut program, rest): (Program, _) = container::decode_start(self.plan(device)?[0], "a plan")?;
+    /// The verified program of a plan, for the entry at this index.
+    pub fn program(&self, entry: usize, device: DeviceKind) -> Result<Program> {
+        let (mut program, rest): (Program, _) = container::decode_start(self.plan(entry, device)?[0], "a plan")?;
         if !rest.is_empty() {
             program.precision = container::decode(rest, "a plan")?;
         }
-        let fits = |tensors: &[TensorType], slots: &[usize]| {
-            tensors.iter().map(TensorType::flat).eq(slots.iter().map(|&slot| program.slots[slot]))
+        let fits = |ports: &[Port], slots: &[usize]| {
+            ports.iter().map(|port| port.ty.flat()).eq(slots.iter().map(|&slot| program.slots[slot]))
         };
         program.verify_with_literals(&self.manifest.weights).map_err(malformed)?;
-        if !fits(&self.manifest.inputs, &program.parameters) || !fits(&self.manifest.outputs, &program.results) {
+        let Entry { inputs, outputs, .. } = &self.manifest.entries[entry];
+        if !fits(inputs, &program.parameters) || !fits(outputs, &program.results) {
             return Err(malformed("a plan does not fit the inputs and outputs"));
         }
         if !program.literals.is_empty() || program.steps.iter().any(|step| matches!(step, Step::Callback { .. })) {
@@ -112,51 +97,55 @@ impl Exported {
         Ok(program)
     }
 
-    /// On a GPU, weights are uploaded, and shaders are given to the driver, at their first use.
+    /// The entries share each weight, which a GPU is given at its first use.
     pub fn load(&self, device: Device) -> Result<Loaded> {
-        let program = self.program(device.into())?;
-        let Manifest { inputs, outputs, plans, weights } = &self.manifest;
-        let weights = weights.iter().zip(&self.sections[2 * plans.len()..]).map(|(&ty, range)| {
+        let Manifest { entries, weights } = &self.manifest;
+        let weights = weights.iter().zip(&self.sections[self.sections.len() - weights.len()..]).map(|(&ty, range)| {
             Buffer::external(ty, Section { file: self.bytes.clone(), range: range.clone() }).map(Buffer::into_constant)
         });
-        let weights = weights.collect::<Result<_>>()?;
+        let (weights, state) = (weights.collect::<Result<Vec<_>>>()?, Arc::<[Port]>::from(self.manifest.state()));
+        let load = |(index, entry): (usize, &Entry)| {
+            let (Entry { name, inputs, outputs, .. }, state) = (entry.clone(), state.clone());
+            let executable = self.executable(index, &weights, device)?;
+            Ok(Arc::new(LoadedEntry { name, inputs, outputs, executable, state }))
+        };
+        Ok(Loaded { entries: entries.iter().enumerate().map(load).collect::<Result<_>>()? })
+    }
+
+    fn executable(&self, entry: usize, weights: &[Buffer], device: Device) -> Result<Arc<Executable>> {
+        let mut program = self.program(entry, device.into())?;
+        // A list of all weights for each entry would grow with the square of the file.
+        let mut literals = Vec::new();
+        for step in &mut program.steps {
+            if let Step::Literal { literal, .. } = step {
+                literals.push(weights[*literal].clone());
+                *literal = literals.len() - 1;
+            }
+        }
         let mut shaders = match device {
             Device::Cpu => Vec::new(),
+            Device::Gpu(index) if self.version == 1 => shaders::plan_again(index, &program)?,
             Device::Gpu(_) => {
                 // A missing GPU is reported now, not at the first run.
                 device.target()?;
-                shaders::decode(self.plan(DeviceKind::Gpu)?[1], &program.kernels)?
+                shaders::decode(self.plan(entry, DeviceKind::Gpu)?[1], &program.kernels)?
             }
         }
         .into_iter();
-        let executable = Executable::assemble(program, weights, device, |_| Ok(shaders.next()))?;
-        Ok(Loaded { inputs: inputs.clone(), outputs: outputs.clone(), executable })
+        Executable::assemble(program, literals, device, |_| Ok(shaders.next()))
     }
 
     /// The sections of its program and its shaders.
-    fn plan(&self, device: DeviceKind) -> Result<[&[u8]; 2]> {
-        let index = self.manifest.plans.iter().position(|plan| plan.device == device).ok_or_else(|| {
-            let option = device.to_string().to_lowercase();
-            Error::invalid(format!(
-                "the file has no plan for the {device}: export it with :{option} among its :devices"
-            ))
-        })?;
-        Ok([0, 1].map(|part| &self.bytes.bytes()[self.sections[2 * index + part].clone()]))
-    }
-}
-
-impl Manifest {
-    fn check_tensors(&self) -> Result<()> {
-        for tensor in self.inputs.iter().chain(&self.outputs) {
-            if tensor.shape.len() > MAX_RANK {
-                return Err(Error::invalid(format!("an exported input or output has at most {MAX_RANK} axes")));
-            }
-            let has_complex_form = matches!(tensor.dtype, excubecl_ir::DType::F32 | excubecl_ir::DType::F64);
-            if tensor.complex && !has_complex_form || isize::try_from(tensor.flat().size()).is_err() {
-                return Err(malformed(format_args!("there is no such tensor as {tensor}")));
-            }
-        }
-        Ok(())
+    fn plan(&self, entry: usize, device: DeviceKind) -> Result<[&[u8]; 2]> {
+        let index =
+            self.manifest.entries[entry].plans.iter().position(|plan| plan.device == device).ok_or_else(|| {
+                let option = device.to_string().to_ascii_lowercase();
+                Error::invalid(format!(
+                    "the file has no plan for the {device}: export it with :{option} among its :devices"
+                ))
+            })?;
+        let first = self.first_sections[entry] + 2 * index;
+        Ok([0, 1].map(|part| &self.bytes.bytes()[self.sections[first + part].clone()]))
     }
 }
 
@@ -180,18 +169,6 @@ impl External for memmap2::Mmap {
 impl External for excubecl_cpu::Memory {
     fn bytes(&self) -> &[u8] {
         self
-    }
-}
-
-impl From<Device> for DeviceKind {
-    fn from(device: Device) -> DeviceKind {
-        if device == Device::Cpu { DeviceKind::Cpu } else { DeviceKind::Gpu }
-    }
-}
-
-impl Display for DeviceKind {
-    fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
-        formatter.write_str(if *self == DeviceKind::Cpu { "CPU" } else { "GPU" })
     }
 }
 

@@ -73,7 +73,7 @@ fn a_program_repeats_in_the_same_memory() {
     let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("steady.excubecl");
     export(&function, &frozen, &ExportOptions::default(), &path).unwrap();
 
-    let executable = Exported::open(&path).unwrap().load(Device::Cpu).unwrap().executable;
+    let executable = Exported::open(&path).unwrap().load(Device::Cpu).unwrap().entries()[0].executable.clone();
     let mut output = vec![0f32; input.ty().len];
     let mut run = || {
         executable.run_into(vec![input.clone()], &mut [Some(bytemuck::cast_slice_mut(&mut output))]).unwrap();

@@ -94,28 +94,95 @@ public final class Buffer: Sendable {
     }
 }
 
-/// A file from `ExCubecl.export`. Any number of threads may run it at once.
+/// Asks for names from 0 on, until there is none.
+private func names(_ name: (Int) -> UnsafePointer<CChar>?) -> [String] {
+    var names: [String] = []
+    while let next = name(names.count) { names.append(String(cString: next)) }
+    return names
+}
+
+/// What a file was exported with as `state:`, such as a language model's cache. Runs update it in place, one at a time.
+public final class ProgramState: Sendable {
+    public let handle: ex_cubecl_state_handle_t
+
+    private init(handle: UInt64) {
+        self.handle = handle
+    }
+
+    /// Zeros. It serves every entry of the program's file.
+    public convenience init(_ program: Program) throws {
+        self.init(handle: try withExtendedLifetime(program) { try check(handle: ex_cubecl_state_new(program.handle)) })
+    }
+
+    deinit {
+        ex_cubecl_state_free(handle)
+    }
+
+    /// The two share each tensor until a run updates it.
+    public func copy() throws -> ProgramState {
+        try withExtendedLifetime(self) { ProgramState(handle: try check(handle: ex_cubecl_state_copy(handle))) }
+    }
+
+    /// The present contents of one of its tensors.
+    public func read(_ name: String) throws -> Buffer {
+        try withExtendedLifetime(self) { Buffer(handle: try check(handle: ex_cubecl_state_read(handle, name))) }
+    }
+}
+
+/// A file from `ExCubecl.export`, or one of its entries. Any number of threads may run it at once.
 public final class Program: Sendable {
     public let handle: ex_cubecl_program_handle_t
+    public let entryNames: [String]
+    /// The inputs and outputs that a `ProgramState` holds.
+    public let stateNames: [String]
+    /// These four are empty for a file of several entries: choose one with `entry(_:)`.
     public let inputs: [TensorInfo]
     public let outputs: [TensorInfo]
+    public let inputNames: [String]
+    public let outputNames: [String]
+
+    private init(handle: UInt64) throws {
+        self.handle = handle
+        self.entryNames = names { ex_cubecl_program_entry_name(handle, $0) }
+        self.stateNames = names { ex_cubecl_program_state_name(handle, $0) }
+        self.inputNames = names { ex_cubecl_program_input_name(handle, $0) }
+        self.outputNames = names { ex_cubecl_program_output_name(handle, $0) }
+        self.inputs = try inputNames.indices.map { at in try TensorInfo { ex_cubecl_program_input(handle, at, $0) } }
+        self.outputs = try outputNames.indices.map { at in try TensorInfo { ex_cubecl_program_output(handle, at, $0) } }
+    }
 
     /// Maps the file, which must not be written to while the program lives.
-    public init(contentsOf url: URL, device: Device = .cpu) throws {
-        let handle = try check(handle: ex_cubecl_program_load(url.path, device.rawValue))
-        var inputCount = 0
-        var outputCount = 0
-        try check(status: ex_cubecl_program_counts(handle, &inputCount, &outputCount))
-        self.handle = handle
-        self.inputs = try (0..<inputCount).map { at in try TensorInfo { ex_cubecl_program_input(handle, at, $0) } }
-        self.outputs = try (0..<outputCount).map { at in try TensorInfo { ex_cubecl_program_output(handle, at, $0) } }
+    public convenience init(contentsOf url: URL, device: Device = .cpu) throws {
+        try self.init(handle: try check(handle: ex_cubecl_program_load(url.path, device.rawValue)))
     }
 
     deinit {
         ex_cubecl_program_free(handle)
     }
 
-    /// Fills and gives `filled`, or else gives new buffers.
+    /// One entry, which shares the file's weights.
+    public func entry(_ name: String) throws -> Program {
+        try withExtendedLifetime(self) { try Program(handle: check(handle: ex_cubecl_program_entry(handle, name))) }
+    }
+
+    /// Runs it by name. Fills and gives `filled`, or else gives a new buffer for each output that `state` does not keep.
+    @discardableResult
+    public func run(
+        _ arguments: [String: Buffer], state: ProgramState? = nil, into filled: [String: Buffer]? = nil
+    ) throws -> [String: Buffer] {
+        let kept = Set(state == nil ? [] : stateNames)
+        let wanted = filled.map { Array($0.keys) } ?? outputNames.filter { !kept.contains($0) }
+        let given = arguments.map { ex_cubecl_named_buffer_t(name: strdup($0.key), buffer: $0.value.handle) }
+        var results = wanted.map { ex_cubecl_named_buffer_t(name: strdup($0), buffer: filled?[$0]?.handle ?? 0) }
+        defer { (given + results).forEach { free(UnsafeMutablePointer(mutating: $0.name)) } }
+        try withExtendedLifetime((self, arguments, state, filled)) {
+            let stateHandle = state?.handle ?? 0
+            try check(status: ex_cubecl_program_run_named(handle, stateHandle, given, given.count, &results, wanted.count))
+        }
+        return filled ?? Dictionary(uniqueKeysWithValues: zip(wanted, results.map { Buffer(handle: $0.buffer) }))
+    }
+
+    /// Runs it on all its inputs in order. Fills and gives `filled`, or else gives new buffers.
     @discardableResult
     public func run(_ arguments: [Buffer], into filled: [Buffer]? = nil) throws -> [Buffer] {
         var results = filled?.map(\.handle) ?? [UInt64](repeating: 0, count: outputs.count)

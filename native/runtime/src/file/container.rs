@@ -9,11 +9,12 @@ use excubecl_cpu::Context;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
-use super::{Manifest, malformed};
+use super::{Manifest, ManifestVersion1, malformed};
 use crate::{Error, Result};
 
 pub const MAGIC: &[u8; 8] = b"EXCUBECL";
-pub const VERSION: u32 = 1;
+/// The one that is written. Every earlier one is read too.
+pub const VERSION: u32 = 2;
 
 const VERSION_FIELD: Range<usize> = 8..12;
 const CHECKSUM_FIELD: Range<usize> = 12..16;
@@ -29,13 +30,15 @@ const MAX_DECODED_BYTES: usize = 16 << 20;
 /// What one thread sums at a time: about half a millisecond of page faults and arithmetic.
 const CHECKSUM_CHUNK: usize = 2 << 20;
 
-/// The manifest, and where the sections that it lists lie.
-pub(super) fn read(bytes: &[u8]) -> Result<(Manifest, Vec<Range<usize>>)> {
-    check_header(bytes)?;
+/// The version, the manifest, and where the sections that it lists lie.
+pub(super) fn read(bytes: &[u8]) -> Result<(u32, Manifest, Vec<Range<usize>>)> {
+    let version = check_header(bytes)?;
     let start = &bytes[HEADER_SIZE..bytes.len().min(HEADER_SIZE + MAX_DECODED_BYTES)];
-    let (manifest, rest): (Manifest, _) =
-        postcard::take_from_bytes(start).map_err(|error| malformed(format_args!("the manifest: {error}")))?;
-    let plan_sizes = manifest.plans.iter().flat_map(|plan| [plan.program_size, plan.shaders_size]);
+    let (manifest, rest): (Manifest, _) = match version {
+        1 => decode_start::<ManifestVersion1>(start, "the manifest").map(|(old, rest)| (old.into(), rest))?,
+        _ => decode_start(start, "the manifest")?,
+    };
+    let plan_sizes = manifest.plans().flat_map(|plan| [plan.program_size, plan.shaders_size]);
     let mut end = HEADER_SIZE + start.len() - rest.len();
     let sections = plan_sizes.chain(manifest.weights.iter().map(|weight| weight.size())).map(|size| {
         let start = end.next_multiple_of(ALIGNMENT);
@@ -43,7 +46,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<(Manifest, Vec<Range<usize>>)> {
         Some(start..end)
     });
     match sections.collect() {
-        Some(sections) if end == bytes.len() => Ok((manifest, sections)),
+        Some(sections) if end == bytes.len() => Ok((version, manifest, sections)),
         _ => Err(malformed("its sections do not add up to its length")),
     }
 }
@@ -67,12 +70,19 @@ pub fn seal(bytes: &mut [u8]) {
     if bytes.len() >= HEADER_SIZE {
         let length = bytes.len() as u64;
         bytes[LENGTH_FIELD].copy_from_slice(&length.to_le_bytes());
-        let sum = checksum(&[&bytes[CHECKSUM_FIELD.end..]]);
+        let sum = checksum(&summed(bytes));
         bytes[CHECKSUM_FIELD].copy_from_slice(&sum.to_le_bytes());
     }
 }
 
-fn check_header(bytes: &[u8]) -> Result<()> {
+/// What the checksum covers. Since version 2 that includes the version, so that damage cannot make one of another.
+fn summed(bytes: &[u8]) -> [&[u8]; 2] {
+    let version = &bytes[VERSION_FIELD];
+    [if version == 1u32.to_le_bytes() { &[] } else { version }, &bytes[CHECKSUM_FIELD.end..]]
+}
+
+/// Gives the version.
+fn check_header(bytes: &[u8]) -> Result<u32> {
     let field = |range: Range<usize>| bytes[range].iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
     let size = bytes.len() as u64;
     let fault = if bytes.is_empty() {
@@ -81,17 +91,17 @@ fn check_header(bytes: &[u8]) -> Result<()> {
         "not a file exported by ExCubecl".into()
     } else if bytes.len() < HEADER_SIZE {
         "the file is truncated: it ends within its header".into()
-    } else if field(VERSION_FIELD) != u64::from(VERSION) {
+    } else if !(1..=VERSION.into()).contains(&field(VERSION_FIELD)) {
         let version = field(VERSION_FIELD);
         let advice = if version > VERSION.into() { "update this library, or export again" } else { "export it again" };
-        format!("the file has format version {version}, but this library reads version {VERSION}: {advice}")
+        format!("the file has format version {version}, but this library reads versions 1 to {VERSION}: {advice}")
     } else if size != field(LENGTH_FIELD) {
         let state = if size < field(LENGTH_FIELD) { "truncated" } else { "damaged" };
         format!("the file is {state}: it has {size} bytes, and should have {}", field(LENGTH_FIELD))
-    } else if u64::from(checksum(&[&bytes[CHECKSUM_FIELD.end..]])) != field(CHECKSUM_FIELD) {
+    } else if u64::from(checksum(&summed(bytes))) != field(CHECKSUM_FIELD) {
         "the file is damaged: its checksum is wrong".into()
     } else {
-        return Ok(());
+        return Ok(field(VERSION_FIELD) as u32);
     };
     Err(Error::Invalid(fault))
 }
@@ -139,7 +149,9 @@ pub(super) mod writer {
         }
         let length = (end as u64).to_le_bytes();
         body.insert(0, &length);
-        let header = [&MAGIC[..], &VERSION.to_le_bytes(), &checksum(&body).to_le_bytes()].concat();
+        let version = VERSION.to_le_bytes();
+        let sum = checksum(&[&[&version[..]], &body[..]].concat());
+        let header = [&MAGIC[..], &version, &sum.to_le_bytes()].concat();
         body.insert(0, &header);
         replace(path, &body).map_err(|error| Error::invalid(format!("cannot write {}: {error}", path.display())))
     }

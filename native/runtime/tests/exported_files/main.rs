@@ -1,4 +1,4 @@
-//! Exported files: what is written, what is refused, and that version 1 stays readable.
+//! Exported files: what is written, what is refused, and that each version stays readable.
 #![cfg(feature = "jit")]
 
 #[cfg(feature = "gpu")]
@@ -8,6 +8,7 @@ mod refusals;
 #[cfg(feature = "gpu")]
 mod schema;
 mod version1;
+mod version2;
 mod writing;
 
 use std::path::{Path, PathBuf};

@@ -1,7 +1,7 @@
 //! Damaged files, and files with the right checksum that were made to break the rules.
 
 use excubecl_ir::*;
-use excubecl_runtime::file::{DeviceKind, Exported, MAGIC, Manifest, Plan, VERSION, seal};
+use excubecl_runtime::file::{DeviceKind, Entry, Exported, MAGIC, Manifest, Plan, Port, VERSION, seal};
 use excubecl_runtime::{Device, Result};
 
 use crate::writing::affine_file;
@@ -25,15 +25,17 @@ fn small_file(name: &str) -> Vec<u8> {
 /// The file that `docs/format.md` describes, for a program with no weights.
 fn file_of(program: &Program, edit: impl FnOnce(&mut Manifest)) -> Vec<u8> {
     let tensors = |slots: &[Slot]| {
-        slots.iter().map(|&slot| program.slots[slot]).map(|ty| TensorType::real(ty.dtype, &[ty.len])).collect()
+        let types = slots.iter().map(|&slot| program.slots[slot]).map(|ty| TensorType::real(ty.dtype, &[ty.len]));
+        Port::numbered(&types.collect::<Vec<_>>())
     };
     let encoded = postcard::to_stdvec(program).unwrap();
     let plans = vec![Plan { device: DeviceKind::Cpu, program_size: encoded.len(), shaders_size: 0 }];
+    let (inputs, outputs) = (tensors(&program.parameters), tensors(&program.results));
     let mut manifest =
-        Manifest { inputs: tensors(&program.parameters), outputs: tensors(&program.results), plans, weights: vec![] };
+        Manifest { entries: vec![Entry { name: "only".into(), inputs, outputs, plans }], weights: vec![] };
     edit(&mut manifest);
     let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &[0; 12], &postcard::to_stdvec(&manifest).unwrap()].concat();
-    for section in [encoded, vec![]] {
+    for section in manifest.entries.iter().flat_map(|_| [&encoded[..], &[]]) {
         bytes.resize(bytes.len().next_multiple_of(64), 0);
         bytes.extend(section);
     }
@@ -94,10 +96,12 @@ fn every_truncation_and_every_flipped_bit_is_refused() {
 }
 
 #[test]
-fn a_newer_file_says_what_to_do() {
+fn the_version_is_summed_and_a_newer_one_says_what_to_do() {
     let mut bytes = small_file("newer");
-    bytes[8] = 2;
-    assert_refused(&bytes, "format version 2, but this library reads version 1: update this library");
+    bytes[8] = 1;
+    assert_refused(&bytes, "its checksum is wrong");
+    bytes[8] = 3;
+    assert_refused(&bytes, "format version 3, but this library reads versions 1 to 2: update this library");
 }
 
 #[test]
@@ -110,7 +114,7 @@ fn what_is_not_a_file_is_named() {
 
 #[test]
 fn a_missing_plan_is_named() {
-    let message = affine_file("cpu-only", 2.0).program(DeviceKind::Gpu).unwrap_err().to_string();
+    let message = affine_file("cpu-only", 2.0).program(0, DeviceKind::Gpu).unwrap_err().to_string();
     assert_eq!(message, "the file has no plan for the GPU: export it with :gpu among its :devices");
 }
 
@@ -118,10 +122,39 @@ fn a_missing_plan_is_named() {
 fn a_manifest_must_fit_the_file_and_the_plan() {
     assert_eq!(load(&file_of(&copying(), |_| {})), Ok(()));
     assert_refused(&file_of(&copying(), |manifest| manifest.weights.push(f32s(usize::MAX))), "do not add up");
-    assert_refused(&file_of(&copying(), |manifest| manifest.plans[0].program_size = usize::MAX), "do not add up");
-    assert_refused(&file_of(&copying(), |manifest| manifest.outputs[0].shape[0] = 5), "does not fit the inputs");
-    assert_refused(&file_of(&copying(), |manifest| manifest.inputs[0].shape.extend([1; 32])), "at most 32 axes");
-    assert_refused(&file_of(&copying(), |manifest| manifest.inputs[0].shape.push(1 << 62)), "no such tensor");
+    assert_refused(
+        &file_of(&copying(), |manifest| manifest.entries[0].plans[0].program_size = usize::MAX),
+        "do not add up",
+    );
+    assert_refused(
+        &file_of(&copying(), |manifest| manifest.entries[0].outputs[0].ty.shape[0] = 5),
+        "does not fit the inputs",
+    );
+    assert_refused(
+        &file_of(&copying(), |manifest| manifest.entries[0].inputs[0].ty.shape.extend([1; 32])),
+        "at most 32 axes",
+    );
+    assert_refused(
+        &file_of(&copying(), |manifest| manifest.entries[0].inputs[0].ty.shape.push(1 << 62)),
+        "no such tensor",
+    );
+}
+
+#[test]
+fn names_are_distinct_and_state_has_one_type() {
+    let refused = |edit: fn(&mut Vec<Entry>), expected| {
+        assert_refused(&file_of(&copying(), |manifest| edit(&mut manifest.entries)), expected)
+    };
+    refused(|entries| entries.clear(), "at least one entry");
+    refused(|entries| entries.push(entries[0].clone()), "two entries are named only");
+    refused(|entries| entries[0].name.clear(), "not empty");
+    refused(|entries| entries[0].outputs[0].name.push('\0'), "no NUL");
+    refused(|entries| entries[0].inputs.extend_from_within(..), "two inputs are named 0");
+    let reshaped = |entries: &mut Vec<Entry>| {
+        entries[0].inputs[0].is_state = true;
+        entries[0].outputs[0] = Port { ty: TensorType::real(DType::F32, &[2, 2]), ..entries[0].inputs[0].clone() };
+    };
+    refused(reshaped, "the state 0 is both");
 }
 
 #[test]
@@ -196,6 +229,6 @@ fn a_run_that_needs_too_much_memory_is_an_error() {
     let mut fill = copy(1 << 54);
     fill.instructions[0].0 = Instruction::Constant(Scalar(0));
     let file = Exported::copy_of(&file_launching(&[], &[f32s(1 << 54)], Body::Fused(fill))).unwrap();
-    let error = file.load(Device::Cpu).unwrap().executable.run(vec![]).unwrap_err();
+    let error = file.load(Device::Cpu).unwrap().entries()[0].executable.run(vec![]).unwrap_err();
     assert!(error.to_string().starts_with("out of memory"), "{error}");
 }

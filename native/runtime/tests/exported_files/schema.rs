@@ -2,7 +2,7 @@
 
 use excubecl_gpu::{Command, GpuKernel};
 use excubecl_ir::*;
-use excubecl_runtime::file::{DeviceKind, Manifest};
+use excubecl_runtime::file::{DeviceKind, Manifest, ManifestVersion1};
 use serde_reflection::{ContainerFormat, Format, Named, Tracer, TracerConfig, VariantFormat};
 
 use crate::{kept, scratch};
@@ -15,7 +15,7 @@ fn no_stored_type_has_changed() {
     }
     // Each enum is named, because tracing follows only the first variant of one that it meets inside another type.
     trace!(DType, Lane, Unary, Binary, Compare, Reduction, SortOutput, Decomposition, Routine, Instruction, Body, Step);
-    trace!(KeyTest, DeviceKind, Command, Manifest, Program, Precision, GpuKernel);
+    trace!(KeyTest, DeviceKind, Command, Manifest, ManifestVersion1, Program, Precision, GpuKernel);
     let mut types = tracer.registry().unwrap();
     // The op table itself fixes the numbers of the ops that came after these.
     for (table, last) in [("Unary", Unary::PopulationCount as u32), ("Binary", Binary::RightShift as u32)] {

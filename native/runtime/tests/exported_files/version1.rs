@@ -3,7 +3,7 @@
 
 use excubecl_frontend::{Builder, Tensor};
 use excubecl_ir::{Axis, DType, Function, Reduction, Routine, SortOutput, Type, Unary};
-use excubecl_runtime::file::{DeviceKind, Exported};
+use excubecl_runtime::file::{DeviceKind, Exported, Port};
 use excubecl_runtime::{Buffer, Device, jit};
 
 use crate::{bytes_of, floats, kept, values_of};
@@ -75,13 +75,13 @@ fn assert_as_kept(results: &[Buffer]) {
 #[test]
 fn it_runs_on_the_cpu() {
     let file = Exported::open(&kept("version1.excubecl")).unwrap();
-    assert_eq!(
-        file.manifest().plans.iter().map(|plan| plan.device).collect::<Vec<_>>(),
-        [DeviceKind::Cpu, DeviceKind::Gpu]
-    );
+    assert_eq!(file.manifest().plans().map(|plan| plan.device).collect::<Vec<_>>(), [DeviceKind::Cpu, DeviceKind::Gpu]);
     let loaded = file.load(Device::Cpu).unwrap();
-    assert_eq!((&loaded.inputs[..], &loaded.outputs), (&model().inputs[..2], &model().outputs));
-    assert_as_kept(&loaded.executable.run(inputs()).unwrap());
+    let entry = loaded.entry().unwrap();
+    assert_eq!((file.version(), &entry.name[..]), (1, "main"));
+    assert_eq!(entry.inputs, Port::numbered(&model().inputs[..2]));
+    assert_eq!(entry.outputs, Port::numbered(&model().outputs));
+    assert_as_kept(&entry.executable.run(inputs()).unwrap());
 }
 
 #[cfg(feature = "gpu")]
@@ -91,7 +91,8 @@ fn it_runs_with_every_kernel_on_a_gpu() {
         return;
     }
     let device = Device::best_gpu().unwrap();
-    let executable = Exported::open(&kept("version1.excubecl")).unwrap().load(device).unwrap().executable;
+    let executable =
+        Exported::open(&kept("version1.excubecl")).unwrap().load(device).unwrap().entries()[0].executable.clone();
     assert!((0..executable.program().kernels.len()).all(|kernel| executable.placement(kernel).device == device));
     assert_as_kept(&executable.run(inputs()).unwrap());
 }

@@ -3,7 +3,7 @@
 use excubecl_frontend::Builder;
 use excubecl_ir::{Callback, DType, Function, Precision};
 use excubecl_runtime::Device;
-use excubecl_runtime::file::{DeviceKind, ExportOptions, Exported, export};
+use excubecl_runtime::file::{Definition, DeviceKind, ExportOptions, Exported, export, export_entries};
 
 use crate::{exported, floats, scratch, values_of};
 
@@ -22,7 +22,7 @@ pub fn affine_file(name: &str, a: f32) -> Exported {
 fn weights_are_mapped_aligned_and_only_stored_if_read() {
     let file = affine_file("mapped", 2.0);
     assert_eq!(file.manifest().weights.len(), 2);
-    let executable = file.load(Device::Cpu).unwrap().executable;
+    let executable = file.load(Device::Cpu).unwrap().entries()[0].executable.clone();
     drop(file);
     let [first, second] = [(); 2].map(|()| executable.run(vec![floats(&[1.0, 2.0, 3.0])]).unwrap());
     assert_eq!(values_of(&first[0]), [2.5, 4.5, 6.5]);
@@ -51,10 +51,11 @@ fn the_same_input_gives_the_same_bytes() {
 #[test]
 fn a_file_keeps_its_precision() {
     for precision in [Precision::Exact, Precision::Bf16, Precision::Int8] {
-        let options = ExportOptions { precision, ..ExportOptions::default() };
-        export(&affine(), &[None, None, None, None], &options, &scratch("precision")).unwrap();
+        let function = affine();
+        let definition = Definition { precision, ..Definition::new(&function, vec![None; 4]) };
+        export_entries(&[definition], &ExportOptions::default(), &scratch("precision")).unwrap();
         let loaded = Exported::open(&scratch("precision")).unwrap().load(Device::Cpu).unwrap();
-        assert_eq!(loaded.executable.program().precision, precision);
+        assert_eq!(loaded.entries()[0].executable.program().precision, precision);
     }
 }
 
@@ -63,7 +64,8 @@ fn a_file_keeps_its_precision() {
 fn a_loaded_program_outlives_the_replacing_of_its_file() {
     let old = affine_file("replaced", 2.0).load(Device::Cpu).unwrap();
     let new = affine_file("replaced", 3.0).load(Device::Cpu).unwrap();
-    let [old, new] = [old, new].map(|loaded| values_of(&loaded.executable.run(vec![floats(&[1.0; 3])]).unwrap()[0]));
+    let [old, new] =
+        [old, new].map(|loaded| values_of(&loaded.entries()[0].executable.run(vec![floats(&[1.0; 3])]).unwrap()[0]));
     assert_eq!((old[0], new[0]), (2.5, 3.5));
 }
 
@@ -100,4 +102,36 @@ fn wrong_weights_and_options_are_refused() {
     let short = [None, Some(floats(&[1.0])), None, None];
     assert_eq!(refusal(&short, &[DeviceKind::Cpu]), "expected argument 1 to be a f32[3], got a f32[1]");
     assert_eq!(refusal(&[None, None, None, None], &[]), "a file needs a plan for at least one device");
+}
+
+/// The entries `double` and `triple` of [`affine`], whose `x` is the state `sum.x`.
+fn export_summing(state: &str, output_names: [&str; 2], file: &str) -> excubecl_runtime::Result<()> {
+    let function = affine();
+    let definition = |name: &str, a| Definition {
+        name: name.into(),
+        input_names: vec!["sum.x".into()],
+        output_names: output_names.map(String::from).into(),
+        ..Definition::new(
+            &function,
+            vec![None, Some(floats(&[a; 3])), Some(floats(&[0.5; 3])), Some(floats(&[0.0; 3]))],
+        )
+    };
+    let options = ExportOptions { state: vec![state.into()], ..ExportOptions::default() };
+    export_entries(&[definition("double", 2.0), definition("triple", 3.0)], &options, &scratch(file))
+}
+
+#[test]
+fn entries_share_their_weights_and_state() {
+    export_summing("sum", ["sum.x", "summit"], "entries").unwrap();
+    let manifest = Exported::open(&scratch("entries")).unwrap().manifest().clone();
+    assert_eq!((manifest.entries.len(), manifest.weights.len()), (2, 3));
+    assert_eq!(manifest.state(), [manifest.entries[1].outputs[0].clone()]);
+}
+
+#[test]
+fn state_is_both_an_input_and_an_output() {
+    let refusal = |state, names| export_summing(state, names, "no-state").unwrap_err().to_string();
+    assert!(refusal("su", ["sum.x", "a"]).starts_with("the state su is no input"));
+    assert!(refusal("sum", ["x", "a"]).starts_with("the state sum.x is no output"));
+    assert!(refusal("sum", ["sum.x", "sum.a"]).starts_with("the state sum.a is no input"));
 }

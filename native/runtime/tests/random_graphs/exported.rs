@@ -25,7 +25,7 @@ fn files_run_as_their_graphs_do() {
 
         let path = folder.join(seed.to_string());
         export(&case.function, &frozen, &ExportOptions::default(), &path).unwrap();
-        let loaded = Exported::open(&path).unwrap().load(Device::Cpu).unwrap().executable;
+        let loaded = Exported::open(&path).unwrap().load(Device::Cpu).unwrap().entries()[0].executable.clone();
         let expected = jit::compile(case.function, jit::Options::default()).unwrap().executable.run(arguments).unwrap();
         // The second run finds the weights as they were, though the first may have updated copies of them.
         for _ in 0..2 {
