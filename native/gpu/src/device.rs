@@ -6,18 +6,19 @@
 
 mod adapter;
 mod buffer;
+mod counters;
+mod matrix;
 mod pipeline;
 mod queue;
 mod texture;
 mod transfer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 pub use adapter::{Adapter, adapter_count};
 pub use buffer::GpuBuffer;
-use excubecl_ir::{Kernel, Target};
+use excubecl_ir::{Kernel, Precision, Target};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 pub use texture::*;
@@ -26,6 +27,7 @@ use crate::error::{panic_message, require};
 use crate::kernel::{Command, MAX_ARGUMENTS, Span};
 use crate::{Error, GpuKernel, Limits, Unsupported, on_deep_stack};
 use buffer::Pool;
+use counters::Counters;
 use pipeline::Pipelines;
 use queue::{Queue, Work};
 
@@ -34,7 +36,7 @@ pub struct Gpu {
     device: wgpu::Device,
     limits: Limits,
     queue: Mutex<Queue>,
-    submissions: AtomicUsize,
+    counters: Counters,
     /// Holds the arguments of one submission's dispatches.
     arguments: wgpu::Buffer,
     pool: Arc<Pool>,
@@ -51,12 +53,16 @@ pub struct Usage {
     pub shaders_compiled: usize,
     /// How often the device's queue has been given work so far.
     pub submissions: usize,
+    pub dispatches: usize,
+    /// How often the host has waited for the device, be it for a result or for room in the queue.
+    pub waits: usize,
+    pub bind_groups: usize,
 }
 
 impl Gpu {
     /// Opens the [`Adapter`] of this index, held to `limits` where its own are wider.
     pub fn open(index: usize, limits: Limits) -> Result<Gpu, Error> {
-        let (device, queue) = on_deep_stack(|| adapter::request_device(index, limits)).map_err(Error::Driver)??;
+        let (device, queue, limits) = on_deep_stack(|| adapter::request_device(index, limits)).map_err(Error::Driver)??;
         let gpu = Gpu::new(device, queue, limits)?;
         let lost = gpu.lost.clone();
         gpu.device.set_device_lost_callback(move |reason, message| _ = lost.set(format!("{reason:?} {message}")));
@@ -65,7 +71,7 @@ impl Gpu {
 
     /// Works on a device that an app also uses, and leaves its handlers alone.
     pub fn share(device: wgpu::Device, queue: wgpu::Queue) -> Result<Gpu, Error> {
-        Gpu::new(device, queue, Limits::WIDEST)
+        Gpu::new(device, queue, Limits { matrix_sizes: 0, ..Limits::WIDEST })
     }
 
     fn new(device: wgpu::Device, queue: wgpu::Queue, limits: Limits) -> Result<Gpu, Error> {
@@ -73,7 +79,7 @@ impl Gpu {
         Ok(Gpu {
             limits: Limits::of(&device.limits(), device.features()).meet(limits),
             queue: Mutex::new(Queue::new(queue)),
-            submissions: AtomicUsize::new(0),
+            counters: Counters::default(),
             arguments: scoped(&device, || queue::argument_buffer(&device))?,
             pool: Arc::default(),
             pipelines: Pipelines::default(),
@@ -92,8 +98,16 @@ impl Gpu {
 
     pub fn usage(&self) -> Usage {
         let (live_bytes, pooled_bytes) = self.pool.bytes();
-        let submissions = self.submissions.load(Ordering::Relaxed);
-        Usage { live_bytes, pooled_bytes, shaders_compiled: self.pipelines.compiled(), submissions }
+        let Counters { shaders_compiled, submissions, dispatches, waits, bind_groups } = &self.counters;
+        Usage {
+            live_bytes,
+            pooled_bytes,
+            shaders_compiled: shaders_compiled.get(),
+            submissions: submissions.get(),
+            dispatches: dispatches.get(),
+            waits: waits.get(),
+            bind_groups: bind_groups.get(),
+        }
     }
 
     /// The wgpu device underneath.
@@ -106,13 +120,13 @@ impl Gpu {
         self.lost.get().is_some()
     }
 
-    pub fn prepare(&self, kernel: &Kernel) -> Result<GpuKernel, Unsupported> {
-        GpuKernel::new(kernel, self.limits)
+    pub fn prepare(&self, kernel: &Kernel, precision: Precision) -> Result<GpuKernel, Unsupported> {
+        GpuKernel::new(kernel, self.limits, precision)
     }
 
     /// For an op that meets ever new shapes: it passes over the faster shaders that only some shapes can use.
-    pub fn prepare_general(&self, kernel: &Kernel) -> Result<GpuKernel, Unsupported> {
-        crate::plan::plan(kernel, self.limits, true)
+    pub fn prepare_general(&self, kernel: &Kernel, precision: Precision) -> Result<GpuKernel, Unsupported> {
+        crate::plan::plan(kernel, self.limits, precision, true)
     }
 
     /// Queues a kernel. It blocks to compile a shader on first use, and while the device is far behind.
@@ -140,6 +154,7 @@ impl Gpu {
                     require(fits, "a dispatch does not fit its shader or the device")?;
                     let buffers = bindings.iter().zip(&shader.writes).map(|(span, &written)| locate(span, written));
                     let (pipeline, group) = self.bind(shader, buffers.collect::<Result<_, _>>()?)?;
+                    self.counters.dispatches.count();
                     Work::Dispatch { pipeline, group, arguments: arguments.clone(), workgroups: *workgroups }
                 }
             };

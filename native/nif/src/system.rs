@@ -1,6 +1,6 @@
 //! What belongs to the node as a whole: the library, the devices, the threads and the statistics.
 
-use excubecl_runtime::{Device, MemoryStats, jit};
+use excubecl_runtime::{Device, GpuStats, MemoryStats, jit};
 use rustler::types::atom;
 use rustler::{Encoder, Env, Resource, ResourceArc, Term};
 
@@ -83,10 +83,17 @@ fn stats<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
         )
     });
     let cache = jit::cache_stats();
+    let gpu = GpuStats::total();
     Ok(map!(env, {
         memory: Term::map_from_pairs(env, &memory.collect::<Vec<_>>()).expect("the devices are distinct"),
         cache: map!(env, { entries: cache.entries, bytes: cache.bytes, hits: cache.hits, misses: cache.misses }),
-        shaders_compiled: Device::shaders_compiled(),
+        shaders_compiled: gpu.shaders_compiled,
+        gpu: map!(env, {
+            dispatches: gpu.dispatches,
+            submissions: gpu.submissions,
+            waits: gpu.waits,
+            bind_groups: gpu.bind_groups,
+        }),
     }))
 }
 

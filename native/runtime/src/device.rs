@@ -34,12 +34,23 @@ pub struct MemoryStats {
     pub pooled_bytes: usize,
 }
 
-impl Device {
-    /// So far, on all the GPUs that are open.
-    pub fn shaders_compiled() -> usize {
-        gpu::shaders_compiled()
-    }
+/// What the GPUs that are open have been asked to do so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct GpuStats {
+    pub shaders_compiled: usize,
+    pub dispatches: usize,
+    pub submissions: usize,
+    pub waits: usize,
+    pub bind_groups: usize,
+}
 
+impl GpuStats {
+    pub fn total() -> GpuStats {
+        gpu::stats()
+    }
+}
+
+impl Device {
     pub fn gpu_count() -> usize {
         gpu::count()
     }

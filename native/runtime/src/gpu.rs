@@ -8,13 +8,13 @@ pub mod texture;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use excubecl_gpu::{Adapter, Gpu, GpuBuffer, GpuKernel, Limits};
-use excubecl_ir::{Target, Type};
+use excubecl_gpu::{Adapter, Gpu, GpuBuffer, GpuKernel, Limits, Usage};
+use excubecl_ir::{Precision, Target, Type};
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
 use crate::buffer::uploads;
-use crate::{Device, DeviceInfo, Error, MemoryStats, Result};
+use crate::{Device, DeviceInfo, Error, GpuStats, MemoryStats, Result};
 
 /// Devices that an app shares are numbered from here. They cannot be opened again.
 const FIRST_SHARED: usize = 1000;
@@ -76,8 +76,16 @@ pub fn sync(index: usize) -> Result<()> {
     Ok(open(index)?.sync()?)
 }
 
-pub fn shaders_compiled() -> usize {
-    OPEN.read().values().map(|gpu| gpu.usage().shaders_compiled).sum()
+pub fn stats() -> GpuStats {
+    let usages: Vec<_> = OPEN.read().values().map(|gpu| gpu.usage()).collect();
+    let total = |count: fn(&Usage) -> usize| usages.iter().map(count).sum();
+    GpuStats {
+        shaders_compiled: total(|usage| usage.shaders_compiled),
+        dispatches: total(|usage| usage.dispatches),
+        submissions: total(|usage| usage.submissions),
+        waits: total(|usage| usage.waits),
+        bind_groups: total(|usage| usage.bind_groups),
+    }
 }
 
 pub fn memory_stats() -> Vec<MemoryStats> {
@@ -144,9 +152,14 @@ impl Drop for Memory {
 
 impl Kernel {
     /// The inner error says why the GPU cannot run it.
-    pub fn prepare(index: usize, kernel: &excubecl_ir::Kernel, general: bool) -> Result<Result<Kernel, String>> {
+    pub fn prepare(
+        index: usize,
+        kernel: &excubecl_ir::Kernel,
+        precision: Precision,
+        general: bool,
+    ) -> Result<Result<Kernel, String>> {
         let gpu = open(index)?;
-        let prepared = if general { gpu.prepare_general(kernel) } else { gpu.prepare(kernel) };
+        let prepared = if general { gpu.prepare_general(kernel, precision) } else { gpu.prepare(kernel, precision) };
         Ok(prepared.map(Kernel).map_err(|reason| reason.0))
     }
 

@@ -20,7 +20,7 @@ pub mod recording;
 mod run;
 
 pub use buffer::{Buffer, External};
-pub use device::{Device, DeviceInfo, MemoryStats};
+pub use device::{Device, DeviceInfo, GpuStats, MemoryStats};
 pub use error::{Error, Result};
 pub use excubecl_cpu::{Context, KeepPooled, dismiss_helpers, set_memory_limit, set_thread_count};
 pub use executable::{Executable, Placement};

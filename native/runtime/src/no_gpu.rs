@@ -2,7 +2,7 @@
 
 use excubecl_ir::{Target, Type};
 
-use crate::{DeviceInfo, Error, MemoryStats, Result};
+use crate::{DeviceInfo, Error, GpuStats, MemoryStats, Result};
 
 pub enum Memory {}
 pub enum Kernel {}
@@ -36,8 +36,8 @@ pub fn sync(_index: usize) -> Result<()> {
     absent()
 }
 
-pub fn shaders_compiled() -> usize {
-    0
+pub fn stats() -> GpuStats {
+    GpuStats::default()
 }
 
 pub fn memory_stats() -> Vec<MemoryStats> {
@@ -67,7 +67,12 @@ impl Memory {
 }
 
 impl Kernel {
-    pub fn prepare(_index: usize, _kernel: &excubecl_ir::Kernel, _general: bool) -> Result<Result<Kernel, String>> {
+    pub fn prepare(
+        _index: usize,
+        _kernel: &excubecl_ir::Kernel,
+        _: excubecl_ir::Precision,
+        _general: bool,
+    ) -> Result<Result<Kernel, String>> {
         absent()
     }
 

@@ -1,7 +1,6 @@
 //! Shaders as the driver has compiled them, in a bounded cache.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use quick_cache::sync::Cache;
 use wgpu::BufferBindingType;
@@ -13,20 +12,18 @@ use crate::{Error, on_deep_stack};
 /// The largest models have about a hundred distinct shaders.
 const MAX_PIPELINES: usize = 1024;
 
+/// Shaders write shared memory before they read it. For Metal, DirectX and Vulkan 1.1, naga would have one thread clear
+/// it all while the others wait.
+const COMPILATION: wgpu::PipelineCompilationOptions =
+    wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: false };
+
 pub(super) struct Pipelines {
     cache: Cache<Arc<Shader>, (wgpu::ComputePipeline, wgpu::BindGroupLayout)>,
-    compiled: AtomicUsize,
 }
 
 impl Default for Pipelines {
     fn default() -> Pipelines {
-        Pipelines { cache: Cache::new(MAX_PIPELINES), compiled: AtomicUsize::new(0) }
-    }
-}
-
-impl Pipelines {
-    pub fn compiled(&self) -> usize {
-        self.compiled.load(Ordering::Relaxed)
+        Pipelines { cache: Cache::new(MAX_PIPELINES) }
     }
 }
 
@@ -38,7 +35,7 @@ impl Gpu {
         mut buffers: Vec<wgpu::BufferBinding<'a>>,
     ) -> Result<(wgpu::ComputePipeline, wgpu::BindGroup), Error> {
         let (pipeline, layout) = self.pipelines.cache.get_or_insert_with(shader, || {
-            self.pipelines.compiled.fetch_add(1, Ordering::Relaxed);
+            self.counters.shaders_compiled.count();
             on_deep_stack(|| self.guarded(|| compile(&self.device, shader))).map_err(Error::Driver)?
         })?;
         let size = wgpu::BufferSize::new(MAX_ARGUMENTS as u64 * 4);
@@ -47,11 +44,13 @@ impl Gpu {
             |(buffer, binding)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(buffer) };
         let entries: Vec<_> = buffers.into_iter().zip(0..).map(entry).collect();
         let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &layout, entries: &entries };
+        self.counters.bind_groups.count();
         Ok((pipeline, self.guarded(|| self.device.create_bind_group(&descriptor))?))
     }
 }
 
 fn compile(device: &wgpu::Device, shader: &Shader) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
+    shader.keep();
     let source = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl((&shader.wgsl).into()) };
     let module = if shader.trusted {
         // SAFETY: it was generated from a verified kernel, so it stays in bounds and its loops end. It guards
@@ -79,10 +78,7 @@ fn compile(device: &wgpu::Device, shader: &Shader) -> (wgpu::ComputePipeline, wg
         layout: Some(&device.create_pipeline_layout(&layout)),
         module: &module,
         entry_point: None,
-        compilation_options: wgpu::PipelineCompilationOptions {
-            zero_initialize_workgroup_memory: !shader.trusted,
-            ..Default::default()
-        },
+        compilation_options: COMPILATION,
         cache: None,
     });
     (pipeline, group)

@@ -3,7 +3,6 @@
 //! A submission that fails loses the work of every caller in it, so the device then counts as lost.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
 
 use parking_lot::MutexGuard;
 
@@ -102,7 +101,7 @@ impl Gpu {
         if let (Some(latest), true) = (queue.in_flight.back(), queue.pending.is_empty()) {
             return self.check().map(|()| latest.clone());
         }
-        self.submissions.fetch_add(1, Ordering::Relaxed);
+        self.counters.submissions.count();
         let submitted = self.guarded(|| queue.submit(&self.device, &self.arguments));
         let index = submitted.map_err(|error| self.lose(error))?;
         queue.in_flight.push_back(index.clone());
@@ -113,6 +112,7 @@ impl Gpu {
     }
 
     fn wait(&self, index: wgpu::SubmissionIndex) -> Result<(), Error> {
+        self.counters.waits.count();
         let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: None };
         let polled = self.guarded(|| self.device.poll(wait));
         polled
