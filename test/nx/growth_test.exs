@@ -53,6 +53,43 @@ defmodule ExCubecl.GrowthTest do
     end
   end
 
+  test "a lookup in a reduction, or in a reordered tensor, finds what Nx finds" do
+    x = {12, 30, 9} |> noise() |> Nx.multiply(100) |> Nx.as_type(:s32)
+
+    tables = [
+      &Nx.sum(&1, axes: [0, 2]),
+      &Nx.reduce_max(&1, axes: [1]),
+      &Nx.transpose(Nx.reduce_min(&1, axes: [2])),
+      &Nx.flatten(Nx.sum(&1, axes: [0])),
+      &Nx.flatten(Nx.transpose(&1, axes: [1, 0, 2])),
+      &Nx.flatten(Nx.transpose(&1[[1..11, 2..29, ..]]))
+    ]
+
+    for table <- tables, last = elem(Nx.shape(table.(x)), 0) - 1, at <- [0, div(last, 3), last] do
+      assert_like_nx(&Nx.take(table.(&1), &2), [x, on_host([at], [])], 0.0)
+      assert_like_nx(&table.(&1)[&2], [x, on_host(at, [])], 0.0)
+    end
+  end
+
+  test "frames that are added back together get each of their terms, in order" do
+    for {hop, step} <- [{4, 1}, {16, 1}, {3, 2}, {0, 1}], op <- [:indexed_add, :indexed_put] do
+      overlap = fn target, frames ->
+        at = Nx.iota({7, 10}, axis: 0) |> Nx.multiply(hop)
+        at = Nx.iota({7, 10}, axis: 1) |> Nx.multiply(step) |> Nx.add(at)
+        indices = Nx.stack([Nx.broadcast(1, {70}), Nx.flatten(at)], axis: 1)
+        apply(Nx, op, [target, indices, frames])
+      end
+
+      args = [noise({2, 120}), noise({70}, 1)]
+
+      [runs, elements] =
+        for opts <- [[], [optimize: false]], do: ExCubecl.jit_apply(overlap, args, opts)
+
+      assert Nx.to_binary(runs) == Nx.to_binary(elements)
+      assert ExCubecl.explain(overlap, args).rules |> Map.new() |> Map.has_key?("scatter-in-runs")
+    end
+  end
+
   test "large overlapping windows agree with Nx" do
     cases = [
       {{330}, {100}, []},

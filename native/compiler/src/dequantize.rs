@@ -21,6 +21,7 @@ pub fn expand(graph: Graph, target: Target) -> Graph {
     let mut expansion = Expansion { old: &graph, new, target, renamed, decoded };
     for node in &graph.nodes {
         let value = expansion.add(node);
+        expansion.new.credit(graph.origins.of(expansion.renamed.len()));
         expansion.renamed.push(value);
     }
     let results = graph.results.iter().map(|&result| expansion.dense(result)).collect();

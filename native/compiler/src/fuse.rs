@@ -41,7 +41,8 @@ pub struct Launch {
     pub outputs: Vec<Value>,
     /// What the first output holds before the kernel writes to it.
     pub overwrites: Option<Value>,
-    pub ops: Vec<String>,
+    /// The nodes that it stands for.
+    pub computed: Vec<Value>,
     pub boundary: String,
 }
 
@@ -137,7 +138,7 @@ impl Fuser<'_> {
             _ if is_stored => false,
             // A view is no work: it passes the question on to its operand.
             Op::View(_) => true,
-            _ => self.is_worth_repeating(value, &requests),
+            _ => self.is_worth_repeating(value, &requests) || self.shares_shifts(value, &requests),
         };
         if is_repeated {
             requests.retain(|&member| {
@@ -177,7 +178,7 @@ impl Fuser<'_> {
     /// lines: the channels of an image, or the halves of complex numbers.
     fn interleaves_with(&self, group: GroupId, layout: &Layout) -> bool {
         let (group, layout) = (&self.groups[group], layout.coalesced());
-        let has_room = 2 * (group.outputs.len() + 1) <= self.options.target.max_operands.min(16);
+        let has_room = 2 * (group.outputs.len() + 1) <= self.options.target.max_operands.min(24);
         let is_spaced = layout.strides.last().is_some_and(|stride| (2..16).contains(stride));
         self.options.optimize && has_room && is_spaced && layout.shape == group.shape
     }

@@ -10,7 +10,7 @@ mod plan;
 mod rewrite;
 mod strips;
 
-use excubecl_ir::{Graph, Precision, Program, Target};
+use excubecl_ir::{Graph, Origin, Precision, Program, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Options {
@@ -18,12 +18,14 @@ pub struct Options {
     /// Without it, nothing is rewritten and each node is a kernel.
     pub optimize: bool,
     pub precision: Precision,
+    /// Whether hot loops become machine code. That changes which form of a loop is quickest, but not its results.
+    pub has_native_loops: bool,
 }
 
 impl Options {
     /// Optimised and exact.
     pub fn new(target: Target) -> Options {
-        Options { target, optimize: true, precision: Precision::Exact }
+        Options { target, optimize: true, precision: Precision::Exact, has_native_loops: false }
     }
 }
 
@@ -45,18 +47,23 @@ pub struct Report {
     pub peak_bytes: usize,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct LaunchReport {
     /// Its index among the program's steps.
     pub step: usize,
     pub ops: Vec<String>,
+    /// Where they came from, as far as that is known.
+    pub origins: Vec<Origin>,
+    /// One for each output, or one for all those of a routine.
+    pub output_origins: Vec<Option<Origin>>,
     /// Why its result goes to memory instead of on into another kernel's work.
     pub boundary: String,
 }
 
 /// Compiles a graph that has passed [`Graph::verify`].
 pub fn compile(graph: &Graph, options: Options) -> Compiled {
-    let (graph, rules) = if options.optimize { rewrite::rewrite(graph) } else { (graph.clone(), Vec::new()) };
+    let (graph, rules) =
+        if options.optimize { rewrite::rewrite(graph, options.has_native_loops) } else { (graph.clone(), Vec::new()) };
     let graph = dequantize::expand(graph, options.target);
     debug_assert_eq!(graph.verify(), Ok(()));
     let (program, launches) = plan::plan(&graph, options);

@@ -90,6 +90,7 @@ pub fn tidy(graph: &Graph) -> Graph {
         let Node { op, operands, ty } = &nodes[value];
         renamed[value] = tidied.nodes.len();
         tidied.nodes.push(Node { op: op.clone(), operands: operands.iter().map(|&at| renamed[at]).collect(), ty: *ty });
+        tidied.credit(graph.origins.of(value));
         for &operand in operands {
             reads_left[operand] -= 1;
             if reads_left[operand] == 1 && !postponed.is_empty() {

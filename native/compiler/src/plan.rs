@@ -60,6 +60,10 @@ fn slots_of<C: FromIterator<Slot>>(bindings: &[Binding]) -> C {
     bindings.iter().map(|binding| binding.slot).collect()
 }
 
+fn last_mentions(bindings: &[Binding]) -> FxHashMap<Slot, usize> {
+    bindings.iter().enumerate().map(|(at, binding)| (binding.slot, at)).collect()
+}
+
 struct Planner {
     options: Options,
     slots: Vec<Type>,
@@ -111,7 +115,7 @@ impl Planner {
 
     /// Gives the values written.
     fn plan_launch(&mut self, scope: &mut Scope, launch: Launch) -> Vec<usize> {
-        let Launch { kernel, inputs, outputs: written, overwrites, ops, boundary } = launch;
+        let Launch { kernel, inputs, outputs: written, overwrites, computed, boundary } = launch;
         let target = overwrites.map(|target| scope.take(&[target], &inputs)[0]);
         // An update stays in its target's slot, so a loop's state that is only updated never moves.
         let mut reused = target.filter(|target| target.is_owned);
@@ -120,7 +124,14 @@ impl Planner {
         self.assign(target.as_slice(), &outputs);
         let next = self.kernels.len();
         let kernel = *self.kernels.entry(kernel).or_insert(next);
-        self.launches.push(LaunchReport { step: self.steps.len(), ops, boundary });
+        let Graph { nodes, origins, .. } = scope.graph;
+        self.launches.push(LaunchReport {
+            step: self.steps.len(),
+            ops: computed.iter().map(|&value| nodes[value].op.name()).collect(),
+            origins: computed.iter().filter_map(|&value| origins.of(value)).collect(),
+            output_origins: written.iter().map(|&value| origins.of(value)).collect(),
+            boundary,
+        });
         self.steps.push(Step::Launch {
             kernel,
             inputs: slots_of(&scope.borrow_or_own(&inputs)),
@@ -131,7 +142,7 @@ impl Planner {
 
     /// Moves what is owned, at its last mention, and shares the rest.
     fn assign(&mut self, sources: &[Binding], destinations: &[Slot]) {
-        let last: FxHashMap<_, _> = sources.iter().enumerate().map(|(at, source)| (source.slot, at)).collect();
+        let last = last_mentions(sources);
         let moves = sources.iter().zip(destinations).enumerate().map(|(at, (source, &to))| Move {
             from: source.slot,
             to,

@@ -9,6 +9,7 @@ mod affine;
 mod algebra;
 mod attention;
 mod batching;
+mod captures;
 mod contraction;
 mod control;
 mod counting;
@@ -16,12 +17,15 @@ mod diagonals;
 mod extract;
 mod factors;
 mod fold;
+mod invariants;
 mod lookups;
 mod repeats;
+mod scatters;
 mod sparse_sum;
 mod term;
 mod trips;
 mod unread;
+mod unrolling;
 mod updates;
 mod views;
 mod widening;
@@ -29,7 +33,7 @@ mod widening;
 use std::collections::BTreeMap;
 
 use egg::{EGraph, Id};
-use excubecl_ir::{Graph, Layout, Op, Scalar, Type};
+use excubecl_ir::{Graph, Layout, Op, Origin, Origins, Scalar, Type};
 use rustc_hash::FxHashSet;
 
 use term::{Forms, Term};
@@ -44,8 +48,8 @@ const RULES: [&[(&str, Rule)]; 4] = [views::RULES, algebra::RULES, diagonals::RU
 const MAX_RULE_DEPTH: usize = 24;
 
 /// The rewritten graph, and how often each rule fired.
-pub fn rewrite(graph: &Graph) -> (Graph, Vec<(&'static str, usize)>) {
-    let mut rewriter = Rewriter::default();
+pub fn rewrite(graph: &Graph, has_native_loops: bool) -> (Graph, Vec<(&'static str, usize)>) {
+    let mut rewriter = Rewriter { has_native_loops, ..Rewriter::default() };
     let arguments = rewriter.parameters(&graph.parameters);
     let results = rewriter.insert(graph, &arguments);
     (rewriter.extract(graph.parameters.clone(), &results), rewriter.fired.into_iter().collect())
@@ -58,8 +62,11 @@ struct Rewriter {
     effects: Vec<Id>,
     fired: BTreeMap<&'static str, usize>,
     depth: usize,
+    has_native_loops: bool,
     /// By age.
     sums_without_negative_zero: FxHashSet<usize>,
+    /// By age.
+    origins: Origins,
 }
 
 impl Rewriter {
@@ -81,6 +88,7 @@ impl Rewriter {
                     let results = match op {
                         Op::While(op) => self.insert_while(op, &operands),
                         Op::Cond(op) => self.insert_cond(op, &operands),
+                        _ if let Some(result) = self.scatter_in_runs(op, &operands) => vec![result],
                         _ => self.add_tuple(op.clone(), &operands, &types),
                     };
                     tuples.insert(value, results);
@@ -88,6 +96,7 @@ impl Rewriter {
                 }
             };
             classes.push(class);
+            self.credit(graph.origins.of(value));
         }
         graph.results.iter().map(|&result| classes[result]).collect()
     }
@@ -123,6 +132,11 @@ impl Rewriter {
         }
         let result = |(index, &ty)| Term { op: Op::Result(index), operands: [tuple][..].into(), ty, serial: 0 };
         types.iter().enumerate().map(|typed| self.egraph.add(result(typed))).collect()
+    }
+
+    /// As [`Graph::credit`].
+    fn credit(&mut self, origin: Option<Origin>) {
+        self.origins.extend_to(self.egraph.nodes().len(), origin);
     }
 
     fn note(&mut self, rule: &'static str) {

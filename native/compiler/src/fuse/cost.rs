@@ -3,11 +3,11 @@
 //! Every value has a [`Recipe`]: what it takes to make it from what is in memory anyway. Repeating pays for the recipe
 //! in each reader. Storing pays for it once, and for the memory.
 
-use excubecl_ir::{Graph, Node, Op, Type, Unary, Value};
+use excubecl_ir::{Graph, Node, Op, Target, Type, Unary, Value};
 use rustc_hash::FxHashSet;
 
 use super::facts::{Facts, Reduced};
-use super::{Fuser, MemberId};
+use super::{Fuser, Member, MemberId};
 use crate::order::read_counts;
 
 /// One more kernel, with a buffer for its result.
@@ -22,6 +22,9 @@ const DIVISION: f64 = 150.0;
 const FUNCTION: f64 = 400.0;
 /// Finding where one index of a gather leads.
 const LOOKUP: f64 = 800.0;
+/// The CPU computes a value once for all its shifts along rows of at least this many elements, and no further apart.
+const MIN_SHIFTED_ROW: usize = 160;
+const MAX_SHIFT: usize = 128;
 
 /// Writing or reading one element. The larger the value, the further away it lies, and the more room it takes.
 fn transfer(ty: Type) -> f64 {
@@ -122,6 +125,31 @@ fn in_memory_anyway(graph: &Graph, facts: &Facts) -> Vec<bool> {
 }
 
 impl Fuser<'_> {
+    /// Whether the members are shifts of an elementwise value along one group's rows, as in a separable stencil, which
+    /// the CPU computes as one. It does not do so for shifts of shifts, of which there would be more.
+    pub(super) fn shares_shifts(&mut self, value: Value, requests: &[MemberId]) -> bool {
+        let members = || requests.iter().map(|&member| &self.members[member]);
+        let (Some(first), true) = (members().next(), requests.len() > 1) else { return false };
+        let (group, target) = (&self.groups[first.group], self.options.target);
+        let Some((len, 1)) = first.layout.axes().last() else { return false };
+        let is_shift = |other: &Member| {
+            (other.group, &other.layout.strides) == (first.group, &first.layout.strides)
+                && other.layout.offset.abs_diff(first.layout.offset) <= MAX_SHIFT.min(len / 8)
+        };
+        let is_shared = target == Target::CPU
+            && self.graph.nodes[value].op.is_elementwise()
+            && group.is_plain()
+            && len >= MIN_SHIFTED_ROW
+            && group.shift_count.is_none_or(|count| count == requests.len())
+            && self.recipes[value].setup / STEP * requests.len() as f64 <= target.max_nodes as f64
+            && members().all(is_shift);
+        if is_shared {
+            let group = first.group;
+            self.groups[group].shift_count = Some(requests.len());
+        }
+        is_shared
+    }
+
     /// Whether it costs less for each of these members to compute the value than for one kernel to store it.
     pub(super) fn is_worth_repeating(&self, value: Value, requests: &[MemberId]) -> bool {
         let ty = self.graph.nodes[value].ty;

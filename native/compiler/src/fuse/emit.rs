@@ -38,7 +38,7 @@ impl Fuser<'_> {
             inputs,
             outputs: vec![value],
             overwrites,
-            ops: vec![node.op.name()],
+            computed: vec![value],
             boundary,
         }))
     }
@@ -78,15 +78,16 @@ impl Fuser<'_> {
                 }
             }
         };
-        let mut shown: Vec<_> = work.iter().map(|&member| self.members[member].value).chain(outputs.clone()).collect();
-        shown.sort_unstable();
-        shown.dedup();
+        let mut computed: Vec<_> =
+            work.iter().map(|&member| self.members[member].value).chain(outputs.clone()).collect();
+        computed.sort_unstable();
+        computed.dedup();
         Launch {
             kernel: Kernel { inputs: self.graph.types(&inputs), outputs: self.graph.types(&outputs), body },
             inputs,
             outputs,
             overwrites: self.updated(group).map(|value| nodes[value].operands[0]),
-            ops: shown.into_iter().map(|value| nodes[value].op.name()).collect(),
+            computed,
             boundary: group.boundary.reason().into(),
         }
     }

@@ -38,6 +38,8 @@ pub struct Group {
     /// The values that it would load if it took in nothing more.
     pub inputs: FxHashSet<Value>,
     pub op_count: usize,
+    /// At how many shifts along its rows it takes the values that it computes once for all of them.
+    pub shift_count: Option<usize>,
     /// The matrix product that it is the epilogue of, with its axes in the order of the group's indices.
     pub product: Option<([Value; 2], Contraction, Lane)>,
     /// A node that is the whole unit, with nothing fused.
@@ -81,6 +83,7 @@ impl Group {
             outputs: Vec::new(),
             inputs: FxHashSet::default(),
             op_count: 0,
+            shift_count: None,
             product: None,
             whole: None,
             boundary,

@@ -1,7 +1,7 @@
 //! Indices that are sums of multiples of iotas, as for a signal's frames or an image's patches, need no lookup.
 
 use egg::Id;
-use excubecl_ir::{Binary, Layout, Op};
+use excubecl_ir::{Binary, DynamicAxis, Layout, Op};
 
 use super::Rewriter;
 use crate::compose::compose_among;
@@ -54,4 +54,10 @@ pub fn trace_indices(rw: &Rewriter, indices: Id, layouts: &[Layout], at: usize, 
     layouts[at] = values;
     layouts.truncate(count);
     Some(layouts)
+}
+
+/// How far indices with these values move a position along the axis.
+pub fn scaled(values: &Layout, axis: DynamicAxis) -> Layout {
+    let axes = values.axes().map(|(size, stride)| (size, stride.wrapping_mul(axis.stride as isize)));
+    Layout::from_axes(axes, values.offset * axis.stride)
 }

@@ -2,7 +2,7 @@
 //!
 //! Their inputs are taken as one block beforehand, and what they each write to an output is placed as one block.
 
-use excubecl_ir::{Graph, Layout, Node, Op, Place, Type, Value};
+use excubecl_ir::{Graph, Layout, Node, Op, Place, Type, Unary, Value};
 
 use super::Rewriter;
 use super::trips::{Dependence, Slide, Trips, advanced, counter_step};
@@ -16,6 +16,8 @@ const MAX_STORES: usize = 32;
 /// The elements in a block. A few of them fit L1.
 const MAX_BLOCK_LEN: usize = 4096;
 const MIN_TRIPS_IN_BLOCK: usize = 4;
+/// Native code does about this many scalar ops in the time that a kernel takes to load and store one trip's slices.
+const MAX_SCALAR_OPS: usize = 256;
 
 pub struct Batcher<'a> {
     trips: Trips<'a>,
@@ -75,6 +77,20 @@ impl<'a> Batcher<'a> {
         if trip.nodes.iter().all(fuses) { most.max(1) } else { 1 }
     }
 
+    /// Whether native code would do each trip sooner than a batch does: it writes a slice, and computes little.
+    pub fn is_quicker_as_scalars(&self) -> bool {
+        let nodes = &self.trips.body.nodes;
+        let ops = nodes.iter().map(|node| match node.op {
+            Op::Parameter(_) | Op::Constant(_) | Op::Iota | Op::View(_) => 0,
+            Op::Place(_) => nodes[node.operands[1]].ty.len,
+            Op::Unary(Unary::Abs | Unary::Negate) | Op::Gather(_) => node.ty.len,
+            ref op if op.is_elementwise() && !matches!(op, Op::Unary(_)) => node.ty.len,
+            // Functions are quicker in vectors, and a sum must keep the order that it has without native code.
+            _ => usize::MAX,
+        });
+        self.outputs.iter().any(Option::is_some) && ops.fold(0, usize::saturating_add) <= MAX_SCALAR_OPS
+    }
+
     /// A body that does two or more trips.
     pub fn batch(&self, count: usize) -> Graph {
         let parameters = &self.trips.body.parameters;
@@ -87,11 +103,12 @@ impl<'a> Batcher<'a> {
         let blocks = std::mem::take(&mut graph.results);
         let trips = self.unrolled([parameters.clone(), graph.types(&blocks)].concat(), count);
         let mut values = Vec::with_capacity(trips.nodes.len());
-        for Node { op, operands, ty } in trips.nodes {
+        for (value, Node { op, operands, ty }) in trips.nodes.into_iter().enumerate() {
             values.push(match op {
                 Op::Parameter(index) if index >= parameters.len() => blocks[index - parameters.len()],
                 _ => graph.push(op, &operands.iter().map(|&operand| values[operand]).collect::<Vec<_>>(), ty),
             });
+            graph.credit(trips.origins.of(value));
         }
         graph.results = trips.results.iter().map(|&result| values[result]).collect();
         graph

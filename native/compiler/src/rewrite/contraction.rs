@@ -127,7 +127,7 @@ fn is_exact_in_f32(factors: [DType; 2], depth: usize) -> bool {
 }
 
 /// Whether it reuses too little for blocking to pay: an inner or outer product, a short matrix-vector
-/// product, or a depthwise convolution.
+/// product, a depthwise convolution, or a tiny matrix applied to many pixels or points.
 pub fn is_degenerate(contraction: &Contraction) -> bool {
     let contraction = contraction.normalized();
     let [batch, rows, columns, depth] =
@@ -138,7 +138,8 @@ pub fn is_degenerate(contraction: &Contraction) -> bool {
     let is_ready =
         batch == 1 && contraction.axes(role).any(|axis| matrix.strides[axis] == 1 && matrix.shape[axis] >= 16);
     let is_short = depth <= if is_ready { 7 } else { 16 };
-    depth == 1 || rows.max(columns) == 1 || (rows.min(columns) == 1 && (is_short || is_window))
+    let mixes_channels = rows >= 4096 && columns.max(depth) <= 4;
+    depth == 1 || rows.max(columns) == 1 || mixes_channels || (rows.min(columns) == 1 && (is_short || is_window))
 }
 
 fn thin_dot_to_sum(rw: &mut Rewriter, term: &Term) -> Option<Id> {

@@ -34,7 +34,7 @@ impl Rewriter {
         let reach = |state| self.reach(&body, state, operands[state], known?);
         let reaches: Vec<_> = (0..body.results.len()).map(reach).collect();
         let batcher = Batcher::new(&body, reaches.clone());
-        let mut batch = batcher.size();
+        let mut batch = if self.has_native_loops && batcher.is_quicker_as_scalars() { 1 } else { batcher.size() };
         if let Some(known) = known.filter(|&known| known > 0) {
             batch = known.div_ceil(known.div_ceil(batch as u64)) as usize;
         }

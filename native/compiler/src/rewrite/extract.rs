@@ -37,6 +37,7 @@ impl Rewriter {
             values[age] = graph.nodes.len();
             let operands = operands.iter().map(|&operand| values[self.age(operand)]).collect();
             graph.nodes.push(Node { op: op.clone(), operands, ty: *ty });
+            graph.credit(self.origins.of(age));
         }
         graph.results = results.iter().map(|&result| values[self.age(result)]).collect();
         graph

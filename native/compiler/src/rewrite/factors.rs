@@ -69,6 +69,7 @@ pub fn reduce_decompositions(graph: &Graph) -> Option<Graph> {
             new = reduced.push(Op::Place(Box::new(place)), &[zeros, new], node.ty);
         }
         renamed.push(new);
+        reduced.credit(graph.origins.of(value));
     }
     reduced.results = graph.results.iter().map(|&result| renamed[result]).collect();
     Some(reduced)

@@ -1,5 +1,5 @@
 //! Looks up a few elements of a large table without making the table, be it an identity, an outer product, a
-//! function of a loop's state, a padded tensor or the result of another lookup.
+//! function or a reduction of a loop's state, a padded or reordered tensor, or the result of another lookup.
 
 use std::ops::Range;
 
@@ -88,6 +88,54 @@ fn index_within(rw: &mut Rewriter, gather: &Term, shape: &[usize], axis: usize, 
     // Before the start, it wraps to more than any length.
     let index = rw.add(Op::Binary(Binary::Subtract), &[index, start], ty);
     (index, rw.add(Op::Compare(Compare::Less), &[index, len], Type::new(DType::U8, ty.len)))
+}
+
+/// Reduces only the rows that are looked up.
+pub fn gather_before_reducing(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::Gather(gather) = &term.op else { return None };
+    let Term { op: Op::Reduce(reduction, results), operands, ty, .. } = rw.term(term.operands[0]).clone() else {
+        return None;
+    };
+    (results.len() >= MIN_TABLE_LEN && term.ty.len.saturating_mul(ELEMENTS_PER_LOOKUP) <= ty.len).then_some(())?;
+    let source = Layout::contiguous(&results.shape);
+    let (reduced, kept): (Vec<_>, Vec<_>) = (0..results.rank()).partition(|&axis| results.strides[axis] == 0);
+    results.select(kept.iter().copied()).is_identity(ty.len).then_some(())?;
+
+    let (row, rank) = (source.select(reduced), gather.layout.rank());
+    let reach = gather.layout.with_dynamic(gather.axes.iter().map(|(axis, _)| *axis)).through(&source.select(kept))?;
+    let with_row = |indices: &Layout| {
+        Layout::from_axes(indices.axes().chain(row.shape.iter().map(|&size| (size, 0))), indices.offset)
+    };
+    let moved = |((axis, indices), &stride): (&(DynamicAxis, Layout), &isize)| {
+        (DynamicAxis { stride: stride as usize, ..*axis }, with_row(indices))
+    };
+    let axes = gather.axes.iter().zip(&reach.strides[rank..]).map(moved).collect();
+    let layout = Layout::from_axes(reach.axes().take(rank).chain(row.axes()), reach.offset);
+    let terms = Type::new(rw.ty(operands[0]).dtype, layout.len());
+    let operands = [&operands[..], &term.operands[1..]].concat();
+    let rows = rw.add(Op::Gather(Box::new(Gather { layout, axes })), &operands, terms);
+    Some(rw.add(Op::Reduce(reduction, with_row(&Layout::contiguous(&[term.ty.len]))), &[rows], term.ty))
+}
+
+/// Takes each position apart into an index for each axis of a view, where the two maps do not compose, as when a
+/// transposed matrix is flattened.
+pub fn gather_before_reordering(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::Gather(_) = term.op else { return None };
+    let (view, source) = rw.as_view(term.operands[0]).map(|(view, source)| (view.clone(), source))?;
+    let is_quicker = term.ty.len.saturating_mul(view.rank() * ELEMENTS_PER_PART) <= view.len();
+    (is_quicker && u32::try_from(view.len()).is_ok() && view.strides.iter().all(|&stride| stride >= 0)).then_some(())?;
+
+    let (ty, whole) = (Type::new(DType::U32, term.ty.len), Layout::contiguous(&[term.ty.len]));
+    let mut rest = gathered_positions(rw, &Term { ty, ..term.clone() })?;
+    let (mut axes, mut operands) = (Vec::new(), vec![source]);
+    for (size, stride) in view.axes().rev() {
+        let divisor = rw.constant(Scalar(size as u64), ty);
+        axes.push((DynamicAxis { stride: stride as usize, limit: size - 1 }, whole.clone()));
+        operands.push(rw.add(Op::Binary(Binary::Remainder), &[rest, divisor], ty));
+        rest = rw.add(Op::Binary(Binary::Divide), &[rest, divisor], ty);
+    }
+    let gather = Gather { layout: Layout::uniform(&whole.shape, view.offset), axes };
+    Some(rw.add(Op::Gather(Box::new(gather)), &operands, term.ty))
 }
 
 /// `x[i][j]` is one lookup, and not a copy of a row and then another.

@@ -129,7 +129,7 @@ fn spreading_parameters(old: &Graph, repeats: &[Option<Repeats>]) -> Graph {
     let shrunk = |(&ty, repeats): (&Type, &Option<Repeats>)| repeats.map_or(ty, |repeats| repeats.shrunk(ty));
     let mut graph = Graph { parameters: old.parameters.iter().zip(repeats).map(shrunk).collect(), ..Graph::default() };
     let mut renamed = Vec::with_capacity(old.nodes.len());
-    for Node { op, operands, ty } in &old.nodes {
+    for (value, Node { op, operands, ty }) in old.nodes.iter().enumerate() {
         let operands: Vec<_> = operands.iter().map(|&operand| renamed[operand]).collect();
         renamed.push(match *op {
             Op::Parameter(index) if let Some(repeats) = repeats[index] => {
@@ -138,6 +138,7 @@ fn spreading_parameters(old: &Graph, repeats: &[Option<Repeats>]) -> Graph {
             }
             _ => graph.push(op.clone(), &operands, *ty),
         });
+        graph.credit(old.origins.of(value));
     }
     graph.results = old.results.iter().map(|&result| renamed[result]).collect();
     graph

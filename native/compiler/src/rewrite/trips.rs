@@ -164,6 +164,7 @@ impl<'a> Trips<'a> {
                     rw.add(op.clone(), &inputs, all)
                 }
             };
+            rw.credit(self.body.origins.of(value));
         }
         values.iter().map(|&value| classes[value]).collect()
     }

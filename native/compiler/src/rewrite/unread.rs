@@ -48,6 +48,7 @@ pub fn drop_unread_results(graph: &Graph) -> Option<Graph> {
         };
         has_changed |= op.is_some();
         renamed[value] = pruned.push(op.unwrap_or_else(|| node.op.clone()), &operands, node.ty);
+        pruned.credit(graph.origins.of(value));
     }
     pruned.results = graph.results.iter().map(|&result| renamed[result]).collect();
     has_changed.then_some(pruned)

@@ -3,8 +3,10 @@
 use egg::Id;
 use excubecl_ir::{Binary, DType, DynamicAxis, Gather, Layout, Op, Place, Scalar, Type, Unary};
 
-use super::affine::trace_indices;
-use super::lookups::{gather_before_computing, gather_before_joining, gather_of_gather};
+use super::affine::{scaled, trace_indices};
+use super::lookups::{
+    gather_before_computing, gather_before_joining, gather_before_reducing, gather_before_reordering, gather_of_gather,
+};
 use super::repeats::update_before_repeating;
 use super::updates::{choose_before_updating, update_before_reordering};
 use super::widening::gather_before_widening;
@@ -23,6 +25,8 @@ pub const RULES: &[(&str, Rule)] = &[
     ("static-index", static_index),
     ("gather-before-computing", gather_before_computing),
     ("gather-before-joining", gather_before_joining),
+    ("gather-before-reducing", gather_before_reducing),
+    ("gather-before-reordering", gather_before_reordering),
     ("gather-of-gather", gather_of_gather),
     ("static-start", static_start),
     ("update-before-reordering", update_before_reordering),
@@ -172,9 +176,7 @@ fn static_index(rw: &mut Rewriter, term: &Term) -> Option<Id> {
                 Layout::uniform(&gather.layout.shape, offset)
             } else {
                 layouts = trace_indices(rw, index, &layouts, 1 + at, axis.limit)?;
-                let values = &layouts[1 + at];
-                let scaled = values.axes().map(|(size, stride)| (size, stride.wrapping_mul(axis.stride as isize)));
-                Layout::from_axes(scaled, values.offset * axis.stride)
+                scaled(&layouts[1 + at], *axis)
             };
             layouts[0] = sum(&layouts[0], &moved);
             Some((at, layouts))

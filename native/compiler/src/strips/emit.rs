@@ -35,6 +35,7 @@ pub fn as_loop(old: &Graph, region: &Region, axis: &Axis, rows: usize) -> Option
         let Node { op, operands, ty } = &old.nodes[value];
         let operands: Vec<_> = operands.iter().map(|operand| renamed[operand]).collect();
         renamed.insert(value, new.push(op.clone(), &operands, *ty));
+        new.credit(old.origins.of(value));
     };
     let (before, after): (Vec<_>, Vec<_>) = (0..old.nodes.len()).partition(|&at| at < last && !region.follows[at]);
     before.into_iter().for_each(|value| copy(&mut new, &mut renamed, value));
@@ -115,6 +116,7 @@ impl Strips<'_> {
                 op => op.clone(),
             };
             strips.insert(value, new.push(op, &operands, ty));
+            new.credit(self.old.origins.of(value));
         }
 
         let step = new.push(Op::Constant(Scalar(rows as u64)), &[], COUNTER);

@@ -2,7 +2,7 @@
 
 use excubecl_compiler::Compiled;
 use excubecl_frontend::{Builder, Padding, Tensor};
-use excubecl_ir::{DType, Decomposition, Matrices, Op, Routine};
+use excubecl_ir::{DType, Decomposition, Matrices, Op, Reduction, Routine};
 
 use crate::{compiled, input};
 
@@ -89,6 +89,12 @@ fn a_loop_that_looks_into_a_function_of_its_state_computes_only_that() {
         looping(DType::F32, |x, at| x.place(&[at], x.builder().concatenate(&[x, x], 0).take(at.reshape(&[1]), 0))),
         looping(DType::F32, |x, at| x.place(&[at], (x * x + 1.0).take(at.reshape(&[1]), 0))),
         looping(DType::F32, |x, at| x.place(&[at], x.reshape(&[2, LEN / 2]).take(at, 0).take(at.reshape(&[1]), 0))),
+        looping(DType::F32, |x, at| {
+            x.place(&[at], x.reshape(&[LEN / 4, 4]).reduce(Reduction::Sum, &[1]).take(at.reshape(&[1]), 0))
+        }),
+        looping(DType::F32, |x, at| {
+            x.place(&[at], x.reshape(&[1024; 2]).transpose(&[1, 0]).reshape(&[LEN]).take(at.reshape(&[1]), 0))
+        }),
     ];
     for compiled in loops {
         assert!(compiled.report.peak_bytes < 4 * LEN + 1024, "{}", compiled.program);

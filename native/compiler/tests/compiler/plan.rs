@@ -1,5 +1,6 @@
 //! What a program copies, shares and keeps alive.
 
+use excubecl_frontend::Tensor;
 use excubecl_ir::{DType, Move, Program, Reduction, Step};
 
 use crate::{compiled, input};
@@ -42,6 +43,22 @@ fn a_branch_or_an_inner_loop_updates_in_place_what_is_also_read_after_it() {
         assert!(!shares_a_buffer_of(&compiled.program, 10_000), "{}", compiled.program);
         assert!(compiled.report.peak_bytes < 41_000, "{}", compiled.program);
     }
+}
+
+#[test]
+fn state_that_passes_through_loops_and_branches_stays_in_its_slot() {
+    let compiled = compiled(|b| {
+        let (start, one) = (b.parameter(DType::S32, &[]), b.full(1.0, DType::F32, &[1]));
+        let inner = |s: &[_]| {
+            let [at, x]: [Tensor; 2] = [s[0], s[1]];
+            vec![at + 1.0, b.cond(at.less(5.0), || vec![x], || vec![x.place(&[at], one)])[0]]
+        };
+        let outer = |s: &[_]| vec![s[0] + 2.0, b.while_loop(s, |s| s[0].less(99.0), inner)[1]];
+        b.while_loop(&[start, input(b, &[1000])], |s| s[0].less(99.0), outer)
+    });
+    let Program { steps, slots, .. } = &compiled.program;
+    let moves_state = |step: &Step| matches!(step, Step::Assign(moves) if moves.iter().any(|m| slots[m.to].len > 1));
+    assert!(!steps.iter().any(moves_state), "{}", compiled.program);
 }
 
 #[test]

@@ -44,6 +44,18 @@ fn views() {
         let [frame, sample] = [0, 1].map(|axis| b.iota(DType::S32, &[5, 8], Some(axis)));
         input(b, &[24]).take(frame * pick(hit, 4.0, 5.0) + sample, 0)
     });
+    check("gather-before-reducing", |b, hit| {
+        input(b, &[64, 9]).reduce(Reduction::Max, &[1]).take(b.parameter(DType::S32, &[pick(hit, 3, 30)]), 0)
+    });
+    check("gather-before-reordering", |b, hit| {
+        let flat = input(b, &[50, 40]).transpose(&[1, 0]).reshape(&[2000]);
+        flat.take(b.parameter(DType::S32, &[pick(hit, 3, 300)]), 0)
+    });
+    check("scatter-in-runs", |b, hit| {
+        let [frame, sample] = [0, 1].map(|axis| b.iota(DType::S32, &[5, 8], Some(axis)));
+        let indices = (frame * pick(hit, 4.0, 5.0) + sample).reshape(&[40, 1]);
+        input(b, &[24]).scatter(indices, input(b, &[40]), &[0], true)
+    });
     check("fill-only-borders", |b, hit| {
         let (starts, shape) = ([1.0, 2.0].map(|start| b.full(start, DType::S32, &[])), &[100, 100]);
         pick(hit, b.full(0.0, DType::F32, shape), input(b, shape)).place(&starts, input(b, &[90, 90]))

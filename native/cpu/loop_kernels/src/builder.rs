@@ -39,7 +39,7 @@ impl Builder {
 
     /// Leaves out what nothing reads.
     pub fn finish(self, entries: Vec<Label>) -> Code {
-        let Code { ops, values, mut labels, .. } = self.code;
+        let Code { ops, values, label_count, .. } = self.code;
         let mut is_read = vec![false; values.len()];
         let mut kept = Vec::with_capacity(ops.len());
         for op in ops.into_iter().rev() {
@@ -49,12 +49,7 @@ impl Builder {
             }
         }
         kept.reverse();
-        for (at, op) in kept.iter().enumerate() {
-            if let Op::Label(label) = *op {
-                labels[label as usize] = at;
-            }
-        }
-        Code { ops: kept, values, labels, entries }
+        Code { ops: kept, values, label_count, entries }
     }
 
     pub fn constant(&mut self, lane: Lane, word: u64) -> Value {
@@ -79,7 +74,7 @@ impl Builder {
         }
         let to = self.value(lane);
         self.computed.insert((operation, operands), to);
-        self.push(Op::Compute { to, operation, function: operation.function(), operands });
+        self.push(Op::Compute { to, operation, operands });
         self.work += work_of(operation) - 1;
         to
     }
@@ -174,8 +169,8 @@ impl Builder {
     }
 
     pub fn new_label(&mut self) -> Label {
-        self.code.labels.push(0);
-        self.code.labels.len() as Label - 1
+        self.code.label_count += 1;
+        self.code.label_count as Label - 1
     }
 
     /// Adds a label, a jump or a stop. What follows the last two is reached only through a label.

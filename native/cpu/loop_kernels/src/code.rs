@@ -3,7 +3,7 @@
 //! Each value is made once, and is not read after the next label. What lasts longer is in the frame, a block of memory
 //! that belongs to one run, so the code can stop and start again at any label.
 
-use excubecl_fused_kernels::{Operation, WordFunction};
+use excubecl_fused_kernels::Operation;
 use excubecl_ir::{DType, Lane, Slot};
 
 pub type Value = u32;
@@ -20,8 +20,7 @@ pub struct Code {
     pub ops: Vec<Op>,
     /// For each value, its lane and, if it is a constant, its bits.
     pub values: Vec<(Lane, Option<u64>)>,
-    /// For each label, the index of its op.
-    pub labels: Vec<usize>,
+    pub label_count: usize,
     /// The labels at which it may start.
     pub entries: Vec<Label>,
 }
@@ -30,7 +29,6 @@ pub enum Op {
     Compute {
         to: Value,
         operation: Operation,
-        function: WordFunction,
         operands: [Value; 3],
     },
     /// A narrow integer is widened to its lane. A narrow float gives its bits, as a u32.

@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use excubecl_ir::Slot;
 use fearless_simd::Level;
 
+use crate::LoopKernel;
 use crate::code::{BUDGET, FAILED, Home, Request, Stop};
-use crate::{LoopKernel, interpret};
 
 /// A run comes back at least this often, in nanoseconds, so that it can take up native code.
 const MAX_GRANT: u64 = 200_000;
@@ -47,6 +47,8 @@ pub trait Server {
 
 /// What the code needs beside its frame.
 pub(crate) struct Host<'a> {
+    /// Whether the run is to end. The code looks after each request.
+    pub has_failed: bool,
     server: &'a mut dyn Server,
     budget: &'a Cell<u64>,
     ops_per_nanosecond: u64,
@@ -110,14 +112,14 @@ impl Frame {
         let ops_per_nanosecond = if native.is_some() { NATIVE_SPEED } else { 1 };
         let (budget, granted) = (&self.words[BUDGET / 8], (*nanoseconds).min(MAX_GRANT) * ops_per_nanosecond);
         budget.set(granted);
-        let mut host = Host { server, budget, ops_per_nanosecond, panic: None };
+        let mut host = Host { has_failed: false, server, budget, ops_per_nanosecond, panic: None };
         let frame = self.words.as_ptr().expose_provenance() as u64;
         // SAFETY: the code comes from verified kernels, so it stays inside the frame and inside buffers of their
         // operands' types. It writes a buffer only through an address that the server has said is writable.
         let stop = unsafe {
             match native {
                 Some(entry) => entry(frame, self.stop as u32, &level, &mut host),
-                None => interpret::run(&kernel.code, &mut self.values, frame, self.stop, &level, &mut host),
+                None => kernel.interpreter.run(&mut self.values, frame, self.stop, level, &mut host),
             }
         };
         if let Some(panic) = host.panic {
@@ -127,7 +129,7 @@ impl Frame {
         *nanoseconds = nanoseconds.saturating_sub(if native.is_some() { ops / NATIVE_SPEED } else { ops });
         #[cfg(feature = "codegen")]
         if native.is_none() {
-            kernel.compiler.count(&kernel.code, ops);
+            kernel.compiler.count(ops);
         }
         if stop != FAILED {
             self.stop = stop as usize;
@@ -139,15 +141,11 @@ impl Frame {
 /// Native code. It takes the frame's address and the index of the stop to go on from.
 pub(crate) type Entry = unsafe extern "C" fn(u64, u32, &Level, &mut Host) -> u32;
 
-/// Gives 0 if the run is to end. A panic cannot unwind through native code, so it waits in the host.
-pub(crate) extern "C" fn serve(host: &mut Host, request: &Request, handle: &Handle, other: &Handle) -> u32 {
+/// A panic cannot unwind through native code, so it waits in the host.
+pub(crate) extern "C" fn serve(host: &mut Host, request: &Request, handle: &Handle, other: &Handle) {
     match catch_unwind(AssertUnwindSafe(|| host.server.serve(*request, handle, other))) {
-        Ok(Some(nanoseconds)) => {
-            host.budget.set(host.budget.get().wrapping_sub(nanoseconds * host.ops_per_nanosecond));
-            return 1;
-        }
-        Ok(None) => {}
-        Err(panic) => host.panic = Some(panic),
+        Ok(Some(nanoseconds)) => host.budget.set(host.budget.get().wrapping_sub(nanoseconds * host.ops_per_nanosecond)),
+        Ok(None) => host.has_failed = true,
+        Err(panic) => (host.has_failed, host.panic) = (true, Some(panic)),
     }
-    0
 }

@@ -1,88 +1,98 @@
-//! Runs code one op at a time, on any processor.
+//! Runs code on any processor.
+//!
+//! An unrolled kernel repeats each op for several elements. Such a *batch* goes to one function, which has the
+//! operation built in, so it costs one indirect call.
 
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+mod batches;
 
-use excubecl_ir::DType;
+use std::ptr::with_exposed_provenance;
+
 use fearless_simd::Level;
 
-use crate::code::{Code, Element, FAILED, FRAME, Op, Value};
+use crate::code::{Code, FAILED, FRAME, Op, Request, Value};
 use crate::frame::{Handle, Host, serve};
+use batches::Batch;
 
-/// Goes on from the stop with this index, and gives that of the next. A value's bits have zeros above them.
-///
-/// # Safety
-/// Every address that the code computes from the frame is of an aligned element or a handle.
-pub unsafe fn run(code: &Code, values: &mut Vec<u64>, frame: u64, stop: usize, level: &Level, host: &mut Host) -> u32 {
-    if values.is_empty() {
-        values.extend(code.values.iter().map(|(_, constant)| constant.unwrap_or(0)));
+pub struct Interpreter {
+    instructions: Vec<Instruction>,
+    /// For each stop, the instruction that comes next.
+    entries: Vec<usize>,
+    /// Each value's bits at the start, with zeros above them.
+    constants: Vec<u64>,
+}
+
+/// A jump names the instruction that it goes to.
+enum Instruction {
+    Batch(Batch),
+    Request { condition: Value, request: Request, handles: [Value; 2] },
+    Jump(usize),
+    JumpIfZero(Value, usize),
+    Stop(u32),
+}
+
+impl Interpreter {
+    pub fn new(code: &Code) -> Interpreter {
+        let (mut instructions, mut targets) = (Vec::new(), vec![0; code.label_count]);
+        for ops in code.ops.chunk_by(Batch::can_join) {
+            instructions.push(match ops[0] {
+                Op::Label(label) => {
+                    targets[label as usize] = instructions.len();
+                    continue;
+                }
+                Op::Compute { .. } | Op::Load { .. } | Op::Store { .. } => Instruction::Batch(Batch::new(ops)),
+                Op::Request { condition, request, handles } => Instruction::Request { condition, request, handles },
+                Op::Jump(label) => Instruction::Jump(label as usize),
+                Op::JumpIfZero(value, label) => Instruction::JumpIfZero(value, label as usize),
+                Op::Stop(stop) => Instruction::Stop(stop),
+            });
+        }
+        for instruction in &mut instructions {
+            if let Instruction::Jump(to) | Instruction::JumpIfZero(_, to) = instruction {
+                *to = targets[*to];
+            }
+        }
+        Interpreter {
+            instructions,
+            entries: code.entries.iter().map(|&label| targets[label as usize]).collect(),
+            constants: code.values.iter().map(|(_, constant)| constant.unwrap_or(0)).collect(),
+        }
     }
-    let values = &mut values[..];
-    values[FRAME as usize] = frame;
-    let mut label = code.entries[stop];
-    loop {
-        for op in &code.ops[code.labels[label as usize] + 1..] {
-            let get = |value: Value| values[value as usize];
-            let address = |at: Element| get(at.address) as usize + at.offset as usize;
-            match *op {
-                Op::Compute { to, ref operation, function, operands: [a, b, c] } => {
-                    values[to as usize] = function(get(a), get(b), get(c), operation, level)
-                }
-                Op::Load { to, at } => {
-                    // SAFETY: the address is of an element.
-                    values[to as usize] = unsafe { load(with_exposed_provenance(address(at)), at.dtype) }
-                }
-                // SAFETY: the address is of an element in the frame, or in a buffer that nothing else holds.
-                Op::Store { from, at } => unsafe {
-                    store(with_exposed_provenance_mut(address(at)), at.dtype, get(from))
-                },
-                Op::Request { condition, ref request, handles } if get(condition) != 0 => {
-                    // SAFETY: both values were read from the homes of handles.
+
+    /// Goes on from the stop with this index, and gives that of the next. `values` is empty, or as an earlier call left it.
+    ///
+    /// # Safety
+    /// Every address that the code computes from the frame is of an aligned element or a handle.
+    pub unsafe fn run(&self, values: &mut Vec<u64>, frame: u64, stop: usize, level: Level, host: &mut Host) -> u32 {
+        if values.len() != self.constants.len() {
+            values.clone_from(&self.constants);
+        }
+        let values = &mut values[..];
+        values[FRAME as usize] = frame;
+        let mut next = self.entries[stop];
+        loop {
+            let instruction = &self.instructions[next];
+            next += 1;
+            // Most are batches, and a test for them is quicker than a table of jumps.
+            if let Instruction::Batch(batch) = instruction {
+                // SAFETY: there is a word for each of the code's values, and its addresses are sound.
+                unsafe { batch.run(values.as_mut_ptr(), level) };
+                continue;
+            }
+            match *instruction {
+                Instruction::Request { condition, ref request, handles } if values[condition as usize] != 0 => {
                     let [handle, other] =
-                        handles.map(|at| unsafe { &*with_exposed_provenance::<Handle>(get(at) as usize) });
-                    if serve(host, request, handle, other) == 0 {
+                        handles.map(|at| with_exposed_provenance::<Handle>(values[at as usize] as usize));
+                    // SAFETY: both values were read from the homes of handles.
+                    unsafe { serve(host, request, &*handle, &*other) };
+                    if host.has_failed {
                         return FAILED;
                     }
                 }
-                Op::JumpIfZero(value, _) if get(value) != 0 => {}
-                Op::Jump(to) | Op::JumpIfZero(_, to) => {
-                    label = to;
-                    break;
-                }
-                Op::Stop(stop) => return stop,
-                Op::Request { .. } | Op::Label(_) => {}
+                Instruction::Jump(to) => next = to,
+                Instruction::JumpIfZero(value, to) if values[value as usize] == 0 => next = to,
+                Instruction::Stop(stop) => return stop,
+                _ => {}
             }
-        }
-    }
-}
-
-/// # Safety
-/// The address is of an aligned element of the type.
-#[inline(always)]
-unsafe fn load(from: *const u8, dtype: DType) -> u64 {
-    // SAFETY: each arm reads the type's size.
-    unsafe {
-        match (dtype.size(), dtype.is_signed_integer()) {
-            (4, _) => from.cast::<u32>().read().into(),
-            (8, _) => from.cast::<u64>().read(),
-            (1, false) => from.read().into(),
-            (1, true) => (from.cast::<i8>().read() as u32).into(),
-            (_, false) => from.cast::<u16>().read().into(),
-            (_, true) => (from.cast::<i16>().read() as u32).into(),
-        }
-    }
-}
-
-/// # Safety
-/// As for [`load`], and the element may be written.
-#[inline(always)]
-unsafe fn store(to: *mut u8, dtype: DType, word: u64) {
-    // SAFETY: each arm writes the type's size.
-    unsafe {
-        match dtype.size() {
-            4 => to.cast::<u32>().write(word as u32),
-            8 => to.cast::<u64>().write(word),
-            1 => to.write(word as u8),
-            _ => to.cast::<u16>().write(word as u16),
         }
     }
 }

@@ -12,10 +12,10 @@ mod interpret;
 mod lower;
 #[cfg(feature = "codegen")]
 mod native;
+mod survey;
 mod unroll;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use excubecl_ir::{Program, Slot, Step};
 
@@ -33,7 +33,7 @@ pub struct LoopKernel {
     pub largest_write: usize,
     stops: Vec<(Stop, code::Label)>,
     frame_words: usize,
-    code: Arc<code::Code>,
+    interpreter: interpret::Interpreter,
     #[cfg(feature = "codegen")]
     compiler: native::Compiler,
 }
@@ -64,14 +64,14 @@ impl LoopKernel {
         if loops.is_empty() {
             return vec![];
         }
-        let survey = lower::Survey::new(program, literals);
+        let survey = survey::Survey::new(program, literals);
         loops.into_iter().filter_map(|steps| lower::lower(program, &survey, steps)).collect()
     }
 
     /// Makes native code now instead of when it is hot. Gives whether there is any.
     pub fn compile(&self) -> bool {
         #[cfg(feature = "codegen")]
-        return self.compiler.compile_now(&self.code);
+        return self.compiler.compile_now();
         #[cfg(not(feature = "codegen"))]
         false
     }

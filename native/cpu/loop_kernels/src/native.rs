@@ -1,11 +1,13 @@
 //! Makes machine code of a loop that has run for long enough, on a thread of its own.
 
+mod carried;
 mod translate;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use cranelift_codegen::ir::Function;
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{Module, default_libcall_names};
 
@@ -24,8 +26,8 @@ const MAX_STACK_BYTES: u32 = 64 << 10;
 /// One loop is compiled at a time, so that many hot loops take one core.
 static TURN: Mutex<()> = Mutex::new(());
 
-#[derive(Default)]
 pub struct Compiler {
+    code: Arc<Code>,
     interpreted_ops: AtomicU64,
     /// Holds nothing if the code is too large, or the system refuses executable memory. The interpreter then goes on.
     native: Arc<OnceLock<Option<Native>>>,
@@ -55,6 +57,10 @@ impl Drop for Memory {
 }
 
 impl Compiler {
+    pub fn new(code: Code) -> Compiler {
+        Compiler { code: code.into(), interpreted_ops: AtomicU64::new(0), native: Arc::default() }
+    }
+
     #[inline]
     pub fn native(&self) -> Option<Entry> {
         Some(self.native.get()?.as_ref()?.entry)
@@ -62,14 +68,14 @@ impl Compiler {
 
     /// Notes that the interpreter has done this many ops, and starts compiling when they make the code hot.
     #[inline]
-    pub fn count(&self, code: &Arc<Code>, ops: u64) {
-        let hot = HOT_REPEATS * code.ops.len() as u64;
+    pub fn count(&self, ops: u64) {
+        let hot = HOT_REPEATS * self.code.ops.len() as u64;
         if ops == 0 || self.interpreted_ops.load(Relaxed) >= hot {
             return;
         }
         let before = self.interpreted_ops.fetch_add(ops, Relaxed);
         if before < hot && before + ops >= hot {
-            let (native, code) = (Arc::downgrade(&self.native), code.clone());
+            let (native, code) = (Arc::downgrade(&self.native), self.code.clone());
             // Without a thread, the interpreter goes on.
             let _ = std::thread::Builder::new().name("excubecl-codegen".into()).spawn(move || {
                 let _turn = TURN.lock();
@@ -80,8 +86,8 @@ impl Compiler {
         }
     }
 
-    pub fn compile_now(&self, code: &Arc<Code>) -> bool {
-        self.native.get_or_init(|| compile(code)).is_some()
+    pub fn compile_now(&self) -> bool {
+        self.native.get_or_init(|| compile(&self.code)).is_some()
     }
 }
 
@@ -91,13 +97,21 @@ fn compile(code: &Arc<Code>) -> Option<Native> {
     let flags = [("opt_level", "speed"), ("enable_verifier", "false"), ("enable_pinned_reg", "true")];
     let mut memory = Memory(Some(JITModule::new(JITBuilder::with_flags(&flags, default_libcall_names()).ok()?)));
     let module = memory.0.as_mut()?;
+    let target = module.target_config();
+    let serve = define(module, |function| translate::serve_keeping_registers(function, target))?;
+    let entry = define(module, |function| translate::translate(code, function, target, serve))?;
+    // SAFETY: `translate` gives the function the signature of `Entry`, in the platform's convention.
+    let entry = unsafe { std::mem::transmute::<*const u8, Entry>(entry) };
+    Some(Native { entry, _memory: memory, _code: code.clone() })
+}
+
+/// Gives the address of the function's machine code.
+fn define(module: &mut JITModule, write: impl FnOnce(&mut Function)) -> Option<*const u8> {
     let mut context = module.make_context();
-    translate::translate(code, &mut context.func, module.target_config());
+    write(&mut context.func);
     let function = module.declare_anonymous_function(&context.func.signature).ok()?;
     module.define_function(function, &mut context).ok()?;
     (context.compiled_code()?.buffer.frame_layout()?.frame_to_fp_offset <= MAX_STACK_BYTES).then_some(())?;
     module.finalize_definitions().ok()?;
-    // SAFETY: `translate` gives the function the signature of `Entry`, in the platform's convention.
-    let entry = unsafe { std::mem::transmute::<*const u8, Entry>(module.get_finalized_function(function)) };
-    Some(Native { entry, _memory: memory, _code: code.clone() })
+    Some(module.get_finalized_function(function))
 }

@@ -1,22 +1,42 @@
-//! From code to Cranelift's IR. An operation with no exact instruction calls the function that the interpreter calls.
+//! From code to Cranelift's IR. An operation with no exact instruction calls its scalar form, as the interpreter does.
+
+use std::mem::offset_of;
 
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{F32, F64, I32, I64};
 use cranelift_codegen::ir::{self, AbiParam, Block, Function, InstBuilder, MemFlagsData, Signature};
-use cranelift_codegen::isa::TargetFrontendConfig;
-use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Switch};
+use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
+use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Switch, Variable};
 use excubecl_fused_kernels::Operation;
 use excubecl_ir::{Binary, Compare, Lane, Unary};
+use fearless_simd::Level;
 
-use crate::code::{Code, Element, FAILED, FRAME, Op, Request, Value};
-use crate::frame::serve;
+use super::carried;
+use crate::code::{Code, Element, FAILED, FRAME, Op, Value};
+use crate::frame::{Host, serve};
 
-pub fn translate(code: &Code, function: &mut Function, target: TargetFrontendConfig) {
-    function.signature = signature(target, &[I64, I32, I64, I64], I32);
+/// A call of [`serve`] that keeps every register. Around a plain call, however rare, a loop keeps its values in memory.
+pub fn serve_keeping_registers(function: &mut Function, target: TargetFrontendConfig) {
+    function.signature = signature(CallConv::PreserveAll, &[I64; 4], &[]);
+    let mut context = FunctionBuilderContext::new();
+    let mut builder = FunctionBuilder::new(function, &mut context);
+    let block = builder.create_block();
+    builder.append_block_params_for_function_params(block);
+    builder.switch_to_block(block);
+    let arguments = builder.block_params(block).to_vec();
+    call(&mut builder, serve as *const u8, target.default_call_conv, &arguments, &[]);
+    builder.ins().return_(&[]);
+    builder.seal_all_blocks();
+    builder.finalize(target);
+}
+
+/// `serve` is the code of [`serve_keeping_registers`].
+pub fn translate(code: &Code, function: &mut Function, target: TargetFrontendConfig, serve: *const u8) {
+    function.signature = signature(target.default_call_conv, &[I64, I32, I64, I64], &[I32]);
     let mut context = FunctionBuilderContext::new();
     let mut builder = FunctionBuilder::new(function, &mut context);
     let [start, failed] = [(); 2].map(|()| builder.create_block());
-    let blocks: Vec<_> = code.labels.iter().map(|_| builder.create_block()).collect();
+    let blocks: Vec<_> = (0..code.label_count).map(|_| builder.create_block()).collect();
     builder.append_block_params_for_function_params(start);
     builder.switch_to_block(start);
     let &[frame, stop, level, host] = builder.block_params(start) else { unreachable!("there are four parameters") };
@@ -28,21 +48,55 @@ pub fn translate(code: &Code, function: &mut Function, target: TargetFrontendCon
     entries.emit(&mut builder, stop, failed);
 
     let values = vec![None; code.values.len()];
-    let mut translator =
-        Translator { builder, code, target, values, blocks, failed, level, host, callers_pin, is_open: false };
+    let mut translator = Translator {
+        builder,
+        code,
+        target,
+        serve,
+        values,
+        blocks,
+        failed,
+        level,
+        host,
+        callers_pin,
+        is_open: false,
+        cells: vec![],
+    };
     translator.builder.set_cold_block(failed);
     translator.builder.switch_to_block(failed);
     translator.stop(FAILED);
-    for op in &code.ops {
-        translator.op(op);
+    let (loops, mut next) = (carried::find(code), 0);
+    for (&top, carried) in &loops {
+        code.ops[next..top].iter().for_each(|op| translator.op(op));
+        translator.carry(&carried.cells, &code.ops[top..=carried.last]);
+        next = carried.last + 1;
     }
+    code.ops[next..].iter().for_each(|op| translator.op(op));
     translator.builder.seal_all_blocks();
     translator.builder.finalize(target);
 }
 
-fn signature(target: TargetFrontendConfig, parameters: &[ir::Type], result: ir::Type) -> Signature {
-    let params = parameters.iter().copied().map(AbiParam::new).collect();
-    Signature { params, returns: vec![AbiParam::new(result)], call_conv: target.default_call_conv }
+extern "C" fn apply(a: u64, b: u64, c: u64, operation: &Operation, level: &Level) -> u64 {
+    operation.apply(*level, [a, b, c])
+}
+
+fn signature(call_conv: CallConv, parameters: &[ir::Type], results: &[ir::Type]) -> Signature {
+    let [params, returns] = [parameters, results].map(|types| types.iter().copied().map(AbiParam::new).collect());
+    Signature { params, returns, call_conv }
+}
+
+/// Of a function whose arguments are all 64 bits wide.
+fn call(
+    builder: &mut FunctionBuilder,
+    function: *const u8,
+    convention: CallConv,
+    arguments: &[ir::Value],
+    results: &[ir::Type],
+) -> Option<ir::Value> {
+    let signature = builder.import_signature(signature(convention, &vec![I64; arguments.len()], results));
+    let function = builder.ins().iconst(I64, function.expose_provenance() as i64);
+    let call = builder.ins().call_indirect(signature, function, arguments);
+    builder.inst_results(call).first().copied()
 }
 
 fn type_of(lane: Lane) -> ir::Type {
@@ -58,6 +112,7 @@ struct Translator<'a> {
     builder: FunctionBuilder<'a>,
     code: &'a Code,
     target: TargetFrontendConfig,
+    serve: *const u8,
     values: Vec<Option<ir::Value>>,
     /// Of each label.
     blocks: Vec<Block>,
@@ -68,9 +123,30 @@ struct Translator<'a> {
     callers_pin: ir::Value,
     /// Whether the last op may be followed by the next.
     is_open: bool,
+    /// The cells of the frame that the loop at hand keeps in registers too.
+    cells: Vec<(Element, Variable)>,
 }
 
 impl Translator<'_> {
+    /// A loop's ops, from its label to its jump back. Whatever else reaches the label loads the cells first.
+    fn carry(&mut self, cells: &[Element], ops: &[Op]) {
+        let Op::Label(label) = ops[0] else { unreachable!("a loop starts at a label") };
+        self.op(&ops[0]);
+        for &cell in cells {
+            let (variable, value) = (self.builder.declare_var(type_of(cell.dtype.lane())), self.load(cell));
+            self.builder.def_var(variable, value);
+            self.cells.push((cell, variable));
+        }
+        let entrance = std::mem::replace(&mut self.blocks[label as usize], self.builder.create_block());
+        ops.iter().for_each(|op| self.op(op));
+        self.blocks[label as usize] = entrance;
+        self.cells.clear();
+    }
+
+    fn variable(&self, at: Element) -> Option<Variable> {
+        self.cells.iter().find(|(cell, _)| *cell == at).map(|&(_, variable)| variable)
+    }
+
     fn op(&mut self, op: &Op) {
         match *op {
             Op::Label(label) => {
@@ -81,19 +157,21 @@ impl Translator<'_> {
                 self.is_open = true;
             }
             _ if !self.is_open => {}
-            Op::Compute { to, ref operation, function, operands } => {
+            Op::Compute { to, ref operation, operands } => {
                 let (operands, lane) = (operands.map(|value| self.get(value)), self.code.values[to as usize].0);
                 let value = self.inlined(*operation, operands).unwrap_or_else(|| {
                     let [a, b, c] = operands.map(|operand| self.reinterpreted(operand, I64));
-                    let operation = self.address(operation);
-                    let word = self.call(function as *const (), &[a, b, c, operation, self.level], I64);
-                    self.reinterpreted(word, type_of(lane))
+                    let arguments = [a, b, c, self.address(operation), self.level];
+                    let word =
+                        call(&mut self.builder, apply as *const u8, self.target.default_call_conv, &arguments, &[I64]);
+                    self.reinterpreted(word.expect("it has a result"), type_of(lane))
                 });
                 self.values[to as usize] = Some(value);
             }
             Op::Load { to, at } => self.values[to as usize] = Some(self.load(at)),
             Op::Store { from, at } => {
                 let (value, address, flags) = (self.get(from), self.get(at.address), MemFlagsData::trusted());
+                self.variable(at).into_iter().for_each(|variable| self.builder.def_var(variable, value));
                 match at.dtype.size() {
                     1 => self.builder.ins().istore8(flags, value, address, at.offset),
                     2 => self.builder.ins().istore16(flags, value, address, at.offset),
@@ -109,12 +187,10 @@ impl Translator<'_> {
                 self.builder.ins().brif(condition, serving, &[], after, &[]);
                 self.builder.switch_to_block(serving);
                 let address = self.address(request);
-                let goes_on = self.call(serve as *const (), &[self.host, address, handle, other], I32);
-                match request {
-                    // No value has to outlive a call that always fails.
-                    Request::Missing(_) => self.builder.ins().jump(self.failed, &[]),
-                    _ => self.builder.ins().brif(goes_on, after, &[], self.failed, &[]),
-                };
+                call(&mut self.builder, self.serve, CallConv::PreserveAll, &[self.host, address, handle, other], &[]);
+                let flag = offset_of!(Host, has_failed) as i32;
+                let has_failed = self.builder.ins().uload8(I32, MemFlagsData::trusted(), self.host, flag);
+                self.builder.ins().brif(has_failed, self.failed, &[], after, &[]);
                 self.builder.switch_to_block(after);
             }
             Op::Jump(label) => {
@@ -156,6 +232,9 @@ impl Translator<'_> {
     }
 
     fn load(&mut self, at: Element) -> ir::Value {
+        if let Some(variable) = self.variable(at) {
+            return self.builder.use_var(variable);
+        }
         let (address, flags) = (self.get(at.address), MemFlagsData::trusted());
         let ins = self.builder.ins();
         match (at.dtype.size(), at.dtype.is_signed_integer()) {
@@ -165,14 +244,6 @@ impl Translator<'_> {
             (2, true) => ins.sload16(I32, flags, address, at.offset),
             _ => ins.load(type_of(at.dtype.lane()), flags, address, at.offset),
         }
-    }
-
-    /// Of a function whose arguments are all 64 bits wide.
-    fn call(&mut self, function: *const (), arguments: &[ir::Value], result: ir::Type) -> ir::Value {
-        let signature = self.builder.import_signature(signature(self.target, &vec![I64; arguments.len()], result));
-        let function = self.address(function);
-        let call = self.builder.ins().call_indirect(signature, function, arguments);
-        self.builder.inst_results(call)[0]
     }
 
     /// The same bits as another type, cut short or with zeros above them.
