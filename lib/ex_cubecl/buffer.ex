@@ -123,7 +123,7 @@ defmodule ExCubecl.Buffer do
     wanted = if Type.complex?(type), do: 2 * count, else: count
     check_count!(length(numbers), wanted, "numbers", shape, type)
     Pressure.expect(count * Type.size(type))
-    Native.storage_from_numbers(numbers, Type.stored(type), device)
+    Native.await(Native.storage_from_numbers(numbers, Type.stored(type), device))
   end
 
   defp storage!(other, _shape, _type, _device), do: expected!("a list or a binary", other)

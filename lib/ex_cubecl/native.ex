@@ -14,6 +14,7 @@ defmodule ExCubecl.Native do
     gpu_count: 0,
     best_gpu: 0,
     device_info: 1,
+    device_open: 1,
     set_threads: 1,
     set_memory_limit: 1,
     stats: 0,
@@ -29,7 +30,9 @@ defmodule ExCubecl.Native do
     program_load: 4,
     program_record: 1,
     program_signature: 1,
-    program_explain: 1,
+    program_explain: 2,
+    program_launches: 1,
+    profile_everything: 0,
     kernel_names: 0,
     storage_from_numbers: 3,
     buffer_new: 3,
@@ -64,6 +67,17 @@ defmodule ExCubecl.Native do
       :erlang.nif_error(not_loaded())
     end
   end
+
+  @doc "What a function gives, once any worker that it handed its work to has answered."
+  @spec await(term()) :: term()
+  def await({:waiting, tag}) do
+    receive do
+      {^tag, %ExCubecl.Error{} = error} -> raise error
+      {^tag, outcome} -> outcome
+    end
+  end
+
+  def await(outcome), do: outcome
 
   @spec loaded?() :: boolean()
   def loaded?, do: :persistent_term.get(__MODULE__, nil) == :ok

@@ -15,7 +15,7 @@ defmodule ExCubecl.Storage do
   @spec from_binary(binary(), dtype(), Device.t()) :: t()
   def from_binary(binary, dtype, device) do
     Pressure.expect(byte_size(binary))
-    Native.storage_from_binary(binary, dtype, device)
+    Native.await(Native.storage_from_binary(binary, dtype, device))
   end
 
   @doc "The bytes from `offset` on, up to `size` of them. A large result shares the memory."
@@ -23,19 +23,29 @@ defmodule ExCubecl.Storage do
   def to_binary(storage, offset \\ 0, size \\ nil)
 
   def to_binary(storage, offset, size) when node(storage) == node() do
-    binary = Native.storage_to_binary(storage, offset, size)
+    binary = Native.await(Native.storage_to_binary(storage, offset, size))
     Pressure.expect(byte_size(binary))
     binary
   end
 
   def to_binary(storage, offset, size), do: remotely(storage, :to_binary, [offset, size])
 
+  @doc """
+  A program's argument for which a GPU keeps no copy after the run. It is a binary over the same
+  memory, which the GPU cannot know again.
+  """
+  @spec transient(t()) :: binary() | t()
+  def transient(storage) when node(storage) == node(),
+    do: Native.await(Native.storage_to_binary(storage, 0, nil))
+
+  def transient(storage), do: storage
+
   @doc "A new reference to the same elements on `device`, sharing memory where it can."
   @spec copy(t(), Device.t()) :: t()
   def copy(storage, device) when node(storage) == node() do
     {_dtype, size, from} = info(storage)
     if from != device, do: Pressure.expect(size)
-    Native.storage_copy(storage, device)
+    Native.await(Native.storage_copy(storage, device))
   end
 
   def copy(storage, device) do

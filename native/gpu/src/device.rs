@@ -5,10 +5,15 @@
 //! Nothing here runs between calls.
 
 mod adapter;
+mod batch;
+mod binding;
 mod buffer;
+mod check;
 mod counters;
+mod ledger;
 mod matrix;
 mod pipeline;
+mod pool;
 mod queue;
 mod texture;
 mod transfer;
@@ -16,20 +21,25 @@ mod transfer;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
-pub use adapter::{Adapter, adapter_count};
+pub use adapter::{Adapter, adapter_count, enumerations};
 pub use buffer::GpuBuffer;
+pub use check::Probe;
 use excubecl_ir::{Kernel, Precision, Target};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 pub use texture::*;
+pub use transfer::Read;
 
 use crate::error::{panic_message, require};
 use crate::kernel::{Command, MAX_ARGUMENTS, Span};
-use crate::{Error, GpuKernel, Limits, Unsupported, on_deep_stack};
-use buffer::Pool;
+use crate::{Error, GpuKernel, Limits, Unsupported, cost, on_deep_stack};
+use binding::Groups;
 use counters::Counters;
+use ledger::Ledger;
 use pipeline::Pipelines;
-use queue::{Queue, Work};
+use pool::Pool;
+use queue::Queue;
+use transfer::Staging;
 
 /// Any thread may use it.
 pub struct Gpu {
@@ -40,7 +50,10 @@ pub struct Gpu {
     /// Holds the arguments of one submission's dispatches.
     arguments: wgpu::Buffer,
     pool: Arc<Pool>,
+    staging: Staging,
     pipelines: Pipelines,
+    groups: Groups,
+    failed_features: Vec<&'static str>,
     /// Why it can no longer be used.
     lost: Arc<OnceLock<String>>,
 }
@@ -53,6 +66,7 @@ pub struct Usage {
     pub shaders_compiled: usize,
     /// How often the device's queue has been given work so far.
     pub submissions: usize,
+    /// Those of kernels.
     pub dispatches: usize,
     /// How often the host has waited for the device, be it for a result or for room in the queue.
     pub waits: usize,
@@ -60,32 +74,47 @@ pub struct Usage {
 }
 
 impl Gpu {
-    /// Opens the [`Adapter`] of this index, held to `limits` where its own are wider.
+    /// Opens the [`Adapter`] of this index, held to `limits` where its own are wider, and checks its features.
     pub fn open(index: usize, limits: Limits) -> Result<Gpu, Error> {
-        let (device, queue, limits) = on_deep_stack(|| adapter::request_device(index, limits)).map_err(Error::Driver)??;
+        Gpu::open_checking(index, limits, Probe::ALL)
+    }
+
+    /// As [`Gpu::open`], with these probes.
+    pub fn open_checking(index: usize, limits: Limits, probes: &[Probe]) -> Result<Gpu, Error> {
+        let (device, queue, limits) =
+            on_deep_stack(|| adapter::request_device(index, limits)).map_err(Error::Driver)??;
         let gpu = Gpu::new(device, queue, limits)?;
         let lost = gpu.lost.clone();
         gpu.device.set_device_lost_callback(move |reason, message| _ = lost.set(format!("{reason:?} {message}")));
-        Ok(gpu)
+        gpu.checked(probes)
     }
 
     /// Works on a device that an app also uses, and leaves its handlers alone.
     pub fn share(device: wgpu::Device, queue: wgpu::Queue) -> Result<Gpu, Error> {
-        Gpu::new(device, queue, Limits { matrix_sizes: 0, ..Limits::WIDEST })
+        Gpu::new(device, queue, Limits { matrix_sizes: 0, ..Limits::WIDEST })?.checked(Probe::ALL)
     }
 
     fn new(device: wgpu::Device, queue: wgpu::Queue, limits: Limits) -> Result<Gpu, Error> {
         require(adapter::is_capable(&device.limits()), "the device is below wgpu's portable compute limits")?;
-        Ok(Gpu {
+        let arguments = scoped(&device, || batch::argument_buffer(&device))?;
+        let ledger =
+            on_deep_stack(|| scoped(&device, || Ledger::new(&device, &arguments))).map_err(Error::Driver)??;
+        let gpu = Gpu {
             limits: Limits::of(&device.limits(), device.features()).meet(limits),
-            queue: Mutex::new(Queue::new(queue)),
+            queue: Mutex::new(Queue::new(queue, ledger)),
             counters: Counters::default(),
-            arguments: scoped(&device, || queue::argument_buffer(&device))?,
+            arguments,
             pool: Arc::default(),
+            staging: Staging::default(),
             pipelines: Pipelines::default(),
+            groups: Groups::default(),
+            failed_features: Vec::new(),
             lost: Arc::default(),
             device,
-        })
+        };
+        // No program names it, so nothing else would compile it ahead of a first run.
+        gpu.pipeline(&transfer::WRITE)?;
+        Ok(gpu)
     }
 
     pub fn limits(&self) -> Limits {
@@ -136,29 +165,31 @@ impl Gpu {
                 && buffers.iter().all(|buffer| self.owns(buffer))
         };
         require(fit(inputs, &kernel.inputs) && fit(outputs, &kernel.outputs), "the buffers do not fit the kernel")?;
-        let scratch = kernel.scratch.iter().map(|&ty| self.allocate(ty)).collect::<Result<Vec<_>, _>>()?;
+        let scratch = kernel.scratch.iter().map(|&ty| self.allocate_temporary(ty)).collect::<Result<Vec<_>, _>>()?;
         let operands: SmallVec<[_; 8]> = inputs.iter().chain(outputs).copied().chain(&scratch).collect();
         let locate = |span: &Span, written: bool| {
             let operand = operands.get(span.operand).filter(|_| !written || span.operand >= inputs.len());
-            let binding = operand.and_then(|operand| operand.binding(&span.words));
-            binding.ok_or_else(|| Error::Invalid("the kernel was not planned for this device's limits".into()))
+            let place = operand.and_then(|operand| operand.place(&span.words));
+            place.ok_or_else(|| Error::Invalid("the kernel was not planned for this device's limits".into()))
         };
+        let cost = kernel.cost / kernel.shaders().count().max(1) as u64;
         for command in &kernel.commands {
-            let work = match command {
-                Command::Copy { from, to } => Work::copy(locate(from, false)?, locate(to, true)?),
+            match command {
+                Command::Copy { from, to } => {
+                    let copy = batch::copy(locate(from, false)?.binding, locate(to, true)?.binding);
+                    self.enqueue(cost::of_moving(8 * from.words.len()), copy)?;
+                }
                 Command::Dispatch { shader, bindings, arguments, workgroups } => {
-                    let most = self.device.limits().max_compute_workgroups_per_dimension;
                     let fits = (1..=MAX_ARGUMENTS).contains(&arguments.len())
                         && bindings.len() == shader.writes.len()
-                        && workgroups.iter().all(|&count| count <= most);
+                        && workgroups.iter().all(|&count| count as usize <= self.limits.workgroups);
                     require(fits, "a dispatch does not fit its shader or the device")?;
-                    let buffers = bindings.iter().zip(&shader.writes).map(|(span, &written)| locate(span, written));
-                    let (pipeline, group) = self.bind(shader, buffers.collect::<Result<_, _>>()?)?;
+                    let places = bindings.iter().zip(&shader.writes).map(|(span, &written)| locate(span, written));
+                    let bound = self.bind(shader, &places.collect::<Result<SmallVec<[_; 8]>, _>>()?)?;
                     self.counters.dispatches.count();
-                    Work::Dispatch { pipeline, group, arguments: arguments.clone(), workgroups: *workgroups }
+                    self.enqueue_dispatch(bound, arguments, *workgroups, cost)?;
                 }
-            };
-            self.enqueue(work)?;
+            }
         }
         Ok(())
     }

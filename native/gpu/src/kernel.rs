@@ -19,6 +19,8 @@ pub struct GpuKernel {
     pub(crate) outputs: Vec<Type>,
     pub(crate) scratch: Vec<Type>,
     pub(crate) commands: Vec<Command>,
+    #[serde(skip)]
+    pub(crate) cost: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +49,22 @@ pub struct Shader {
     pub(crate) digest: OnceLock<u64>,
 }
 
+impl Shader {
+    /// Writes its WGSL to the folder that `EXCUBECL_GPU_SHADERS` names, if any. A failure must not stop the launch.
+    pub(crate) fn keep(&self) {
+        if let Some(folder) = std::env::var_os("EXCUBECL_GPU_SHADERS") {
+            let name = format!("{:016x}.wgsl", rustc_hash::FxBuildHasher.hash_one(&self.wgsl));
+            _ = std::fs::write(std::path::Path::new(&folder).join(name), &self.wgsl);
+        }
+    }
+}
+
+impl Shader {
+    pub(crate) fn handwritten(wgsl: &str, writes: &[bool]) -> Shader {
+        Shader { wgsl: wgsl.into(), writes: writes.into(), trusted: false, digest: OnceLock::new() }
+    }
+}
+
 impl PartialEq for Shader {
     fn eq(&self, other: &Shader) -> bool {
         (self.trusted, &self.writes, &self.wgsl) == (other.trusted, &other.writes, &other.wgsl)
@@ -67,12 +85,26 @@ impl GpuKernel {
         crate::plan::plan(kernel, limits, precision, false)
     }
 
-    /// The WGSL of each dispatch, in order.
-    pub fn wgsl(&self) -> impl Iterator<Item = &str> {
+    /// Roughly how long it takes, counted in multiply-adds.
+    pub fn cost(&self) -> u64 {
+        self.cost
+    }
+
+    /// Gives a stored kernel its cost again, from the kernel that it was planned for.
+    pub fn with_cost_of(self, kernel: &Kernel) -> GpuKernel {
+        GpuKernel { cost: crate::cost::of(kernel), ..self }
+    }
+
+    pub(crate) fn shaders(&self) -> impl Iterator<Item = &Arc<Shader>> {
         self.commands.iter().filter_map(|command| match command {
-            Command::Dispatch { shader, .. } => Some(shader.wgsl.as_str()),
+            Command::Dispatch { shader, .. } => Some(shader),
             Command::Copy { .. } => None,
         })
+    }
+
+    /// The WGSL of each dispatch, in order.
+    pub fn wgsl(&self) -> impl Iterator<Item = &str> {
+        self.shaders().map(|shader| shader.wgsl.as_str())
     }
 
     /// The same for people: each under a heading, and indented.

@@ -6,19 +6,24 @@
 //! The device holds the same bytes as host memory. Shaders reach them as 32-bit words, so that they need only the
 //! types that every adapter has.
 
+mod cost;
 mod device;
 mod error;
 mod kernel;
 mod limits;
+mod nest;
+mod parallel;
 mod plan;
 mod shader;
 
 #[cfg(not(target_vendor = "apple"))]
 pub use device::VulkanDevice;
-pub use device::{Adapter, Gpu, GpuBuffer, PixelFormat, Texture, Usage, adapter_count};
+pub use device::{Adapter, Gpu, GpuBuffer, PixelFormat, Probe, Read, Texture, Usage, adapter_count, enumerations};
 pub use error::{Error, Unsupported};
 pub use kernel::{Command, GpuKernel};
 pub use limits::Limits;
+pub use nest::Nest;
+pub use parallel::in_parallel;
 
 /// Runs `work` on a thread of its own, because shader compilers and drivers recurse far deeper than a BEAM
 /// scheduler's stack allows. A panic becomes its message.

@@ -5,25 +5,32 @@
 //! work picks among a few faster forms.
 
 mod attention;
+mod blocks;
 mod buffer;
 mod evaluate;
 mod fft;
 mod frame;
 mod fused;
+mod nans;
 mod panel;
 mod product;
+mod quantized;
 mod reduce;
 mod scan;
 mod scatter;
 mod sort;
 mod team;
+mod units;
+
+use std::ops::Range;
 
 use excubecl_ir::{Binary, Body, DType, Instruction, Kernel, Lane, Precision, Routine, Type};
 
 use crate::kernel::{Command, MAX_ARGUMENTS, Span, padded_words};
 use crate::shader::{self, THREADS, Value};
 use crate::{GpuKernel, Limits, Unsupported};
-use frame::{Frame, Packing};
+use blocks::Blocks;
+use frame::{Frame, Packing, Recorded};
 
 /// In elements. A GPU moves this many in about a microsecond.
 const SMALL: usize = 1 << 16;
@@ -32,12 +39,23 @@ const BUSY_WORKGROUPS: usize = 1024;
 
 struct Plan {
     limits: Limits,
-    #[expect(dead_code)]
     precision: Precision,
     /// Whether work of every size takes the general shaders.
     general: bool,
+    /// That of the whole kernel, which bounds that of each dispatch.
+    cost: u64,
     operands: Vec<Type>,
+    /// The quantised matrix, if it is among `operands` as a dense one.
+    blocks: Option<Blocks>,
     commands: Vec<Command>,
+    /// Takes the dispatches instead of `commands`, if they are to be part of another shader.
+    inlined: Option<Vec<(Recorded, usize)>>,
+}
+
+/// A kernel's dispatches before they are compiled, each with its number of workgroups.
+pub struct Inlined {
+    pub dispatches: Vec<(Recorded, usize)>,
+    pub scratch: Vec<Type>,
 }
 
 enum Refusal {
@@ -54,11 +72,10 @@ fn refuse(reason: &str) -> Refusal {
 
 pub fn plan(kernel: &Kernel, limits: Limits, precision: Precision, general: bool) -> Result<GpuKernel, Unsupported> {
     let Kernel { inputs, outputs, .. } = kernel;
-    let operands = [&inputs[..], outputs].concat();
-    if operands.iter().any(|&ty| u32::try_from(padded_words(ty).max(ty.len.saturating_add(7))).is_err()) {
+    if inputs.iter().chain(outputs).any(|&ty| u32::try_from(padded_words(ty).max(ty.len.saturating_add(7))).is_err()) {
         return Err(Unsupported("an operand has 2^32 words or elements or more, and GPUs index in 32 bits".into()));
     }
-    let mut plan = Plan { limits: limits.meet(Limits::WIDEST), precision, general, operands, commands: Vec::new() };
+    let mut plan = Plan::new(kernel, limits.meet(Limits::WIDEST), precision, general);
     plan.kernel(kernel).map_err(|refusal| match refusal {
         Refusal::Other(unsupported) => unsupported,
         Refusal::TooManyBuffers => Unsupported(format!(
@@ -67,7 +84,22 @@ pub fn plan(kernel: &Kernel, limits: Limits, precision: Precision, general: bool
         )),
     })?;
     let scratch = plan.operands.split_off(inputs.len() + outputs.len());
-    Ok(GpuKernel { inputs: inputs.clone(), outputs: outputs.clone(), scratch, commands: plan.commands })
+    Ok(GpuKernel {
+        inputs: inputs.clone(),
+        outputs: outputs.clone(),
+        scratch,
+        commands: plan.commands,
+        cost: plan.cost,
+    })
+}
+
+/// For a small kernel. No operand is split or packed, and each grid is one row.
+pub fn plan_inlined(kernel: &Kernel, limits: Limits, precision: Precision) -> Option<Inlined> {
+    let limits = Limits { subgroups: limits.subgroups, nans: limits.nans, bindings: usize::MAX, ..Limits::PORTABLE };
+    let mut plan = Plan { inlined: Some(Vec::new()), ..Plan::new(kernel, limits, precision, false) };
+    plan.kernel(kernel).ok()?;
+    let scratch = plan.operands.split_off(kernel.inputs.len() + kernel.outputs.len());
+    Some(Inlined { dispatches: plan.inlined?, scratch })
 }
 
 /// WGSL has no f64, and where an adapter adds it, its functions are wrong. It can still be moved, cast and ordered.
@@ -82,7 +114,9 @@ fn computes_in_f64(kernel: &Kernel) -> bool {
     };
     match &kernel.body {
         Body::Fused(fused) => fused.instructions.iter().any(computes),
-        Body::Product(product) => product.epilogue.instructions.iter().any(computes),
+        Body::Product(product) | Body::QuantizedProduct(product, _) => {
+            product.epilogue.instructions.iter().any(computes)
+        }
         _ if kernel.outputs[0].dtype != DType::F64 => false,
         Body::Routine(Routine::Scatter(scatter)) => scatter.add,
         Body::Routine(Routine::Scan { reduction, .. }) => !only_orders(reduction.binary()),
@@ -91,6 +125,11 @@ fn computes_in_f64(kernel: &Kernel) -> bool {
 }
 
 impl Plan {
+    fn new(kernel: &Kernel, limits: Limits, precision: Precision, general: bool) -> Plan {
+        let (operands, cost) = ([&kernel.inputs[..], &kernel.outputs].concat(), crate::cost::of(kernel));
+        Plan { limits, precision, general, cost, operands, blocks: None, commands: Vec::new(), inlined: None }
+    }
+
     fn kernel(&mut self, kernel: &Kernel) -> Planned {
         if computes_in_f64(kernel) {
             return Err(refuse("GPUs do not compute f64 reliably"));
@@ -112,9 +151,10 @@ impl Plan {
             }
             &Body::Routine(Routine::Fft { rows, len, inverse }) => fft::plan(self, rows, len, inverse, [0, output]),
             &Body::Routine(Routine::RealFft { rows, len, inverse }) => fft::plan_real(self, rows, len, inverse),
-            Body::Routine(Routine::Quantize(_)) | Body::QuantizedProduct(..) => {
-                Err(refuse("only the CPU has this kernel"))
+            Body::QuantizedProduct(product, matrix) => {
+                quantized::plan(self, product, *matrix, &fused::with_outputs_from(&product.epilogue, output))
             }
+            Body::Routine(Routine::Quantize(_)) => Err(refuse("quantising has no GPU kernel")),
             Body::Routine(Routine::Decompose(..)) => Err(refuse("decompositions have no GPU kernel")),
         }
     }
@@ -160,36 +200,44 @@ impl Plan {
 
     /// Runs `body` on every thread of so many workgroups, each of which is given its number.
     ///
-    /// If that binds too many buffers, the smallest operands are copied into one, and back if written.
+    /// If that binds too many buffers, the smallest operands are copied into one, and back if written. If it
+    /// would take too long for one submission, the workgroups are shared out among several dispatches.
     fn dispatch(&mut self, count: usize, body: impl for<'a> Fn(&'a Frame<'a>, Value<'a>)) -> Planned {
-        let height = count.div_ceil(self.limits.workgroups);
-        let width = count.div_ceil(height);
-        let record = |plan: &Plan, packing: &Packing| {
-            let frame = Frame::new(&plan.operands, plan.limits, packing);
-            let workgroup = frame.workgroup(width);
-            frame.when(workgroup.less(frame.count(count)), || body(&frame, workgroup));
+        let most = self.limits.workgroups;
+        let grid = |count: usize| [count.div_ceil(count.div_ceil(most)), count.div_ceil(most)];
+        let record = |plan: &Plan, packing: &Packing, workgroups: Range<usize>| {
+            let frame = Frame::new(&plan.operands, plan.blocks, plan.limits, packing);
+            let workgroup = frame.workgroup(grid(workgroups.len())[0]) + frame.count(workgroups.start);
+            frame.when(workgroup.less(frame.count(workgroups.end)), || body(&frame, workgroup));
             frame.finish().ok_or_else(|| refuse("it counts past 2^31, and GPUs index in 32 bits"))
         };
         let mut packing = Packing::default();
-        let mut recorded = record(self, &packing)?;
+        let mut recorded = record(self, &packing, 0..count)?;
+        if let Some(inlined) = &mut self.inlined {
+            inlined.push((recorded, count));
+            return Ok(());
+        }
         if recorded.bindings.len() > self.limits.bindings {
             packing = recorded.packing(self.limits).ok_or(Refusal::TooManyBuffers)?;
             packing.operand = self.scratch(Lane::U32, packing.words());
-            recorded = record(self, &packing)?;
+            recorded = record(self, &packing, 0..count)?;
         }
-        if height > self.limits.workgroups || recorded.arguments.len() > MAX_ARGUMENTS {
+        if grid(count)[1] > most || recorded.arguments.len() > MAX_ARGUMENTS {
             return Err(refuse("it is too large for one dispatch"));
         }
         let shader = shader::compile(recorded.code).map_err(Refusal::Other)?;
-        let (bindings, arguments) = (recorded.bindings, recorded.arguments);
         let copies: Vec<(Span, Span, bool)> = packing.copies(self.limits);
         self.commands.extend(copies.iter().cloned().map(|(from, to, _)| Command::Copy { from, to }));
-        self.commands.push(Command::Dispatch {
-            shader,
-            bindings,
-            arguments,
-            workgroups: [width as u32, height as u32],
-        });
+        let parts = self.cost.div_ceil(self.limits.submission_cost).clamp(1, count as u64) as usize;
+        for part in 0..parts {
+            let [start, end] = [part, part + 1].map(|part| (part as u64 * count as u64 / parts as u64) as usize);
+            let arguments = match parts {
+                1 => recorded.arguments.clone(),
+                _ => record(self, &packing, start..end)?.arguments,
+            };
+            let (bindings, workgroups) = (recorded.bindings.clone(), grid(end - start).map(|len| len as u32));
+            self.commands.push(Command::Dispatch { shader: shader.clone(), bindings, arguments, workgroups });
+        }
         let written = copies.into_iter().filter(|&(_, _, writes)| writes);
         self.commands.extend(written.map(|(to, from, _)| Command::Copy { from, to }));
         Ok(())

@@ -72,7 +72,8 @@ pub fn is_on_normal_scheduler() -> bool {
     unsafe { sys::enif_thread_type() == sys::ERL_NIF_THR_NORMAL_SCHEDULER }
 }
 
-/// Leaves a normal scheduler, for one that suits long work on the device. A GPU is mostly waited for.
+/// Leaves a normal scheduler, for one that suits long work on the device, such as a call of a GPU's driver. What waits
+/// for a GPU's work goes to [`crate::workers::GPU`] instead.
 pub fn require(device: Device) -> Result<()> {
     match device {
         _ if !is_on_normal_scheduler() => Ok(()),
@@ -81,15 +82,13 @@ pub fn require(device: Device) -> Result<()> {
     }
 }
 
-/// As [`require`], if copying so many bytes between the devices is long work.
-pub fn require_for_copy(env: Env, bytes: usize, devices: [Device; 2]) -> Result<()> {
-    match devices {
-        [Device::Cpu, Device::Cpu] if bytes <= MAX_INLINE_COPY => {
-            charge(env, bytes as u64 * INLINE_BUDGET / MAX_INLINE_COPY as u64);
-            Ok(())
-        }
-        [Device::Cpu, device] | [device, _] => require(device),
+/// As [`require`], if copying so many bytes within host memory is long work.
+pub fn require_for_copy(env: Env, bytes: usize) -> Result<()> {
+    if bytes > MAX_INLINE_COPY {
+        return require(Device::Cpu);
     }
+    charge(env, bytes as u64 * INLINE_BUDGET / MAX_INLINE_COPY as u64);
+    Ok(())
 }
 
 /// Counts work against the caller's time slice of a millisecond.

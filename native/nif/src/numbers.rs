@@ -1,12 +1,11 @@
 //! Elixir's numbers as stored elements.
 
 use excubecl_ir::{DType, Type};
-use excubecl_runtime::{Buffer, Device};
+use excubecl_runtime::Buffer;
 use rustler::{Env, Term};
 
-use crate::call::require;
 use crate::error::{Error, Result};
-use crate::storage::Storage;
+use crate::storage::encode_on;
 use crate::terms::{decode_device, decode_dtype, items, unexpected};
 
 export!(storage_from_numbers / 3);
@@ -36,9 +35,6 @@ fn element(term: Term, dtype: DType) -> Result<u64> {
 
 fn storage_from_numbers<'a>(env: Env<'a>, [list, dtype, device]: [Term<'a>; 3]) -> Result<Term<'a>> {
     let (dtype, device) = (decode_dtype(dtype)?, decode_device(device)?);
-    if device != Device::Cpu {
-        require(device)?;
-    }
     let len = items(list, "a list of numbers", Ok).try_fold(0, |len, item| item.map(|_| len + 1))?;
     let mut outcome: Result<()> = Ok(());
     let host = Buffer::from_fn(Type::new(dtype, len), |bytes| {
@@ -50,5 +46,5 @@ fn storage_from_numbers<'a>(env: Env<'a>, [list, dtype, device]: [Term<'a>; 3]) 
         Ok(())
     })?;
     outcome?;
-    Ok(Storage::encode(env, host.to_device(device)?))
+    encode_on(env, host, device)
 }

@@ -1,30 +1,30 @@
 //! Running a program for the calling process.
 //!
-//! Each function gives the list of results, `{:profile, timings}`, `{:paused, run}` or
-//! `{:callback, run, id, inputs, bytes}`. Or it gives `{:waiting, tag}`, and `{tag, outcome}` follows as a message,
-//! with one of those or an exception. Only a run that stops early becomes a resource, and it goes when its
-//! process does.
+//! Each function gives the list of results, `{:profile, results, timings}`, `{:paused, run}` or
+//! `{:callback, run, id, inputs, bytes}`. Or it hands the run to one of the [`workers`], which sends one of those: for
+//! a long kernel, and for all that involves a GPU. Only a run that stops early becomes a resource, and it goes when
+//! its process does.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use excubecl_ir::{TensorType, Type};
-use excubecl_runtime::{Buffer, Device, Profile, Run, SLICE, Status};
+use excubecl_runtime::{Buffer, Device, Run, SLICE, Status};
 use parking_lot::Mutex;
 use rustler::types::atom;
-use rustler::{Atom, Binary, Encoder, Env, OwnedEnv, Resource, ResourceArc, Term};
+use rustler::{Atom, Binary, Encoder, Env, Resource, ResourceArc, Term};
 use smallvec::SmallVec;
 
-use crate::call::{INLINE_BUDGET, charge, guarded, is_on_normal_scheduler, require, require_for_copy};
+use crate::call::{INLINE_BUDGET, charge, is_on_normal_scheduler, require, require_for_copy};
 use crate::error::{Error, Result};
 use crate::program::{Program, total_size};
 use crate::storage::{Storage, host_buffer, needs_copy};
 use crate::terms::{decode, resource, unexpected};
-use crate::workers;
+use crate::workers::{self, Workers};
 
 export!(run_start / 3, run_resume / 1, run_answer / 2, run_abandon / 1);
 
-rustler::atoms! { donate, paused, waiting, callback, profile, remote }
+rustler::atoms! { donate, paused, callback, profile, remote }
 
 /// A kernel estimated above this many nanoseconds goes to a worker, which then adds well under 1% to its time.
 const MAX_DIRTY_COST: u64 = 40_000_000;
@@ -67,7 +67,7 @@ struct Arguments<'a> {
 }
 
 impl<'a> Arguments<'a> {
-    /// Leaves a normal scheduler if getting them to the CPU is long work.
+    /// Leaves a normal scheduler if copying them is long work.
     fn decode(list: Term<'a>, types: impl ExactSizeIterator<Item = Type>) -> Result<Arguments<'a>> {
         let (env, count) = (list.get_env(), types.len());
         let miscounted = || Error::invalid(format!("expected a list of {count} tensors"));
@@ -75,20 +75,20 @@ impl<'a> Arguments<'a> {
         for ty in types {
             let term;
             (term, rest) = rest.list_get_cell().map_err(|_| miscounted())?;
-            let mut copies = |size, from| {
+            let mut copies = |size| {
                 copied += size;
-                require_for_copy(env, copied, [from, Device::Cpu])
+                require_for_copy(env, copied)
             };
             if let Ok(binary) = Binary::from_term(term) {
                 if needs_copy(binary, ty) {
-                    copies(binary.len(), Device::Cpu)?;
+                    copies(binary.len())?;
                 }
                 arguments.buffers.push(host_buffer(binary, ty)?);
                 continue;
             }
             let buffer = arguments.storage(term)?.buffer()?;
-            if buffer.device() != Device::Cpu || buffer.is_volatile() {
-                copies(ty.size(), buffer.device())?;
+            if buffer.is_volatile() {
+                copies(ty.size())?;
             }
             arguments.buffers.push(buffer);
         }
@@ -120,18 +120,18 @@ fn run_start<'a>(env: Env<'a>, [program, arguments, mode]: [Term<'a>; 3]) -> Res
     let executable = Program::decode(program)?.executable()?;
     let (is_long, was_quick) = (executable.cost() > INLINE_BUDGET, executable.was_quick.load(Relaxed));
     let is_profiled: bool = decode(mode, "a boolean")?;
-    if executable.device() != Device::Cpu || (is_long && !was_quick) || is_profiled {
-        require(executable.device())?;
+    if executable.device() == Device::Cpu && is_long && !was_quick {
+        require(Device::Cpu)?;
     }
     let arguments = match Arguments::decode(arguments, executable.parameter_types()) {
         Err(Error::Unknown) => return Ok(remote().encode(env)),
         decoded => decoded?,
     };
     let mut run = arguments.hand_to(|buffers| Run::new(executable.clone(), buffers))?;
-    if is_profiled {
+    if is_profiled || crate::profile::is_everything_timed() {
         run.start_profile();
     }
-    if !is_long && !executable.has_loops() {
+    if run.may_wait() || (!is_long && !executable.has_loops()) {
         return advance(env, run, None);
     }
     let started = Instant::now();
@@ -147,19 +147,18 @@ fn run_start<'a>(env: Env<'a>, [program, arguments, mode]: [Term<'a>; 3]) -> Res
 
 fn run_resume<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
     let stopped = Stopped::decode(handle)?;
-    require(stopped.inspect(|run| run.executable().device())?)?;
+    if !stopped.inspect(Run::may_wait)? {
+        require(Device::Cpu)?;
+    }
     advance(env, stopped.take()?, Some(handle))
 }
 
 fn run_answer<'a>(env: Env<'a>, [handle, results]: [Term<'a>; 2]) -> Result<Term<'a>> {
     let stopped = Stopped::decode(handle)?;
-    let (device, types) = stopped.inspect(|run| {
+    let types = stopped.inspect(|run| {
         let results = run.pending_callback().map_or(&[][..], |callback| &callback.results);
-        (run.executable().device(), results.iter().map(TensorType::flat).collect::<Vec<_>>())
+        results.iter().map(TensorType::flat).collect::<Vec<_>>()
     })?;
-    if device != Device::Cpu {
-        require(device)?;
-    }
     let results = Arguments::decode(results, types.into_iter())?;
     let mut run = stopped.take()?;
     results.hand_to(|buffers| run.answer(buffers))?;
@@ -172,6 +171,9 @@ fn run_abandon<'a>(env: Env<'a>, [handle]: [Term<'a>; 1]) -> Result<Term<'a>> {
 }
 
 fn advance<'a>(env: Env<'a>, mut run: Run, handle: Option<Term<'a>>) -> Result<Term<'a>> {
+    if run.may_wait() {
+        return hand_over(env, run, &workers::GPU);
+    }
     let status = if is_on_normal_scheduler() {
         let mut left = INLINE_BUDGET;
         run.resume_within(&mut left).inspect(|_| charge(env, INLINE_BUDGET - left))
@@ -192,27 +194,13 @@ fn follow_up<'a>(
     }
     let status = status.map_err(|error| Error::during(&run, error))?;
     if matches!(status, Status::Paused) && run.next_cost() > MAX_DIRTY_COST {
-        return Ok((waiting(), hand_to_worker(env, run)?).encode(env));
+        return hand_over(env, run, &workers::LONG);
     }
     report(env, status, run, handle)
 }
 
-/// Gives a reference, with which the worker tags the outcome that it sends.
-fn hand_to_worker(env: Env, mut run: Run) -> Result<Term> {
-    let (caller, tag, mut message) = (env.pid(), env.make_ref(), OwnedEnv::new());
-    let saved_tag = message.save(tag);
-    workers::submit(move || {
-        // SAFETY: a thread that the VM does not manage passes no environment.
-        if unsafe { rustler::sys::enif_is_process_alive(std::ptr::null_mut(), caller.as_c_arg()) } != 0 {
-            // If the caller has died since, the results are freed with the message.
-            let _ = message.send_and_clear(&caller, |env| {
-                let outcome =
-                    guarded(|| report(env, run.resume().map_err(|error| Error::during(&run, error))?, run, None));
-                (saved_tag.load(env), outcome.unwrap_or_else(|error| error.exception(env)))
-            });
-        }
-    })?;
-    Ok(tag.encode(env))
+fn hand_over<'a>(env: Env<'a>, mut run: Run, workers: &'static Workers) -> Result<Term<'a>> {
+    workers.hand_over(env, move |env| report(env, run.resume().map_err(|error| Error::during(&run, error))?, run, None))
 }
 
 fn report<'a>(env: Env<'a>, status: Status, mut run: Run, handle: Option<Term<'a>>) -> Result<Term<'a>> {
@@ -223,7 +211,9 @@ fn report<'a>(env: Env<'a>, status: Status, mut run: Run, handle: Option<Term<'a
     };
     Ok(match status {
         Status::Done(results) => match run.take_profile() {
-            Some(timings) => (profile(), encode_profile(env, timings)).encode(env),
+            Some(timings) => {
+                (profile(), encode_storages(env, results), crate::profile::encode(env, timings)).encode(env)
+            }
             None => encode_storages(env, results),
         },
         Status::Paused => (paused(), stop(run)?).encode(env),
@@ -236,11 +226,4 @@ fn report<'a>(env: Env<'a>, status: Status, mut run: Run, handle: Option<Term<'a
 
 fn encode_storages(env: Env, buffers: Vec<Buffer>) -> Term {
     buffers.into_iter().rfold(Term::list_new_empty(env), |list, buffer| list.list_prepend(Storage::encode(env, buffer)))
-}
-
-fn encode_profile(env: Env, Profile { totals, events, .. }: Profile) -> Term {
-    let nanoseconds = |time: std::time::Duration| time.as_nanos() as u64;
-    let totals = totals.iter().map(|total| (total.calls, nanoseconds(total.time)));
-    let events = events.iter().map(|event| (event.step, nanoseconds(event.start), nanoseconds(event.time)));
-    map!(env, { totals: totals.collect::<Vec<_>>(), events: events.collect::<Vec<_>>() })
 }

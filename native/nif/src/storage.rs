@@ -1,4 +1,6 @@
 //! A tensor's elements as a resource, and their ways in and out of the VM.
+//!
+//! A copy to or from a GPU may wait for it, so it is handed to one of the [`workers`].
 
 use std::ptr::NonNull;
 
@@ -11,6 +13,7 @@ use rustler::{Binary, Encoder, Env, NewBinary, OwnedEnv, Resource, ResourceArc, 
 use crate::call::{require, require_for_copy};
 use crate::error::{Error, Result};
 use crate::terms::{decode, decode_device, decode_dtype, encode_device, encode_dtype, resource};
+use crate::workers;
 
 export!(
     storage_from_binary / 3,
@@ -96,22 +99,39 @@ pub fn host_buffer(binary: Binary, ty: Type) -> Result<Buffer> {
     Ok(Buffer::external(ty, Foreign { bytes, env: Some(env) })?)
 }
 
-/// Copies the part of a small result, and lends a large one.
+/// Copies the part of a small result, and lends a large one. Only the part is read back from a GPU.
 pub fn encode_bytes<'a>(env: Env<'a>, buffer: &Buffer, part: std::ops::Range<usize>) -> Result<Term<'a>> {
     match buffer.host_bytes() {
+        None => {
+            let buffer = buffer.clone();
+            workers::GPU.hand_over(env, move |env| {
+                let copy =
+                    Buffer::from_fn(Type::new(DType::U8, part.len()), |bytes| buffer.read_from(part.start, bytes))?;
+                encode_bytes(env, &copy, 0..part.len())
+            })
+        }
         Some(bytes) if part.len() < MIN_SHARED_BYTES => Ok(NewBinary::from_slice(env, &bytes[part]).into()),
-        _ => {
-            let lent = ResourceArc::new(Lent(on_device(env, buffer, Device::Cpu)?));
+        Some(_) => {
+            let lent = ResourceArc::new(Lent(steady(env, buffer)?));
             Ok(lent.make_binary(env, |Lent(buffer)| &buffer.host_bytes().unwrap_or_default()[part]).encode(env))
         }
     }
 }
 
-fn on_device(env: Env, buffer: &Buffer, device: Device) -> Result<Buffer> {
-    if buffer.device() != device || buffer.is_volatile() {
-        require_for_copy(env, buffer.ty().size(), [buffer.device(), device])?;
+/// A new reference to the elements on `device`.
+pub fn encode_on(env: Env, buffer: Buffer, device: Device) -> Result<Term> {
+    if buffer.device() == device {
+        return Ok(Storage::encode(env, steady(env, &buffer)?));
     }
-    Ok(buffer.to_device(device)?)
+    workers::GPU.hand_over(env, move |env| Ok(Storage::encode(env, buffer.to_device(device)?)))
+}
+
+/// The buffer, or a copy of it if a caller can change it.
+fn steady(env: Env, buffer: &Buffer) -> Result<Buffer> {
+    if buffer.is_volatile() {
+        require_for_copy(env, buffer.ty().size())?;
+    }
+    Ok(buffer.to_device(buffer.device())?)
 }
 
 fn type_of(dtype: DType, size: usize) -> Type {
@@ -122,8 +142,11 @@ fn type_of(dtype: DType, size: usize) -> Type {
 fn storage_from_binary<'a>(env: Env<'a>, [binary, dtype, device]: [Term<'a>; 3]) -> Result<Term<'a>> {
     let (binary, device) = (decode::<Binary>(binary, "a binary")?, decode_device(device)?);
     let ty = type_of(decode_dtype(dtype)?, binary.len());
-    require_for_copy(env, binary.len(), [Device::Cpu, device])?;
-    Ok(Storage::encode(env, Buffer::from_bytes(device, ty, &binary)?))
+    if device != Device::Cpu && !needs_copy(binary, ty) {
+        return encode_on(env, host_buffer(binary, ty)?, device);
+    }
+    require_for_copy(env, binary.len())?;
+    encode_on(env, Buffer::from_bytes(Device::Cpu, ty, &binary)?, device)
 }
 
 fn storage_to_binary<'a>(env: Env<'a>, [storage, offset, size]: [Term<'a>; 3]) -> Result<Term<'a>> {
@@ -136,7 +159,7 @@ fn storage_to_binary<'a>(env: Env<'a>, [storage, offset, size]: [Term<'a>; 3]) -
 fn storage_copy<'a>(env: Env<'a>, [storage, device]: [Term<'a>; 2]) -> Result<Term<'a>> {
     let buffer = Storage::decode(storage)?.buffer()?;
     let device = if atom::nil() == device { buffer.device() } else { decode_device(device)? };
-    Ok(Storage::encode(env, on_device(env, &buffer, device)?))
+    encode_on(env, buffer, device)
 }
 
 fn storage_deallocate<'a>(env: Env<'a>, [storage]: [Term<'a>; 1]) -> Result<Term<'a>> {

@@ -13,6 +13,7 @@ export!(
     gpu_count / 0,
     best_gpu / 0,
     device_info / 1,
+    device_open / 1,
     set_threads / 1,
     set_memory_limit / 1,
     stats / 0,
@@ -56,6 +57,13 @@ fn device_info<'a>(env: Env<'a>, [device]: [Term<'a>; 1]) -> Result<Term<'a>> {
         threads: info.threads,
         mobile_ffi: true,
     }))
+}
+
+/// Gives the features that failed the device's self-check.
+fn device_open<'a>(env: Env<'a>, [device]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    let device = decode_device(device)?;
+    require(device)?;
+    Ok(device.failed_features()?.encode(env))
 }
 
 fn set_threads<'a>(env: Env<'a>, [count]: [Term<'a>; 1]) -> Result<Term<'a>> {

@@ -58,6 +58,14 @@ enum Access {
     Gpu,
 }
 
+/// Whether a new buffer may outlive its run. A GPU pools the two kinds apart, so that the temporaries of a repeated
+/// run are the same buffers each time, whichever results are still held.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Lifetime {
+    Temporary,
+    Lasting,
+}
+
 enum Owner {
     Pool(Memory),
     External { _memory: Arc<dyn External> },
@@ -69,10 +77,7 @@ impl Buffer {
     /// Copies elements as they are stored in host memory.
     pub fn from_bytes(device: Device, ty: Type, bytes: &[u8]) -> Result<Buffer> {
         check_size(ty, bytes.len())?;
-        match device {
-            Device::Cpu => Ok(Buffer::pooled(ty, Memory::copy_of(bytes)?)),
-            Device::Gpu(index) => Ok(Buffer::on_gpu(ty, index, gpu::Memory::upload(index, ty, bytes)?)),
-        }
+        Buffer::copy_of(device, ty, bytes, Lifetime::Lasting)
     }
 
     /// A host buffer, all of whose bytes `fill` must write.
@@ -127,22 +132,42 @@ impl Buffer {
     /// Copies all its elements out.
     pub fn read(&self, bytes: &mut [u8]) -> Result<()> {
         check_size(self.ty(), bytes.len())?;
-        match self.gpu_memory() {
-            Some(memory) => return memory.read(bytes),
-            None => bytes.copy_from_slice(self.host_bytes().unwrap_or_default()),
+        self.read_from(0, bytes)
+    }
+
+    /// Copies out as many bytes, from `offset` on, as fill `bytes`.
+    pub fn read_from(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        if let Some(memory) = self.gpu_memory() {
+            return memory.read(offset, bytes);
         }
+        let part = self.host_bytes().and_then(|all| all.get(offset..)?.get(..bytes.len()));
+        bytes.copy_from_slice(part.ok_or_else(|| Error::invalid("the bytes to read lie outside the buffer"))?);
+        Ok(())
+    }
+
+    /// Replaces each of several buffers of one GPU with a copy in host memory, and waits for the device once.
+    pub(crate) fn download_together(buffers: &mut [&mut Buffer]) -> Result<()> {
+        let copies = buffers.iter().map(|buffer| Memory::new(buffer.ty().size()));
+        let mut copies = copies.collect::<Result<Vec<_>, _>>()?;
+        let sources = buffers.iter().map(|buffer| buffer.gpu_memory().expect("they are on a GPU"));
+        gpu::Memory::read_together(sources.zip(copies.iter_mut().map(|copy| &mut **copy)).collect())?;
+        buffers.iter_mut().zip(copies).for_each(|(buffer, copy)| **buffer = Buffer::pooled(buffer.ty(), copy));
         Ok(())
     }
 
     /// The present elements, on `device`, in memory that no caller can change. Shares where it can.
     pub fn to_device(&self, device: Device) -> Result<Buffer> {
-        if self.device() == device && !self.is_volatile() { Ok(self.clone()) } else { self.copy_to(device) }
+        if self.device() == device && !self.is_volatile() {
+            Ok(self.clone())
+        } else {
+            self.copy_to(device, Lifetime::Lasting)
+        }
     }
 
     /// Makes it host memory that the caller may write for as long as the buffer lives. Clones do not change.
     pub fn expose(&mut self) -> Result<*mut u8> {
         if !self.is_volatile() {
-            self.make_writable(Device::Cpu)?;
+            self.make_writable(Device::Cpu, Lifetime::Lasting)?;
             Arc::get_mut(&mut self.0).expect("a writable buffer has one holder").access = Access::Volatile;
         }
         Ok(self.0.host.as_ptr().cast())
@@ -155,10 +180,10 @@ impl Buffer {
     }
 
     /// Its contents are unspecified.
-    pub(crate) fn allocate(device: Device, ty: Type) -> Result<Buffer> {
+    pub(crate) fn allocate(device: Device, ty: Type, lifetime: Lifetime) -> Result<Buffer> {
         match device {
             Device::Cpu => Ok(Buffer::pooled(ty, Memory::new(ty.size())?)),
-            Device::Gpu(index) => Ok(Buffer::on_gpu(ty, index, gpu::Memory::allocate(index, ty)?)),
+            Device::Gpu(index) => Ok(Buffer::on_gpu(ty, index, gpu::Memory::allocate(index, ty, lifetime)?)),
         }
     }
 
@@ -172,23 +197,24 @@ impl Buffer {
     }
 
     /// As [`Buffer::to_device`], but host memory that goes to one GPU again and again keeps its copy there.
-    pub(crate) fn cached_on(&self, device: Device) -> Result<Buffer> {
+    pub(crate) fn cached_on(&self, device: Device, lifetime: Lifetime) -> Result<Buffer> {
         match (device, self.0.access) {
-            (Device::Gpu(index), Access::Writable | Access::ReadOnly) => {
-                self.0.uploads.get(index, || self.copy_to(device))
-            }
-            _ => self.copy_to(device),
+            (Device::Gpu(index), Access::Writable | Access::ReadOnly) => self
+                .0
+                .uploads
+                .get(index, |is_kept| self.copy_to(device, if is_kept { Lifetime::Lasting } else { lifetime })),
+            _ => self.copy_to(device, lifetime),
         }
     }
 
     /// Replaces it with a copy, unless it is already on `device` and may be written.
-    pub(crate) fn make_writable(&mut self, device: Device) -> Result<()> {
+    pub(crate) fn make_writable(&mut self, device: Device, lifetime: Lifetime) -> Result<()> {
         let is_writable = match device {
             Device::Cpu => self.bytes_mut().is_some(),
             Device::Gpu(_) => self.device() == device && self.is_unique(),
         };
         if !is_writable {
-            *self = self.copy_to(device)?;
+            *self = self.copy_to(device, lifetime)?;
         }
         Ok(())
     }
@@ -240,13 +266,20 @@ impl Buffer {
         is_unique
     }
 
-    fn copy_to(&self, device: Device) -> Result<Buffer> {
+    fn copy_to(&self, device: Device, lifetime: Lifetime) -> Result<Buffer> {
         match (&self.0.owner, device) {
             (Owner::Gpu(from, memory), Device::Gpu(to)) if *from == to => {
-                Ok(Buffer::on_gpu(self.ty(), to, memory.duplicate(to)?))
+                Ok(Buffer::on_gpu(self.ty(), to, memory.duplicate(to, lifetime)?))
             }
             (Owner::Gpu(..), _) => Buffer::from_fn(self.ty(), |bytes| self.read(bytes))?.to_device(device),
-            _ => Buffer::from_bytes(device, self.ty(), self.host_bytes().unwrap_or_default()),
+            _ => Buffer::copy_of(device, self.ty(), self.host_bytes().unwrap_or_default(), lifetime),
+        }
+    }
+
+    fn copy_of(device: Device, ty: Type, bytes: &[u8], lifetime: Lifetime) -> Result<Buffer> {
+        match device {
+            Device::Cpu => Ok(Buffer::pooled(ty, Memory::copy_of(bytes)?)),
+            Device::Gpu(index) => Ok(Buffer::on_gpu(ty, index, gpu::Memory::upload(index, ty, bytes, lifetime)?)),
         }
     }
 

@@ -80,11 +80,19 @@ impl Device {
         }
     }
 
-    /// Starts the work that has been launched, without waiting for it.
-    pub(crate) fn flush(self) -> Result<()> {
+    /// Opens it, and names the features that failed its self-check and are left unused.
+    pub fn failed_features(self) -> Result<Vec<&'static str>> {
+        match self {
+            Device::Cpu => Ok(vec![]),
+            Device::Gpu(index) => gpu::failed_features(index),
+        }
+    }
+
+    /// Starts the work that has been launched, without waiting for it, unless there is too little for a submission.
+    pub(crate) fn start_long_work(self) -> Result<()> {
         match self {
             Device::Cpu => Ok(()),
-            Device::Gpu(index) => gpu::flush(index),
+            Device::Gpu(index) => gpu::start_long_work(index),
         }
     }
 

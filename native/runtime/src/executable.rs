@@ -7,7 +7,8 @@ use excubecl_cpu::LoopKernel;
 use excubecl_ir::{Kernel, Precision, Program, Slot, Step, Type};
 use rustc_hash::FxHashMap;
 
-use crate::buffer::check_size;
+use crate::buffer::{Lifetime, check_size};
+use crate::run::is_fetched;
 use crate::{Buffer, Device, Error, Result, Run, gpu};
 
 /// Filling fresh pages, or copying a shared output, goes at about this many bytes a nanosecond.
@@ -28,6 +29,10 @@ pub struct Executable {
     /// For each slot, the index of its type among the distinct ones. Empty unless the program loops.
     pub(crate) slot_classes: Vec<usize>,
     pub(crate) loops: Vec<LoopKernel>,
+    #[cfg(feature = "gpu")]
+    pub(crate) nests: Vec<excubecl_gpu::Nest>,
+    /// For each slot. Empty on the CPU, where it does not matter.
+    lifetimes: Vec<Lifetime>,
     cost: u64,
     /// For a caller that chooses a thread by how long the last run took.
     pub was_quick: AtomicBool,
@@ -52,6 +57,12 @@ pub struct Placement<'a> {
     pub fallback: Option<&'a str>,
 }
 
+impl Placed {
+    fn for_gpu(&self) -> Option<&gpu::Kernel> {
+        if let Code::Gpu(kernel) = &self.code { Some(kernel) } else { None }
+    }
+}
+
 impl Executable {
     pub fn new(program: Program, device: Device) -> Result<Arc<Executable>> {
         Executable::prepare(program, device, false)
@@ -62,12 +73,12 @@ impl Executable {
         program.verify()?;
         // A GPU keeps its copy of a literal with the host buffer, as it does for any argument that it sees again.
         let literals = program.literals.iter().map(|literal| Buffer::external(literal.ty, literal.bytes.clone()));
-        let literals = literals.collect::<Result<_>>()?;
-        let precision = program.precision;
-        Executable::assemble(program, literals, device, |kernel| match device {
-            Device::Cpu => Ok(None),
-            Device::Gpu(index) => gpu::Kernel::prepare(index, kernel, precision, general).map(Some),
-        })
+        let literals = literals.map(|literal| literal.map(Buffer::into_constant)).collect::<Result<_>>()?;
+        let mut for_gpu = match device {
+            Device::Cpu => vec![].into_iter(),
+            Device::Gpu(index) => gpu::Kernel::prepare_all(index, &program, general)?.into_iter(),
+        };
+        Executable::assemble(program, literals, device, |_| Ok(for_gpu.next()))
     }
 
     /// The program has been verified against these literals. For each kernel in turn, `for_gpu` gives its GPU
@@ -92,7 +103,15 @@ impl Executable {
             let literals: Option<Vec<_>> = literals.iter().map(Buffer::host_bytes).collect();
             loops = LoopKernel::find_all(&program, &literals.expect("literals are in host memory"));
         }
+        let mut lifetimes = vec![];
+        if let Device::Gpu(index) = device {
+            gpu::Kernel::compile_shaders(index, kernels.iter().filter_map(Placed::for_gpu))?;
+            lifetimes = slot_lifetimes(&program);
+        }
         Ok(Arc::new(Executable {
+            #[cfg(feature = "gpu")]
+            nests: if let Device::Gpu(index) = device { gpu::nests(index, &program)? } else { vec![] },
+            lifetimes,
             program,
             device,
             kernels,
@@ -192,6 +211,10 @@ impl Executable {
         self.loops.iter().all(LoopKernel::compile)
     }
 
+    pub(crate) fn lifetime(&self, slot: Slot) -> Lifetime {
+        self.lifetimes.get(slot).copied().unwrap_or(Lifetime::Lasting)
+    }
+
     pub(crate) fn slot_types(&self, slots: &[Slot]) -> impl ExactSizeIterator<Item = Type> {
         slots.iter().map(|&slot| self.program.slots[slot])
     }
@@ -222,6 +245,27 @@ fn place(kernel: &Kernel, precision: Precision, for_gpu: Option<Result<gpu::Kern
     let writes = kernel.outputs.iter().map(|output| output.size() as u64 / BYTES_PER_NANOSECOND);
     let cost = writes.fold(prepared.cost().saturating_add(STEP_COST), u64::saturating_add);
     Ok(Placed { code: Code::Cpu { prepared, fallback }, cost })
+}
+
+/// A slot's buffer lasts if it may be moved into a result, or be given to a callback as it is.
+fn slot_lifetimes(program: &Program) -> Vec<Lifetime> {
+    let mut sources = vec![vec![]; program.slots.len()];
+    let mut lasting = program.results.clone();
+    for step in &program.steps {
+        match step {
+            Step::Assign(moves) => moves.iter().for_each(|moved| sources[moved.to].push(moved.from)),
+            Step::Callback { inputs, .. } => {
+                lasting.extend(inputs.iter().filter(|&&slot| !is_fetched(program.slots[slot])));
+            }
+            _ => {}
+        }
+    }
+    let mut lifetimes = vec![Lifetime::Temporary; program.slots.len()];
+    while let Some(slot) = lasting.pop() {
+        lifetimes[slot] = Lifetime::Lasting;
+        lasting.append(&mut sources[slot]);
+    }
+    lifetimes
 }
 
 fn has_loops(program: &Program) -> bool {

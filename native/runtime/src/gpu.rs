@@ -8,12 +8,12 @@ pub mod texture;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use excubecl_gpu::{Adapter, Gpu, GpuBuffer, GpuKernel, Limits, Usage};
-use excubecl_ir::{Precision, Target, Type};
+use excubecl_gpu::{Adapter, Gpu, GpuBuffer, GpuKernel, Limits, Nest, Probe, Read, Usage};
+use excubecl_ir::{Program, Target, Type};
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
-use crate::buffer::uploads;
+use crate::buffer::{Lifetime, uploads};
 use crate::{Device, DeviceInfo, Error, GpuStats, MemoryStats, Result};
 
 /// Devices that an app shares are numbered from here. They cannot be opened again.
@@ -45,10 +45,33 @@ fn open(index: usize) -> Result<Arc<Gpu>> {
     if let Some(gpu) = working() {
         return Ok(gpu);
     }
+    // DirectX 12 cannot open an adapter again while anything holds its lost device.
+    let lost = OPEN.write().remove(&index);
+    drop(lost);
+    uploads::release_kept(index);
     let is_portable = std::env::var("EXCUBECL_GPU_LIMITS").is_ok_and(|limits| limits == "portable");
-    let gpu = Arc::new(Gpu::open(index, if is_portable { Limits::PORTABLE } else { Limits::WIDEST })?);
-    let _lost = OPEN.write().insert(index, gpu.clone());
+    let limits = if is_portable { Limits::PORTABLE } else { Limits::WIDEST };
+    let gpu = Arc::new(Gpu::open_checking(index, limits, &probes()?)?);
+    OPEN.write().insert(index, gpu.clone());
     Ok(gpu)
+}
+
+/// Those of the features that `EXCUBECL_GPU_DISTRUST` lists always fail.
+fn probes() -> Result<Vec<Probe>> {
+    let mut probes = Probe::ALL.to_vec();
+    let distrusted = std::env::var("EXCUBECL_GPU_DISTRUST").unwrap_or_default();
+    for feature in distrusted.split(',').map(str::trim).filter(|feature| !feature.is_empty()) {
+        let Some(probe) = probes.iter_mut().find(|probe| probe.feature == feature) else {
+            let known = Vec::from_iter(Probe::ALL.iter().map(|probe| probe.feature)).join(", ");
+            return Err(Error::invalid(format!("EXCUBECL_GPU_DISTRUST names {feature:?}, which is none of: {known}")));
+        };
+        probe.passes = |_| Ok(false);
+    }
+    Ok(probes)
+}
+
+pub fn failed_features(index: usize) -> Result<Vec<&'static str>> {
+    Ok(open(index)?.failed_features().to_vec())
 }
 
 pub fn count() -> usize {
@@ -68,8 +91,8 @@ pub fn target(index: usize) -> Result<Target> {
     Ok(open(index)?.target())
 }
 
-pub fn flush(index: usize) -> Result<()> {
-    Ok(open(index)?.flush()?)
+pub fn start_long_work(index: usize) -> Result<()> {
+    Ok(open(index)?.start_long_work()?)
 }
 
 pub fn sync(index: usize) -> Result<()> {
@@ -102,20 +125,27 @@ pub fn memory_stats() -> Vec<MemoryStats> {
 }
 
 impl Memory {
-    pub fn allocate(index: usize, ty: Type) -> Result<Memory> {
-        Memory::new(open(index)?, index, ty, |gpu| gpu.allocate(ty))
+    pub fn allocate(index: usize, ty: Type, lifetime: Lifetime) -> Result<Memory> {
+        Memory::new(open(index)?, index, ty, lifetime, |_, _| Ok(()))
     }
 
-    pub fn upload(index: usize, ty: Type, bytes: &[u8]) -> Result<Memory> {
-        Memory::new(open(index)?, index, ty, |gpu| gpu.upload(ty, bytes))
+    pub fn upload(index: usize, ty: Type, bytes: &[u8], lifetime: Lifetime) -> Result<Memory> {
+        Memory::new(open(index)?, index, ty, lifetime, |gpu, buffer| gpu.write(buffer, bytes))
     }
 
-    pub fn duplicate(&self, index: usize) -> Result<Memory> {
-        Memory::new(self.gpu.clone(), index, self.buffer.ty(), |gpu| gpu.copy(&self.buffer))
+    pub fn duplicate(&self, index: usize, lifetime: Lifetime) -> Result<Memory> {
+        Memory::new(self.gpu.clone(), index, self.buffer.ty(), lifetime, |gpu, copy| gpu.copy_into(&self.buffer, copy))
     }
 
-    pub fn read(&self, bytes: &mut [u8]) -> Result<()> {
-        Ok(self.gpu.download(&self.buffer, bytes)?)
+    /// As many bytes, from `offset` on, as fill `bytes`.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        Ok(self.gpu.read([Read { buffer: &self.buffer, offset, bytes }])?)
+    }
+
+    /// Reads all of several that are on one GPU, with one wait.
+    pub fn read_together(reads: Vec<(&Memory, &mut [u8])>) -> Result<()> {
+        let Some(gpu) = device_of(reads.iter().map(|&(memory, _)| memory)) else { return Ok(()) };
+        Ok(gpu.read(reads.into_iter().map(|(memory, bytes)| Read { buffer: &memory.buffer, offset: 0, bytes }))?)
     }
 
     /// Bytes on the device.
@@ -131,17 +161,30 @@ impl Memory {
         gpu: Arc<Gpu>,
         index: usize,
         ty: Type,
-        make: impl Fn(&Gpu) -> Result<GpuBuffer, excubecl_gpu::Error>,
+        lifetime: Lifetime,
+        fill: impl Fn(&Gpu, &GpuBuffer) -> Result<(), excubecl_gpu::Error>,
     ) -> Result<Memory> {
-        match make(&gpu) {
+        let allocated = match lifetime {
+            Lifetime::Temporary => gpu.allocate_temporary(ty),
+            Lifetime::Lasting => gpu.allocate(ty),
+        };
+        match allocated.and_then(|buffer| fill(&gpu, &buffer).map(|()| buffer)) {
             Ok(buffer) => Ok(Memory { buffer, gpu }),
-            Err(excubecl_gpu::Error::OutOfMemory) if uploads::release_kept(index) => Memory::new(gpu, index, ty, make),
+            Err(excubecl_gpu::Error::OutOfMemory) if uploads::release_kept(index) => {
+                Memory::new(gpu, index, ty, lifetime, fill)
+            }
             Err(excubecl_gpu::Error::OutOfMemory) => {
                 Err(Error::OutOfMemory { device: Device::Gpu(index), bytes: ty.size() })
             }
             Err(error) => Err(error.into()),
         }
     }
+}
+
+/// The GPU that they are all on. If one of them is lost, it is that one's, which gives the error that says so.
+fn device_of<'a>(mut memories: impl Iterator<Item = &'a Memory> + Clone) -> Option<&'a Gpu> {
+    let memory = memories.clone().find(|memory| memory.is_lost()).or_else(|| memories.next());
+    memory.map(|memory| &*memory.gpu)
 }
 
 impl Drop for Memory {
@@ -151,27 +194,40 @@ impl Drop for Memory {
 }
 
 impl Kernel {
-    /// The inner error says why the GPU cannot run it.
-    pub fn prepare(
-        index: usize,
-        kernel: &excubecl_ir::Kernel,
-        precision: Precision,
-        general: bool,
-    ) -> Result<Result<Kernel, String>> {
-        let gpu = open(index)?;
-        let prepared = if general { gpu.prepare_general(kernel, precision) } else { gpu.prepare(kernel, precision) };
-        Ok(prepared.map(Kernel).map_err(|reason| reason.0))
+    /// Plans them on every core. An inner error says why the GPU cannot run that kernel.
+    pub fn prepare_all(index: usize, program: &Program, general: bool) -> Result<Vec<Result<Kernel, String>>> {
+        let (gpu, precision) = (open(index)?, program.precision);
+        Ok(excubecl_gpu::in_parallel(&program.kernels, |kernel| {
+            let prepared =
+                if general { gpu.prepare_general(kernel, precision) } else { gpu.prepare(kernel, precision) };
+            prepared.map(Kernel).map_err(|reason| reason.0)
+        }))
+    }
+
+    pub fn compile_shaders<'a>(index: usize, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
+        open(index).map(|gpu| gpu.compile_shaders(kernels.map(|kernel| &kernel.0)))
     }
 
     pub fn launch(&self, inputs: &[&Memory], outputs: &[&Memory]) -> Result<()> {
-        // The device of a lost operand gives the error that says so.
-        let gpu = &inputs.iter().chain(outputs).find(|memory| memory.is_lost()).unwrap_or(&outputs[0]).gpu;
-        let [inputs, outputs] = [inputs, outputs]
-            .map(|memories| memories.iter().map(|memory| &memory.buffer).collect::<SmallVec<[_; 8]>>());
-        Ok(gpu.launch(&self.0, &inputs, &outputs)?)
+        launch(&self.0, inputs, outputs)
     }
 
     pub fn wgsl(&self) -> String {
         self.0.listing()
     }
+}
+
+pub fn launch(kernel: &GpuKernel, inputs: &[&Memory], outputs: &[&Memory]) -> Result<()> {
+    let gpu = device_of(outputs.iter().chain(inputs).copied()).expect("a kernel has an operand");
+    let [inputs, outputs] =
+        [inputs, outputs].map(|memories| memories.iter().map(|memory| &memory.buffer).collect::<SmallVec<[_; 8]>>());
+    Ok(gpu.launch(kernel, &inputs, &outputs)?)
+}
+
+/// The program's loops that run as one kernel each, with their shaders compiled.
+pub fn nests(index: usize, program: &Program) -> Result<Vec<Nest>> {
+    let gpu = open(index)?;
+    let nests = Nest::find_all(program, gpu.limits());
+    gpu.compile_shaders(nests.iter().map(|nest| &nest.start));
+    Ok(nests)
 }

@@ -1,7 +1,8 @@
 //! What stands in for `gpu.rs` in a build without GPU support: no adapter, and types that have no values.
 
-use excubecl_ir::{Target, Type};
+use excubecl_ir::{Program, Target, Type};
 
+use crate::buffer::Lifetime;
 use crate::{DeviceInfo, Error, GpuStats, MemoryStats, Result};
 
 pub enum Memory {}
@@ -28,7 +29,11 @@ pub fn target(_index: usize) -> Result<Target> {
     absent()
 }
 
-pub fn flush(_index: usize) -> Result<()> {
+pub fn failed_features(_index: usize) -> Result<Vec<&'static str>> {
+    absent()
+}
+
+pub fn start_long_work(_index: usize) -> Result<()> {
     absent()
 }
 
@@ -45,15 +50,19 @@ pub fn memory_stats() -> Vec<MemoryStats> {
 }
 
 impl Memory {
-    pub fn allocate(_index: usize, _ty: Type) -> Result<Memory> {
+    pub fn allocate(_index: usize, _ty: Type, _lifetime: Lifetime) -> Result<Memory> {
         absent()
     }
 
-    pub fn upload(_index: usize, _ty: Type, _bytes: &[u8]) -> Result<Memory> {
+    pub fn upload(_index: usize, _ty: Type, _bytes: &[u8], _lifetime: Lifetime) -> Result<Memory> {
         absent()
     }
 
-    pub fn read(&self, _bytes: &mut [u8]) -> Result<()> {
+    pub fn read_together(_reads: Vec<(&Memory, &mut [u8])>) -> Result<()> {
+        absent()
+    }
+
+    pub fn read(&self, _offset: usize, _bytes: &mut [u8]) -> Result<()> {
         match *self {}
     }
 
@@ -61,18 +70,17 @@ impl Memory {
         match *self {}
     }
 
-    pub fn duplicate(&self, _index: usize) -> Result<Memory> {
+    pub fn duplicate(&self, _index: usize, _lifetime: Lifetime) -> Result<Memory> {
         match *self {}
     }
 }
 
 impl Kernel {
-    pub fn prepare(
-        _index: usize,
-        _kernel: &excubecl_ir::Kernel,
-        _: excubecl_ir::Precision,
-        _general: bool,
-    ) -> Result<Result<Kernel, String>> {
+    pub fn prepare_all(_index: usize, _program: &Program, _general: bool) -> Result<Vec<Result<Kernel, String>>> {
+        absent()
+    }
+
+    pub fn compile_shaders<'a>(_index: usize, _kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
         absent()
     }
 

@@ -3,8 +3,11 @@
 //! It holds no lock and no thread while it is stopped, and dropping it frees everything that it holds.
 
 mod budget;
+mod calling;
 mod counts;
 mod looping;
+#[cfg(feature = "gpu")]
+mod nesting;
 mod profile;
 mod slots;
 
@@ -18,6 +21,8 @@ use crate::executable::{Code, Placed, STEP_COST};
 use crate::{Buffer, Device, Error, Executable, Result};
 use budget::Budget;
 pub use budget::SLICE;
+use calling::Postponed;
+pub(crate) use calling::is_fetched;
 use counts::Counts;
 use looping::Looping;
 pub use profile::{Event, Profile, Total};
@@ -33,7 +38,12 @@ struct State {
     next: usize,
     /// While it is inside a loop kernel.
     looping: Option<Box<Looping>>,
+    /// The same on a GPU.
+    #[cfg(feature = "gpu")]
+    nesting: Option<Box<nesting::Nesting>>,
+    enters_loop_kernels: bool,
     counts: Counts,
+    postponed: Option<Box<Postponed>>,
     context: Context,
     profile: Option<Box<Profile>>,
 }
@@ -43,7 +53,7 @@ pub enum Status {
     /// The results, on the executable's device. The run is over.
     Done(Vec<Buffer>),
     Paused,
-    /// The run goes on after [`Run::answer`].
+    /// The run goes on after [`Run::answer`]. Small inputs are in host memory, whatever the device.
     Callback {
         callback: Arc<Callback>,
         inputs: Vec<Buffer>,
@@ -61,7 +71,11 @@ impl Run {
                 slots,
                 next: 0,
                 looping: None,
+                #[cfg(feature = "gpu")]
+                nesting: None,
+                enters_loop_kernels: true,
                 counts: Counts::default(),
+                postponed: None,
                 context: Context::parallel(),
                 profile: None,
             },
@@ -73,7 +87,12 @@ impl Run {
         self.state.context = context;
     }
 
-    /// Times each launch from now on.
+    /// Takes the steps of loops one by one, which is slow, and serves as a check on loop kernels.
+    pub fn avoid_loop_kernels(&mut self) {
+        self.state.enters_loop_kernels = false;
+    }
+
+    /// Times each launch from now on. It runs the same code as it would otherwise.
     pub fn start_profile(&mut self) {
         self.state.profile = Some(Box::new(Profile::new(self.executable.program().steps.len())));
     }
@@ -84,6 +103,11 @@ impl Run {
 
     pub fn executable(&self) -> &Executable {
         &self.executable
+    }
+
+    /// Whether going on may wait for a GPU.
+    pub fn may_wait(&self) -> bool {
+        self.executable.device() != Device::Cpu || self.state.slots.has_strays()
     }
 
     /// Runs to the end, to a callback, or to the first step after about 10 ms.
@@ -107,6 +131,11 @@ impl Run {
 
     /// Gives the results of the callback at which it stopped.
     pub fn answer(&mut self, results: impl IntoIterator<Item = Buffer>) -> Result<()> {
+        if self.state.postponed.as_ref().is_some_and(|postponed| postponed.called().is_some()) {
+            self.state.slots.receive(&self.executable, &[], results, "callback result")?;
+            self.state.postponed = None;
+            return Ok(());
+        }
         let Some(Step::Callback { outputs, .. }) = self.executable.program().steps.get(self.state.next) else {
             return Err(Error::invalid("the run is not waiting for a callback"));
         };
@@ -117,6 +146,9 @@ impl Run {
 
     /// The callback at which it stopped.
     pub fn pending_callback(&self) -> Option<&Callback> {
+        if let Some(postponed) = &self.state.postponed {
+            return postponed.called();
+        }
         match self.executable.program().steps.get(self.state.next)? {
             Step::Callback { callback, .. } => Some(callback),
             _ => None,
@@ -153,6 +185,8 @@ impl Run {
     pub fn next_cost(&self) -> u64 {
         match self.executable.program().steps.get(self.state.next) {
             _ if let Some(looping) = &self.state.looping => looping.next_cost(&self.executable),
+            #[cfg(feature = "gpu")]
+            _ if self.state.nesting.is_some() => nesting::DISPATCH_COST,
             Some(Step::Launch { kernel, .. }) => self.executable.kernels[*kernel].cost,
             _ => STEP_COST,
         }
@@ -163,21 +197,35 @@ impl State {
     /// Every loop has a jump, so charging for launches and jumps bounds the time.
     fn advance(&mut self, executable: &Executable, budget: &mut Budget) -> Result<Status> {
         let program = executable.program();
+        self.slots.download_strays()?;
         while let Some(step) = program.steps.get(self.next) {
-            // A profile has a time for each launch, so it takes the steps one by one.
             if !executable.loops.is_empty()
                 && self.looping.is_none()
-                && self.profile.is_none()
+                && self.enters_loop_kernels
                 && let Ok(index) = executable.loops.binary_search_by_key(&self.next, |kernel| kernel.steps.start)
             {
                 self.looping = Some(Box::new(Looping::enter(executable, index, &self.slots)?));
             }
             if let Some(looping) = &mut self.looping {
-                if !looping.advance(executable, &mut self.slots, &self.context, budget, &mut self.next)? {
+                let profile = self.profile.as_deref_mut();
+                if !looping.advance(executable, &mut self.slots, &self.context, budget, &mut self.next, profile)? {
                     return Ok(Status::Paused);
                 }
                 self.looping = None;
                 continue;
+            }
+            #[cfg(feature = "gpu")]
+            if !executable.nests.is_empty() && self.profile.is_none() && self.postponed.is_none() {
+                if self.nesting.is_none() {
+                    self.nesting = nesting::Nesting::enter(executable, self.next, &self.slots).map(Box::new);
+                }
+                if let Some(nesting) = &mut self.nesting {
+                    let Some(after) = nesting.advance(executable, &mut self.slots, budget)? else {
+                        return Ok(Status::Paused);
+                    };
+                    (self.next, self.nesting) = (after, None);
+                    continue;
+                }
             }
             let mut following = self.next + 1;
             match step {
@@ -200,6 +248,9 @@ impl State {
                     return Ok(Status::Paused);
                 }
                 Step::Jump(to) => following = *to,
+                Step::JumpIfZero { predicate, .. } if let Some(postponed) = &mut self.postponed => {
+                    return postponed.call(executable, &mut self.slots, Some(*predicate));
+                }
                 Step::JumpIfZero { predicate, to } => {
                     if self.slots.inspect(*predicate, |bytes| bytes == [0])? {
                         following = *to;
@@ -210,14 +261,21 @@ impl State {
                 }
                 Step::CountDown(_) if self.counts.count_down() => {}
                 Step::CountDown(to) => following = *to,
+                Step::Callback { .. } if let Some(postponed) = &mut self.postponed => {
+                    return postponed.call(executable, &mut self.slots, None);
+                }
                 Step::Callback { callback, inputs, .. } => {
-                    return Ok(Status::Callback {
-                        callback: callback.clone(),
-                        inputs: self.slots.hand_out(executable, inputs)?,
-                    });
+                    let (callback, inputs) = (callback.clone(), self.slots.share(inputs)?);
+                    if !calling::is_postponed(executable, self.next) {
+                        return Ok(Status::Callback { callback, inputs: calling::deliver(executable, inputs)? });
+                    }
+                    self.postponed = Some(Box::new(Postponed::new(callback, inputs)));
                 }
             }
             self.next = following;
+        }
+        if let Some(postponed) = &mut self.postponed {
+            return postponed.call(executable, &mut self.slots, None);
         }
         let results = self.slots.hand_out(executable, &program.results)?;
         self.slots.clear();

@@ -2,7 +2,7 @@ defmodule ExCubecl.Defn.Callbacks do
   @moduledoc false
   # Runs the Elixir functions that a program pauses for, in the process that called it.
 
-  alias ExCubecl.{Backend, Device, Program}
+  alias ExCubecl.{Backend, Device, Program, Storage}
   alias Nx.Defn.Composite
 
   @typedoc "Each starts with the template of the container that its function gets."
@@ -17,9 +17,15 @@ defmodule ExCubecl.Defn.Callbacks do
   def bind(callbacks, hooks, device) do
     fn id, storages ->
       callback = elem(callbacks, id)
-      run(callback, Backend.fill(elem(callback, 1), storages, device), hooks)
+      run(callback, Backend.fill(elem(callback, 1), located(storages, device), device), hooks)
     end
   end
+
+  # A GPU's run reads small inputs back, so that looking at them waits for nothing.
+  defp located(storages, :cpu), do: storages
+
+  defp located(storages, _gpu),
+    do: for(storage <- storages, do: %Backend{ref: storage, device: Storage.device(storage)})
 
   defp run({:show, _template, name, default}, data, hooks) do
     fun = (name && hooks[name]) || default

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use quick_cache::sync::Cache;
+use rustc_hash::FxHashSet;
 use wgpu::BufferBindingType;
 
 use super::Gpu;
-use crate::kernel::{MAX_ARGUMENTS, Shader};
-use crate::{Error, on_deep_stack};
+use crate::kernel::Shader;
+use crate::{Error, GpuKernel, in_parallel, on_deep_stack};
 
 /// The largest models have about a hundred distinct shaders.
 const MAX_PIPELINES: usize = 1024;
@@ -28,28 +29,30 @@ impl Default for Pipelines {
 }
 
 impl Gpu {
-    /// The shader's pipeline, and a group of these buffers and the arguments. Concurrent callers compile once.
-    pub(super) fn bind<'a>(
-        &'a self,
+    /// Compiles the kernels' shaders now, on every core, instead of one by one as they are first launched.
+    ///
+    /// One that the driver refuses is left for its launch to report.
+    pub fn compile_shaders<'a>(&self, kernels: impl IntoIterator<Item = &'a GpuKernel>) {
+        let mut seen = FxHashSet::default();
+        let shaders =
+            kernels.into_iter().flat_map(GpuKernel::shaders).filter(|&shader| seen.insert(Arc::as_ptr(shader)));
+        let missing: Vec<_> = shaders.filter(|&shader| !self.pipelines.cache.contains_key(shader)).collect();
+        in_parallel(&missing, |shader| _ = self.pipeline(shader));
+    }
+
+    /// Concurrent callers compile once.
+    pub(super) fn pipeline(
+        &self,
         shader: &Arc<Shader>,
-        mut buffers: Vec<wgpu::BufferBinding<'a>>,
-    ) -> Result<(wgpu::ComputePipeline, wgpu::BindGroup), Error> {
-        let (pipeline, layout) = self.pipelines.cache.get_or_insert_with(shader, || {
+    ) -> Result<(wgpu::ComputePipeline, wgpu::BindGroupLayout), Error> {
+        self.pipelines.cache.get_or_insert_with(shader, || {
             self.counters.shaders_compiled.count();
             on_deep_stack(|| self.guarded(|| compile(&self.device, shader))).map_err(Error::Driver)?
-        })?;
-        let size = wgpu::BufferSize::new(MAX_ARGUMENTS as u64 * 4);
-        buffers.push(wgpu::BufferBinding { buffer: &self.arguments, offset: 0, size });
-        let entry =
-            |(buffer, binding)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(buffer) };
-        let entries: Vec<_> = buffers.into_iter().zip(0..).map(entry).collect();
-        let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &layout, entries: &entries };
-        self.counters.bind_groups.count();
-        Ok((pipeline, self.guarded(|| self.device.create_bind_group(&descriptor))?))
+        })
     }
 }
 
-fn compile(device: &wgpu::Device, shader: &Shader) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
+pub(super) fn compile(device: &wgpu::Device, shader: &Shader) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
     shader.keep();
     let source = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl((&shader.wgsl).into()) };
     let module = if shader.trusted {

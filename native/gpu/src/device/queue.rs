@@ -1,126 +1,164 @@
-//! Gathers work into submissions, and waits for them.
+//! Decides when gathered work is submitted, and waits for it.
 //!
-//! A submission that fails loses the work of every caller in it, so the device then counts as lost.
+//! A submission costs the host far more than a dispatch in it, so work is held back until there is much of it or a
+//! result is wanted. One that fails loses the work of every caller in it, so the device then counts as lost.
 
 use std::collections::VecDeque;
 
 use parking_lot::MutexGuard;
 
 use super::Gpu;
+use super::batch::{Batch, Encode};
+use super::binding::Bound;
+use super::ledger::Ledger;
 use crate::Error;
-use crate::kernel::MAX_ARGUMENTS;
 
-/// A submission costs far more than a dispatch in it, yet the device should start early. CubeCL uses the same.
-const BATCH: usize = 32;
+/// The first batch after a read-back is short, because the device is idle. Each further one is twice as long.
+const FIRST_BATCH: usize = 128;
+const LONGEST_BATCH: usize = 1024;
+/// A tenth of a millisecond's work for a quick GPU, which is about what a submission costs the host.
+const WORTH_SUBMITTING: u64 = 1 << 30;
 /// How many submissions the host may be ahead, which bounds both memory and the wait of the next reader.
-const MAX_IN_FLIGHT: usize = 4;
-/// No device asks for a coarser alignment of uniform buffers than 256 bytes.
-const ARGUMENT_ALIGNMENT: usize = 64;
-
-pub(super) enum Work {
-    Dispatch { pipeline: wgpu::ComputePipeline, group: wgpu::BindGroup, arguments: Vec<u32>, workgroups: [u32; 2] },
-    Encode(Box<dyn FnOnce(&mut wgpu::CommandEncoder) + Send>),
-}
-
-impl Work {
-    pub fn copy(from: wgpu::BufferBinding, to: wgpu::BufferBinding) -> Work {
-        let (source, destination) = (from.buffer.clone(), to.buffer.clone());
-        let (from, to, size) = (from.offset, to.offset, from.size.map(u64::from));
-        Work::Encode(Box::new(move |encoder| encoder.copy_buffer_to_buffer(&source, from, &destination, to, size)))
-    }
-}
+const MAX_IN_FLIGHT: usize = 8;
 
 pub(super) struct Queue {
     queue: wgpu::Queue,
-    pending: Vec<Work>,
-    in_flight: VecDeque<wgpu::SubmissionIndex>,
+    ledger: Ledger,
+    batch: Batch,
+    /// The length at which the batch is submitted.
+    batch_len: usize,
+    /// Those that no read-back has vouched for yet, the oldest first.
+    in_flight: VecDeque<Submission>,
+}
+
+#[derive(Clone)]
+pub(super) struct Submission {
+    index: wgpu::SubmissionIndex,
+    /// That of its last seal.
+    pub serial: u64,
 }
 
 impl Queue {
-    pub fn new(queue: wgpu::Queue) -> Queue {
-        Queue { queue, pending: Vec::new(), in_flight: VecDeque::new() }
+    pub fn new(queue: wgpu::Queue, ledger: Ledger) -> Queue {
+        Queue { queue, ledger, batch: Batch::default(), batch_len: FIRST_BATCH, in_flight: VecDeque::new() }
     }
 
-    fn submit(&mut self, device: &wgpu::Device, argument_buffer: &wgpu::Buffer) -> wgpu::SubmissionIndex {
-        let mut encoder = device.create_command_encoder(&Default::default());
-        let mut words = Vec::new();
-        let mut open_pass = None;
-        for work in self.pending.drain(..) {
-            match work {
-                Work::Dispatch { pipeline, group, arguments, workgroups: [x, y] } => {
-                    let pass = open_pass
-                        .get_or_insert_with(|| encoder.begin_compute_pass(&Default::default()).forget_lifetime());
-                    words.resize(words.len().next_multiple_of(ARGUMENT_ALIGNMENT), 0);
-                    pass.set_pipeline(&pipeline);
-                    pass.set_bind_group(0, &group, &[words.len() as u32 * 4]);
-                    pass.dispatch_workgroups(x, y, 1);
-                    words.extend(arguments);
-                }
-                Work::Encode(encode) => {
-                    open_pass = None;
-                    encode(&mut encoder);
-                }
-            }
-        }
-        drop(open_pass);
-        if !words.is_empty() {
-            self.queue.write_buffer(argument_buffer, 0, bytemuck::cast_slice(&words));
-        }
-        self.queue.submit([encoder.finish()])
+    fn seal(&mut self) {
+        self.ledger.seal(&mut self.batch);
     }
-}
-
-pub(super) fn argument_buffer(device: &wgpu::Device) -> wgpu::Buffer {
-    device.create_buffer(&wgpu::BufferDescriptor {
-        label: None,
-        size: (BATCH * MAX_ARGUMENTS * 4) as u64,
-        usage: wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST,
-        mapped_at_creation: false,
-    })
 }
 
 impl Gpu {
-    /// Waits for all queued work.
+    /// Waits for all queued work, and makes sure that it was done.
     pub fn sync(&self) -> Result<(), Error> {
-        self.wait(self.submit(self.queue.lock())?)
-    }
-
-    /// Hands all queued work to the device, ahead of whatever an app submits next.
-    pub fn flush(&self) -> Result<(), Error> {
-        self.submit(self.queue.lock()).map(drop)
-    }
-
-    pub(super) fn enqueue(&self, work: Work) -> Result<(), Error> {
-        self.check()?;
-        let mut queue = self.queue.lock();
-        queue.pending.push(work);
-        if queue.pending.len() < BATCH { Ok(()) } else { self.submit(queue).map(drop) }
-    }
-
-    fn submit(&self, mut queue: MutexGuard<Queue>) -> Result<wgpu::SubmissionIndex, Error> {
-        if let (Some(latest), true) = (queue.in_flight.back(), queue.pending.is_empty()) {
-            return self.check().map(|()| latest.clone());
-        }
-        self.counters.submissions.count();
-        let submitted = self.guarded(|| queue.submit(&self.device, &self.arguments));
-        let index = submitted.map_err(|error| self.lose(error))?;
-        queue.in_flight.push_back(index.clone());
-        let oldest = if queue.in_flight.len() > MAX_IN_FLIGHT { queue.in_flight.pop_front() } else { None };
+        let queue = self.queue.lock();
+        let is_settled = queue.batch.is_empty() && queue.in_flight.is_empty();
         drop(queue);
-        oldest.map_or(Ok(()), |oldest| self.wait(oldest))?;
-        Ok(index)
+        if is_settled { self.check() } else { self.read_back(&mut []) }
     }
 
-    fn wait(&self, index: wgpu::SubmissionIndex) -> Result<(), Error> {
+    /// For the end of a run. It starts the queued work if that is long, and leaves short work to share a submission.
+    pub fn start_long_work(&self) -> Result<(), Error> {
+        let mut queue = self.queue.lock();
+        if queue.batch.cost >= WORTH_SUBMITTING {
+            self.submit(&mut queue)?;
+        }
+        self.keep_pace(queue)
+    }
+
+    /// Whether the device is still working. It neither submits nor waits.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.guarded(|| self.device.poll(wgpu::PollType::Poll)), Ok(Ok(wgpu::PollStatus::Poll)))
+    }
+
+    /// For tests: loses the queued work and tells nobody, as a driver does that kills a submission.
+    #[doc(hidden)]
+    pub fn drop_queued_work(&self) {
+        let mut queue = self.queue.lock();
+        queue.seal();
+        queue.batch = Batch::default();
+    }
+
+    pub(super) fn enqueue_dispatch(
+        &self,
+        bound: Bound,
+        arguments: &[u32],
+        workgroups: [u32; 2],
+        cost: u64,
+    ) -> Result<(), Error> {
+        self.gather(cost, |queue| queue.batch.dispatch(bound, arguments, workgroups))
+    }
+
+    pub(super) fn enqueue(&self, cost: u64, encode: Encode) -> Result<(), Error> {
+        self.gather(cost, |queue| {
+            if queue.batch.ends_with_dispatch() {
+                queue.seal();
+            }
+            queue.batch.encode(encode);
+        })
+    }
+
+    /// Submits the queued work, then these copies to `staging`, and one of the ledger to its start.
+    pub(super) fn submit_reading(&self, staging: &wgpu::Buffer, copies: Vec<Encode>) -> Result<Submission, Error> {
+        let queue = &mut *self.queue.lock();
+        queue.seal();
+        queue.ledger.copy_to(staging, &mut queue.batch);
+        copies.into_iter().for_each(|copy| queue.batch.encode(copy));
+        queue.batch_len = FIRST_BATCH;
+        self.submit_sealed(queue)
+    }
+
+    /// Notes that this submission, and so each before it, is known to have been done.
+    pub(super) fn settle(&self, done: &Submission) {
+        self.queue.lock().in_flight.retain(|submission| submission.serial > done.serial);
+    }
+
+    pub(super) fn wait(&self, submission: &Submission) -> Result<(), Error> {
         self.counters.waits.count();
-        let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: None };
+        let wait = wgpu::PollType::Wait { submission_index: Some(submission.index.clone()), timeout: None };
         let polled = self.guarded(|| self.device.poll(wait));
         polled
             .and_then(|status| status.map(drop).map_err(|error| Error::Driver(error.to_string())))
             .map_err(|error| self.lose(error))
     }
 
-    fn lose(&self, error: Error) -> Error {
-        Error::Lost(self.lost.get_or_init(|| error.to_string()).trim().into())
+    pub(super) fn lose(&self, reason: impl ToString) -> Error {
+        Error::Lost(self.lost.get_or_init(|| reason.to_string()).trim().into())
+    }
+
+    fn gather(&self, cost: u64, add: impl FnOnce(&mut Queue)) -> Result<(), Error> {
+        self.check()?;
+        let mut queue = self.queue.lock();
+        if !queue.batch.is_empty() && queue.batch.cost.saturating_add(cost) > self.limits.submission_cost {
+            self.submit(&mut queue)?;
+        }
+        add(&mut queue);
+        queue.batch.cost += cost;
+        if queue.batch.len() >= queue.batch_len || queue.batch.is_full() {
+            queue.batch_len = LONGEST_BATCH.min(2 * queue.batch_len);
+            self.submit(&mut queue)?;
+        }
+        self.keep_pace(queue)
+    }
+
+    fn submit(&self, queue: &mut Queue) -> Result<Submission, Error> {
+        queue.seal();
+        self.submit_sealed(queue)
+    }
+
+    fn submit_sealed(&self, queue: &mut Queue) -> Result<Submission, Error> {
+        self.counters.submissions.count();
+        let index = self.guarded(|| queue.batch.submit(&self.device, &queue.queue, &self.arguments));
+        let submission = Submission { index: index.map_err(|error| self.lose(error))?, serial: queue.ledger.serial };
+        queue.in_flight.push_back(submission.clone());
+        Ok(submission)
+    }
+
+    /// Waits, with the queue unlocked, if the device is too far behind.
+    fn keep_pace(&self, mut queue: MutexGuard<Queue>) -> Result<(), Error> {
+        let excess = queue.in_flight.len().saturating_sub(MAX_IN_FLIGHT);
+        let overdue = queue.in_flight.drain(..excess).next_back();
+        drop(queue);
+        overdue.map_or(Ok(()), |submission| self.wait(&submission))
     }
 }

@@ -15,11 +15,10 @@ use excubecl_ir::{DType, Type};
 pub use vulkan::VulkanDevice;
 use wgpu::{TextureUsages, TextureUses};
 
-use super::queue::Work;
 use super::{Gpu, GpuBuffer};
 use crate::error::require;
 use crate::kernel::{Command, Shader, Span, padded_words};
-use crate::{Error, GpuKernel};
+use crate::{Error, GpuKernel, cost};
 
 /// One row of a workgroup, which every device allows.
 const THREADS: u32 = 64;
@@ -83,9 +82,12 @@ impl Gpu {
         // SAFETY: the caller vouches for it, and it is not used after the wait below.
         let source = unsafe { self.import(texture, TextureUsages::COPY_SRC, TextureUses::COPY_SRC) }?;
         let packed = whole(&rows)?;
-        self.enqueue(Work::Encode(Box::new(move |encoder| {
-            encoder.copy_texture_to_buffer(source.as_image_copy(), in_rows(&packed, texture), texture.extent());
-        })))?;
+        self.enqueue(
+            cost::of_moving(rows.size()),
+            Box::new(move |encoder| {
+                encoder.copy_texture_to_buffer(source.as_image_copy(), in_rows(&packed, texture), texture.extent());
+            }),
+        )?;
         let grid = [texture.row_words(buffer.ty()), texture.height];
         let converted = self.convert(&UNPACK, &rows, buffer, arguments, grid);
         self.sync().and(converted)
@@ -101,9 +103,16 @@ impl Gpu {
         let destination = unsafe { self.import(texture, TextureUsages::COPY_DST, TextureUses::COPY_DST) }?;
         self.convert(&PACK, buffer, &rows, arguments, [texture.pitch(), texture.height])?;
         let packed = whole(&rows)?;
-        self.enqueue(Work::Encode(Box::new(move |encoder| {
-            encoder.copy_buffer_to_texture(in_rows(&packed, texture), destination.as_image_copy(), texture.extent());
-        })))?;
+        self.enqueue(
+            cost::of_moving(rows.size()),
+            Box::new(move |encoder| {
+                encoder.copy_buffer_to_texture(
+                    in_rows(&packed, texture),
+                    destination.as_image_copy(),
+                    texture.extent(),
+                );
+            }),
+        )?;
         self.sync()
     }
 
@@ -122,7 +131,10 @@ impl Gpu {
         let channels =
             channels.ok_or_else(|| Error::Invalid(format!("a {ty} does not fit a texture of {width} x {height}")))?;
         let rows = Type::new(DType::U32, texture.pitch() as usize * height as usize);
-        require(ty.size().max(rows.size()) <= self.limits.buffer_bytes, "the image is larger than the device's buffers")?;
+        require(
+            ty.size().max(rows.size()) <= self.limits.buffer_bytes,
+            "the image is larger than the device's buffers",
+        )?;
         let (is_bgra, is_float) = (format == PixelFormat::Bgra, ty.dtype == DType::F32);
         let mut arguments = vec![width, channels, format.channels(), texture.pitch(), is_bgra.into(), is_float.into()];
         arguments.extend([ty.len as u32, texture.row_words(ty)]);
@@ -141,7 +153,8 @@ impl Gpu {
         let bindings = vec![span(0, from), span(1, to)];
         let workgroups = [columns.div_ceil(THREADS), rows];
         let commands = vec![Command::Dispatch { shader: shader.clone(), bindings, arguments, workgroups }];
-        let kernel = GpuKernel { inputs: vec![from.ty()], outputs: vec![to.ty()], scratch: Vec::new(), commands };
+        let cost = cost::of_moving(from.size() + to.size());
+        let kernel = GpuKernel { inputs: vec![from.ty()], outputs: vec![to.ty()], scratch: Vec::new(), commands, cost };
         self.launch(&kernel, &[from], &[to])
     }
 
@@ -179,17 +192,13 @@ impl Gpu {
 
 fn shader(function: &str) -> Arc<Shader> {
     let entry = format!("@compute @workgroup_size({THREADS}) fn main(@builtin(global_invocation_id) id: vec3u)");
-    Arc::new(Shader {
-        wgsl: format!("{}\n{entry} {{ {function}(id.x, id.y); }}", include_str!("texture/texture.wgsl")),
-        writes: vec![false, true],
-        trusted: false,
-        digest: Default::default(),
-    })
+    let wgsl = format!("{}\n{entry} {{ {function}(id.x, id.y); }}", include_str!("texture/texture.wgsl"));
+    Arc::new(Shader::handwritten(&wgsl, &[false, true]))
 }
 
 fn whole(buffer: &GpuBuffer) -> Result<wgpu::Buffer, Error> {
-    let binding = buffer.binding(&(0..buffer.ty().len));
-    binding.map(|binding| binding.buffer.clone()).ok_or_else(|| Error::Invalid("the image's rows are split".into()))
+    let place = buffer.place(&(0..buffer.ty().len));
+    place.map(|place| place.binding.buffer.clone()).ok_or_else(|| Error::Invalid("the image's rows are split".into()))
 }
 
 fn in_rows(buffer: &wgpu::Buffer, texture: Texture) -> wgpu::TexelCopyBufferInfo<'_> {

@@ -9,6 +9,7 @@ use excubecl_ir::{Access, Binary, DType, Fused, Instruction, Lane, Layout, Looku
 use smallvec::smallvec;
 
 use super::frame::{Buffer, Frame, Lanes, Mode};
+use super::nans;
 use crate::shader::{Recorder, Value};
 
 /// A copy serves a nested block, and sees all that was evaluated outside it.
@@ -149,6 +150,11 @@ impl<'a, 'k> Evaluator<'a, 'k> {
             Instruction::Position(layout) => {
                 self.frame.require(result == Lane::U32 || u32::try_from(extent(layout, &[]).end).is_ok());
                 self.positions(layout, self.width).iter().map(|position| position.convert(result)).collect()
+            }
+            &Instruction::Binary(op, a, b) if result == Lane::F32 && !self.frame.limits().nans => {
+                let (a, b) = (self.known(a), self.known(b));
+                let operands = (0..a.len().max(b.len())).map(|at| (lane(a, at), lane(b, at)));
+                operands.map(|(a, b)| nans::mended(a.binary(op, b), op, a, b)).collect()
             }
             _ => {
                 let width = instruction.operands().map(|operand| self.known(operand).len()).max().unwrap_or(1);

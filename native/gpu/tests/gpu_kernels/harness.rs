@@ -10,9 +10,10 @@ use excubecl_ir::{DType, Kernel, Lane, Precision, Program, Scalar, Step, Target,
 use fastrand::Rng;
 
 use crate::adapter;
+use crate::stored::edited;
 
 /// So tight that small tensors are split, packed and dispatched in two dimensions.
-pub const TIGHT: Limits = Limits { buffer_bytes: 1 << 14, bindings: 6, workgroups: 11, subgroups: false };
+pub const TIGHT: Limits = Limits { buffer_bytes: 1 << 14, bindings: 6, workgroups: 11, ..Limits::PORTABLE };
 
 static DEVICES: LazyLock<Vec<Gpu>> =
     LazyLock::new(|| [Limits::PORTABLE, Limits::WIDEST, TIGHT].into_iter().filter_map(open).collect());
@@ -46,6 +47,8 @@ pub struct Check {
     pub target: Option<Target>,
     /// What the GPU is allowed. The CPU is always exact.
     pub precision: Precision,
+    /// Changes each shader, as another driver's compiler might.
+    pub edit: Option<fn(&str) -> String>,
 }
 
 impl Check {
@@ -59,6 +62,7 @@ impl Check {
             arguments: Vec::new(),
             target: None,
             precision: Precision::Exact,
+            edit: None,
         }
     }
 
@@ -120,6 +124,7 @@ impl Check {
     fn run_kernel(&self, gpu: &Gpu, kernel: &Kernel, inputs: &[Vec<u8>], outputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
         let context = format!("{} with {:?}", self.name, gpu.limits());
         let prepared = gpu.prepare(kernel, self.precision).unwrap_or_else(|reason| panic!("{context}: {reason}"));
+        let prepared = self.edit.map(|edit| edited(&prepared, &edit)).unwrap_or(prepared);
         let (sources, results) = (upload(gpu, &kernel.inputs, inputs), upload(gpu, &kernel.outputs, outputs));
         gpu.launch(&prepared, &Vec::from_iter(&sources), &Vec::from_iter(&results))
             .unwrap_or_else(|error| panic!("{context}: {error}"));

@@ -4,10 +4,15 @@
 mod adapter;
 mod device;
 mod elementwise;
+mod fast_math;
 mod fused;
 mod harness;
+mod host;
+mod matrix_units;
 mod narrow;
 mod products;
+mod quantized;
 mod rounding;
 mod routines;
 mod shapes;
+mod stored;

@@ -25,15 +25,16 @@ impl Uploads {
         self.is_used.store(true, Relaxed);
     }
 
-    pub fn get(&self, index: usize, upload: impl FnOnce() -> Result<Buffer>) -> Result<Buffer> {
+    /// `upload` is told whether its copy will be kept.
+    pub fn get(&self, index: usize, upload: impl FnOnce(bool) -> Result<Buffer>) -> Result<Buffer> {
         if !self.is_used.swap(true, Relaxed) {
-            return upload();
+            return upload(false);
         }
         let key = (self.address(), index);
         let kept = KEPT.lock().get(&key).cloned();
         match kept.filter(|copy| !copy.gpu_memory().is_some_and(gpu::Memory::is_lost)) {
             Some(copy) => Ok(copy),
-            None => upload().inspect(|copy| {
+            None => upload(true).inspect(|copy| {
                 let _freed_after_unlocking = KEPT.lock().insert(key, copy.clone());
             }),
         }

@@ -8,7 +8,7 @@ use crate::{Result, gpu};
 
 /// Version 1's shaders take every element to be four bytes or eight, so its kernels are planned again instead.
 pub(super) fn plan_again(index: usize, program: &excubecl_ir::Program) -> Result<Vec<Result<gpu::Kernel, String>>> {
-    program.kernels.iter().map(|kernel| gpu::Kernel::prepare(index, kernel, program.precision, false)).collect()
+    gpu::Kernel::prepare_all(index, program, false)
 }
 
 #[cfg(feature = "gpu")]
@@ -29,7 +29,8 @@ mod available {
         if stored.len() != kernels.len() || !stored.iter().zip(kernels).all(fits) {
             return Err(malformed("the shaders do not fit the kernels"));
         }
-        Ok(stored.into_iter().map(|kernel| kernel.map(gpu::Kernel)).collect())
+        let stored = stored.into_iter().zip(kernels);
+        Ok(stored.map(|(stored, kernel)| stored.map(|stored| gpu::Kernel(stored.with_cost_of(kernel)))).collect())
     }
 
     /// What every GPU allows, so that the plan needs no device.

@@ -22,7 +22,8 @@ pub fn notify() {
 }
 
 fn watch() {
-    while HAS_NEWS.swap(false, SeqCst) {
+    // A caller that is waiting for a slow device frees nothing, yet will want the pool again.
+    while HAS_NEWS.swap(false, SeqCst) || OPEN.read().values().any(|gpu| gpu.is_busy()) {
         std::thread::sleep(IDLE_PERIOD);
     }
     // Whatever is freed from here on starts another.

@@ -31,7 +31,7 @@ fn the_janitor_neither_submits_to_a_shared_device_nor_keeps_it_in_use() {
     drop(buffer);
     janitor::sweep();
     assert_eq!((usage().pooled_bytes, usage().submissions), (0, before.submissions));
-    device.flush().unwrap();
+    device.sync().unwrap();
     assert_eq!(usage().submissions, before.submissions + 1);
 
     // The visit lasts until `unshare` has either given its answer or begun to wait for the lock.

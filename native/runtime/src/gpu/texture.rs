@@ -10,6 +10,7 @@ pub use excubecl_gpu::{PixelFormat, Texture};
 use excubecl_ir::Type;
 
 use super::{FIRST_SHARED, Memory, OPEN};
+use crate::buffer::Lifetime;
 use crate::{Buffer, Device, Error, Result};
 
 /// # Safety
@@ -61,7 +62,7 @@ pub fn unshare(device: Device) -> Result<()> {
 /// # Safety
 /// As for [`Gpu::read_texture`].
 pub unsafe fn read(device: Device, texture: Texture, ty: Type) -> Result<Buffer> {
-    let buffer = Buffer::allocate(device, ty)?;
+    let buffer = Buffer::allocate(device, ty, Lifetime::Lasting)?;
     let Memory { buffer: pixels, gpu } = memory(&buffer)?;
     // SAFETY: as the caller promises.
     unsafe { gpu.read_texture(texture, pixels) }?;

@@ -21,6 +21,8 @@ pub(super) struct Slots {
     spares: Vec<Vec<Buffer>>,
     /// The sources of an assignment, between reading and writing.
     moving: Vec<Buffer>,
+    /// Whether a run on the CPU has been given buffers that are still on a GPU.
+    has_strays: bool,
 }
 
 #[cold]
@@ -31,7 +33,12 @@ pub(super) fn empty(slot: Slot) -> Error {
 impl Slots {
     pub fn new(executable: &Executable) -> Slots {
         let classes = executable.slot_classes.iter().max().map_or(0, |last| last + 1);
-        Slots { held: vec![None; executable.program().slots.len()], spares: vec![vec![]; classes], moving: vec![] }
+        Slots {
+            held: vec![None; executable.program().slots.len()],
+            spares: vec![vec![]; classes],
+            moving: vec![],
+            has_strays: false,
+        }
     }
 
     /// Fills slots with buffers from outside, each of which errors call a `noun`.
@@ -49,9 +56,8 @@ impl Slots {
                 if found != expected {
                     return Err(Error::invalid(format!("expected {noun} {count} to be a {expected}, got a {found}")));
                 }
-                // Downloading now keeps the wait for a GPU out of steps whose cost says nothing of it.
-                let is_stray = executable.device() == Device::Cpu && buffer.device() != Device::Cpu;
-                self.put(executable, slot, if is_stray { buffer.to_device(Device::Cpu)? } else { buffer });
+                self.has_strays |= executable.device() == Device::Cpu && buffer.device() != Device::Cpu;
+                self.put(executable, slot, buffer);
             }
             count += 1;
         }
@@ -62,13 +68,34 @@ impl Slots {
         }
     }
 
+    pub fn has_strays(&self) -> bool {
+        self.has_strays
+    }
+
+    /// Doing this first keeps the wait for a GPU out of steps whose cost says nothing of it.
+    #[inline]
+    pub fn download_strays(&mut self) -> Result<()> {
+        if self.has_strays {
+            for buffer in self.held.iter_mut().flatten().filter(|buffer| buffer.device() != Device::Cpu) {
+                *buffer = buffer.to_device(Device::Cpu)?;
+            }
+            self.has_strays = false;
+        }
+        Ok(())
+    }
+
+    /// The slots' buffers, wherever they are.
+    pub fn share(&self, slots: &[Slot]) -> Result<Vec<Buffer>> {
+        slots.iter().map(|&slot| self.get(slot).cloned()).collect()
+    }
+
     /// The slots' buffers, on the executable's device.
     pub fn hand_out(&self, executable: &Executable, slots: &[Slot]) -> Result<Vec<Buffer>> {
         let mut buffers = Vec::with_capacity(slots.len());
         for &slot in slots {
             buffers.push(self.get(slot)?.to_device(executable.device())?);
         }
-        executable.device().flush()?;
+        executable.device().start_long_work()?;
         Ok(buffers)
     }
 
@@ -117,6 +144,10 @@ impl Slots {
             Some(bytes) => Ok(look(bytes)),
             None => Ok(look(buffer.to_device(Device::Cpu)?.host_bytes().unwrap_or_default())),
         }
+    }
+
+    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut Buffer> {
+        self.held[slot].as_mut()
     }
 
     pub fn take(&mut self, slot: Slot) -> Option<Buffer> {
@@ -178,10 +209,10 @@ impl Slots {
         outputs.iter().try_for_each(|&slot| self.make_writable(executable, slot, device))?;
         for &slot in inputs {
             if self.get(slot)?.device() != device {
-                self.held[slot] = Some(self.get(slot)?.cached_on(device)?);
+                self.held[slot] = Some(self.get(slot)?.cached_on(device, executable.lifetime(slot))?);
             }
         }
-        let memories = |slots: &[Slot]| -> Vec<_> {
+        let memories = |slots: &[Slot]| -> SmallVec<[_; 8]> {
             slots.iter().filter_map(|&slot| self.held[slot].as_ref()?.gpu_memory()).collect()
         };
         kernel.launch(&memories(inputs), &memories(outputs))
@@ -204,9 +235,10 @@ impl Slots {
 
     #[inline(never)]
     fn make_writable(&mut self, executable: &Executable, slot: Slot, device: Device) -> Result<()> {
+        let lifetime = executable.lifetime(slot);
         match &mut self.held[slot] {
-            Some(buffer) => buffer.make_writable(device)?,
-            vacant => *vacant = Some(Buffer::allocate(device, executable.program().slots[slot])?),
+            Some(buffer) => buffer.make_writable(device, lifetime)?,
+            vacant => *vacant = Some(Buffer::allocate(device, executable.program().slots[slot], lifetime)?),
         }
         Ok(())
     }
