@@ -3,27 +3,33 @@
 source "$(dirname "$0")/targets.sh"
 
 # The CPU tests under emulation, which is the only run of the NEON code. They include the kept exported
-# file, which was written on x86-64.
+# files, which were written on x86-64.
 arm() {
-  has qemu-aarch64 && has aarch64-linux-gnu-gcc ||
-    fail "Install qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross, or their like."
-  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
-    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
+  need_arm_tools
+  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$arm_cc \
+    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="${arm_runner[*]}" \
     EXCUBECL_GRAPHS=${EXCUBECL_GRAPHS:-300} \
-    cargo_for aarch64-unknown-linux-gnu test --release --tests --no-fail-fast --workspace --features excubecl-runtime/jit \
+    cargo_for "$arm_linux" test --release --tests --no-fail-fast --workspace --features excubecl-runtime/jit \
     --exclude excubecl-gpu --exclude excubecl-nif --exclude excubecl-ffi --exclude excubecl-cli
 }
 
-# What the CPU-only library adds to a stripped program that uses every function.
-size() {
-  local out=$CARGO_TARGET_DIR/$host/library main='int main(void) {}' used added
+# size_on TARGET COMPILER CRATE_TYPES LIMIT. What the CPU-only library adds to a stripped program that uses every function.
+size_on() {
+  local out=$CARGO_TARGET_DIR/$1/library main='int main(void) {}' used added
   mapfile -t used < <(grep -o 'ex_cubecl_[a-z_]*(' native/ffi/include/ex_cubecl.h | sed 's/^/-Wl,-u,/; s/($//')
-  build_library "$host" staticlib,cdylib "" && cc -s -x c - -o "$out/empty" <<<"$main" &&
-    cc -s -x c - -x none "${used[@]}" "$out/libex_cubecl.a" -lpthread -ldl -lm -Wl,--gc-sections -o "$out/whole" <<<"$main" ||
+  build_library "$1" "$3" "" && "$2" -s -x c - -o "$out/empty" <<<"$main" &&
+    "$2" -s -x c - -x none "${used[@]}" "$out/libex_cubecl.a" -lpthread -ldl -lm -Wl,--gc-sections -o "$out/whole" <<<"$main" ||
     return
   added=$(($(wc -c <"$out/whole") - $(wc -c <"$out/empty")))
-  echo "The library adds $added bytes, and the limit is 4000000."
-  ((added < 4000000))
+  echo "On $1 the library adds $added bytes, and the limit is $4."
+  ((added < $4))
+}
+
+size() {
+  local status=0
+  size_on "$host" cc staticlib,cdylib 4000000 || status=1
+  need_arm_tools
+  size_on "$arm_linux" "$arm_cc" staticlib 3000000 && return "$status"
 }
 
 android() { build_library aarch64-linux-android staticlib ""; }

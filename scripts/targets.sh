@@ -7,6 +7,15 @@ export CARGO_TARGET_DIR=$CARGO_TARGET_DIR/libraries CARGO_INCREMENTAL=0
 need_rust
 host=$(rustc -vV | sed -n 's/^host: //p')
 
+arm_linux=aarch64-unknown-linux-gnu
+arm_cc=aarch64-linux-gnu-gcc
+arm_runner=(qemu-aarch64 -L /usr/aarch64-linux-gnu)
+
+need_arm_tools() {
+  has "${arm_runner[0]}" && has "$arm_cc" ||
+    fail "Install qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross, or their like."
+}
+
 # cargo_for TARGET COMMAND [arguments]. Where rustup cannot add the target, cargo builds the standard
 # library from conda-forge's copy of its source.
 cargo_for() {

@@ -119,7 +119,7 @@ defmodule ExCubecl.EntriesTest do
 
   test "a wrong input is named, and leaves the state as it was", context do
     %{program: program, state: state} = context
-    freed = tap(Nx.s32([5], backend: ExCubecl.Backend), &Nx.backend_deallocate/1)
+    freed = tap(Nx.tensor([5], backend: ExCubecl.Backend), &Nx.backend_deallocate/1)
     good = inputs([5])
 
     for {inputs, opts, expected} <- [
