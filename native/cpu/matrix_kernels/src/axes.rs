@@ -25,6 +25,10 @@ impl Axes {
         Axes { outer, run, stride, len: layout.len() }
     }
 
+    pub fn axes(&self) -> impl Iterator<Item = (usize, isize)> {
+        self.outer.iter().copied().chain([(self.run, self.stride)])
+    }
+
     pub fn last_two(&self) -> Option<[(usize, isize); 2]> {
         Some([*self.outer.last()?, (self.run, self.stride)])
     }

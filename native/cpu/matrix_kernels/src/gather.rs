@@ -51,13 +51,19 @@ pub unsafe fn gather<T: Real>(level: Level, widths: Widths, source: Source, to: 
 }
 
 unsafe fn by_elements<T: Real, E: Copy>(source: Source, to: Panels<T>, widths: Widths, value: impl Fn(E) -> f64) {
+    let are_neighbours = is_run(source.columns, source.columns.len());
     for (row, &offset) in source.rows.iter().enumerate() {
         for (panel, columns) in source.columns.chunks(widths.panel).enumerate() {
-            let to = to.skip(row, panel).start;
-            // SAFETY: these are elements of the source, and their places in a panel.
+            let (from, to) = (source.start.cast::<E>().wrapping_offset(offset), to.skip(row, panel).start);
+            // SAFETY: these are elements of the source, and their places in a panel, which is other memory.
             unsafe {
-                for (lane, column) in columns.iter().enumerate() {
-                    *to.add(lane) = T::from_f64(value(*source.start.cast::<E>().wrapping_offset(offset + column)));
+                let lanes = std::slice::from_raw_parts_mut(to, columns.len()).iter_mut();
+                if are_neighbours {
+                    // This loop vectorises.
+                    let run = std::slice::from_raw_parts(from.wrapping_offset(columns[0]), columns.len());
+                    lanes.zip(run).for_each(|(lane, &element)| *lane = T::from_f64(value(element)));
+                } else {
+                    lanes.zip(columns).for_each(|(lane, &at)| *lane = T::from_f64(value(*from.wrapping_offset(at))));
                 }
                 (columns.len()..widths.padded(columns.len())).for_each(|lane| *to.add(lane) = T::default());
             }

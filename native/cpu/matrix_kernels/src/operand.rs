@@ -63,6 +63,12 @@ impl Operand {
         }
     }
 
+    /// The positions from its first element to its last, unless it reads under half of them.
+    pub fn reach(&self) -> Option<Range<usize>> {
+        let axes = [&self.batch, &self.lines, &self.depth].into_iter().flat_map(Axes::axes);
+        Layout::from_axes(axes, self.offset).extent().filter(|reach| reach.len() / 2 <= self.len())
+    }
+
     /// How many elements it reads, counting repeats.
     pub fn len(&self) -> usize {
         self.batch.len * self.lines.len * self.depth.len

@@ -1,5 +1,6 @@
 //! Plans a batch of matrix products: which inner loop computes it, and how it is cut into tasks.
 
+mod bands;
 mod run;
 mod summer;
 

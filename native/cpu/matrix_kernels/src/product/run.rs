@@ -5,6 +5,7 @@ use std::ops::Range;
 use excubecl_fused_kernels::Block;
 use excubecl_host::{Context, Input, OutOfMemory, Output, Scratch};
 
+use super::bands::Bands;
 use super::summer::{Piece, Summer};
 use super::{Blocks, Factors, Method, ProductPlan, SMALL_BYTES};
 use crate::finish::Finisher;
@@ -47,6 +48,7 @@ struct Run<'a, T> {
     /// Whether the right operand is best read where it lies.
     is_in_place: bool,
     packed: Option<Packed>,
+    bands: Option<&'a Bands>,
     /// Where the inner loops can write the whole result themselves, with its rows padded.
     /// The result of each segment follows that of the one before.
     direct: Option<Shared<T>>,
@@ -68,7 +70,11 @@ pub fn run<T: Real>(
     let packs =
         factors.method == Method::Tiles && !is_in_place && blocks.rows.count > 1 && is_worth_packing(factors, widths);
     let packed = packs.then(|| Packed::new::<T>(context, &factors.right, right, terms)).transpose()?;
-    let mut run = Run::<T> { plan, context, inputs, outputs, widths, blocks, terms, is_in_place, packed, direct: None };
+    let bands =
+        (terms == Terms::Floats).then(|| Bands::find::<T>(factors, context.level, factors.inputs(inputs))).flatten();
+    let bands = bands.as_ref();
+    let mut run =
+        Run::<T> { plan, context, inputs, outputs, widths, blocks, terms, is_in_place, packed, bands, direct: None };
     let (rows, columns) = (plan.factors.left.batch.len * plan.factors.left.lines.len, plan.factors.right.lines.len);
     let segment_len = rows * plan.factors.padded(widths, columns);
     // A core's prefetcher takes the neighbouring columns from the core that is adding to them. Summing in place then
@@ -173,8 +179,18 @@ impl<T: Real> Run<'_, T> {
                     (block.reserve::<T>(rows.len() * stride + MAX_LANES)?, stride)
                 }
             };
-            // SAFETY: there is room for the block's padded rows, which belong to this task alone.
-            unsafe { summer.sum_each(batches, &mut piece, start, stride)? };
+            // SAFETY: there is room for the block's padded rows, which belong to this task alone. A band's part starts
+            // at a whole panel.
+            unsafe {
+                match self.bands {
+                    None => summer.sum_each(batches, &mut piece, start, stride)?,
+                    Some(bands) => bands.parts(&piece).try_for_each(|part| {
+                        let [row, column] =
+                            [part.rows.start - piece.rows.start, part.columns.start - piece.columns.start];
+                        summer.sum(&part, start.add(row * stride + column), stride)
+                    })?,
+                }
+            }
             if let Some(finisher) = &mut finisher {
                 // SAFETY: the block has just been written.
                 unsafe { self.finish(finisher, start, stride, rows, piece.columns) };
@@ -208,7 +224,7 @@ impl<T: Real> Run<'_, T> {
     #[inline]
     fn right_region(&self, task: usize) -> Option<Region> {
         let Factors { right, method, .. } = &self.plan.factors;
-        let is_far = *method == Method::Tiles && right.len() * right.dtype.size() > SMALL_BYTES;
+        let is_far = *method == Method::Tiles && self.bands.is_none() && right.len() * right.dtype.size() > SMALL_BYTES;
         (is_far && task < self.blocks.count() * self.plan.segments.count).then(|| {
             let (_, batches, piece) = self.locate(task);
             Region { batch: batches.start, lines: piece.columns, depth: piece.depth }

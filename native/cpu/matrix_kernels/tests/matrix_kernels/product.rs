@@ -455,3 +455,39 @@ fn every_16_bit_float_is_widened_exactly() {
         check(dense([1, rhs.ty.len, 1], false), &Tensor::new(DType::F32, [1.0]), &rhs);
     }
 }
+
+#[test]
+fn a_banded_matrix_gives_every_term_that_matters() {
+    let mut rng = Rng::with_seed(11);
+    for case in 0..24 {
+        let (lane, is_left) = (if case % 3 == 0 { Lane::F64 } else { Lane::F32 }, case % 2 == 0);
+        let [lines, others, depth] = [rng.usize(130..400), rng.usize(64..140), [150, 700, 2100][case % 4 % 3]];
+        let [line_step, depth_step] = if rng.bool() { [depth, 1] } else { [1, lines] };
+        let (mut banded, is_falling) = (vec![0.0; lines * depth], rng.bool());
+        // Some lines have only zeros.
+        for line in 0..lines - 70 * (case % 5 / 4) {
+            let first = if is_falling { lines - 1 - line } else { line } * (depth - 5) / lines;
+            (first..first + 5).for_each(|at| banded[line * line_step + at * depth_step] = rng.f64() - 0.5);
+        }
+        let mut dense: Vec<_> = (0..others * depth).map(|_| rng.f64() - 0.5).collect();
+        match case % 8 {
+            1 | 2 => dense[rng.usize(..others * depth)] = f64::INFINITY,
+            3 => banded[rng.usize(..lines * depth)] = f64::NAN,
+            _ => {}
+        }
+        let [banded, dense] = [banded, dense].map(|values| Tensor::new(lane.dtype(), values));
+        let layout = |own: [usize; 2], other: usize, step: usize, is_left: bool| {
+            let (own, other) = ((own[0], own[1] as isize), (other, 0));
+            Layout::from_axes(
+                [if is_left { [own, other] } else { [other, own] }.as_slice(), &[(depth, step as isize)]].concat(),
+                0,
+            )
+        };
+        let [a, b] =
+            [layout([lines, line_step], others, depth_step, is_left), layout([others, depth], lines, 1, !is_left)];
+        match is_left {
+            true => check(product_of(a, b, [0, 1, 1], lane, case % 7 < 3), &banded, &dense),
+            false => check(product_of(b, a, [0, 1, 1], lane, case % 7 < 3), &dense, &banded),
+        }
+    }
+}
