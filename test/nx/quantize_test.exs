@@ -141,7 +141,8 @@ for device <- ExCubecl.TestDevices.all() do
 
     @tag :tmp_dir
     test "an exported file holds the blocks", %{tmp_dir: dir} do
-      [x, w] = [noise({3, 256}), ExCubecl.quantize(noise({256, 512}), bits: 4)]
+      # Large enough that a GPU's shader is a small part of the file.
+      [x, w] = [noise({3, 256}), ExCubecl.quantize(noise({256, 2048}), bits: 4)]
       {path, kind} = {Path.join(dir, "q.excubecl"), if(@device == :cpu, do: :cpu, else: :gpu)}
       opts = [devices: [kind], precision: :int8]
       assert ExCubecl.export(&Nx.dot/2, [Nx.to_template(x), w], path, opts) == :ok

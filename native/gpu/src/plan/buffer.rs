@@ -5,6 +5,7 @@
 
 use excubecl_ir::{DType, Lane};
 
+use super::blocks::Blocks;
 use super::frame::{Lanes, Mode, Words};
 use crate::shader::{Atomic, Value};
 
@@ -13,6 +14,8 @@ pub struct Buffer<'a> {
     words: Words<'a>,
     dtype: DType,
     width: usize,
+    /// The quantised matrix that the words hold, if they are not the elements themselves.
+    blocks: Option<Blocks>,
 }
 
 /// How many words are touched at a time, and in which way, to reach `width` elements.
@@ -23,10 +26,18 @@ pub fn word_access(dtype: DType, width: usize, mode: Mode) -> (usize, Mode) {
 
 impl<'a> Buffer<'a> {
     pub fn new(words: Words<'a>, dtype: DType, width: usize) -> Buffer<'a> {
-        Buffer { words, dtype, width }
+        Buffer { words, dtype, width, blocks: None }
+    }
+
+    /// Only for reading.
+    pub fn decoding(words: Words<'a>, blocks: Blocks, width: usize) -> Buffer<'a> {
+        Buffer { words, dtype: blocks.0.dtype, width, blocks: Some(blocks) }
     }
 
     pub fn load(&self, position: Value<'a>) -> Lanes<'a> {
+        if let Some(blocks) = self.blocks {
+            return blocks.load(&self.words, position, self.width);
+        }
         let (size, mut words) = (self.dtype.size(), self.words.load(self.first_word(position)));
         if size >= 4 {
             return words.chunks(size / 4).map(|element| Value::from_words(element, self.dtype.lane())).collect();
@@ -59,7 +70,7 @@ impl<'a> Buffer<'a> {
         if !self.shares_words() {
             return self.store(position, elements);
         }
-        let ([mask, bits], code) = (self.in_word(position, self.pack(elements)[0]), self.words.code());
+        let ([mask, bits], code) = (self.in_word(position, self.pack(elements)[0]), position.code());
         self.words.visit(self.first_word(position), |word| {
             let read = || word.atomic(Atomic::Or, code.literal(0));
             let before = read();
@@ -97,7 +108,7 @@ impl<'a> Buffer<'a> {
 
     /// Which bits of their word the elements take, and what those are to hold.
     fn in_word(&self, position: Value<'a>, packed: Value<'a>) -> [Value<'a>; 2] {
-        let mask = self.words.code().literal((1 << (8 * self.width * self.dtype.size())) - 1);
+        let mask = position.code().literal((1 << (8 * self.width * self.dtype.size())) - 1);
         [mask, packed].map(|bits| bits << self.first_bit(position))
     }
 

@@ -9,6 +9,7 @@ use std::ops::{Deref, Range};
 use excubecl_ir::Type;
 use smallvec::SmallVec;
 
+use super::blocks::{Blocks, MATRIX};
 pub use super::buffer::Buffer;
 use super::buffer::word_access;
 use crate::Limits;
@@ -21,6 +22,7 @@ pub type Lanes<'a> = SmallVec<[Value<'a>; 4]>;
 pub struct Frame<'a> {
     code: Recorder,
     operands: &'a [Type],
+    blocks: Option<Blocks>,
     limits: Limits,
     packing: &'a Packing,
     bindings: RefCell<Vec<(Span, Binding)>>,
@@ -76,9 +78,9 @@ impl Deref for Frame<'_> {
 }
 
 impl<'a> Frame<'a> {
-    pub fn new(operands: &'a [Type], limits: Limits, packing: &'a Packing) -> Frame<'a> {
+    pub fn new(operands: &'a [Type], blocks: Option<Blocks>, limits: Limits, packing: &'a Packing) -> Frame<'a> {
         let (bindings, touched) = Default::default();
-        Frame { code: Recorder::new(), operands, limits, packing, bindings, touched }
+        Frame { code: Recorder::new(), operands, blocks, limits, packing, bindings, touched }
     }
 
     /// `None` if something does not fit 32-bit indices.
@@ -104,6 +106,9 @@ impl<'a> Frame<'a> {
 
     /// Only `elements`, widened to whole vectors of four, may be touched, at multiples of `width`: 1, 2, 4 or 8.
     pub fn buffer(&self, operand: usize, elements: Range<usize>, width: usize, mode: Mode) -> Buffer<'_> {
+        if let Some(blocks) = self.blocks.filter(|_| operand == MATRIX) {
+            return Buffer::decoding(self.words(operand, 0..blocks.0.stored().len, 1, mode), blocks, width);
+        }
         let (dtype, unit) = (self.operands[operand].dtype, width.max(4));
         let words =
             elements.start / unit * unit * dtype.size() / 4..elements.end.next_multiple_of(unit) * dtype.size() / 4;
@@ -116,7 +121,7 @@ impl<'a> Frame<'a> {
         let part_words = self.limits.buffer_words();
         self.touch(operand, &words, mode);
         let bind = |operand: usize, part: usize, width: usize, mode: Mode| {
-            let end = padded_words(self.operands[operand]).min((part + 1) * part_words);
+            let end = padded_words(self.stored(operand)).min((part + 1) * part_words);
             let binding = Binding { width, writes: mode != Mode::Read, atomic: mode == Mode::Atomic };
             let wanted = (Span { operand, words: part * part_words..end }, binding);
             let mut bindings = self.bindings.borrow_mut();
@@ -140,6 +145,10 @@ impl<'a> Frame<'a> {
         Words { code: &self.code, count, parts, part_words, vector, shift }
     }
 
+    fn stored(&self, operand: usize) -> Type {
+        self.blocks.filter(|_| operand == MATRIX).map_or(self.operands[operand], |blocks| blocks.0.stored())
+    }
+
     fn touch(&self, operand: usize, words: &Range<usize>, mode: Mode) {
         let mut touched = self.touched.borrow_mut();
         match touched.iter_mut().find(|touched| touched.span.operand == operand) {
@@ -153,10 +162,6 @@ impl<'a> Frame<'a> {
 }
 
 impl<'a> Words<'a> {
-    pub fn code(&self) -> &'a Recorder {
-        self.code
-    }
-
     pub fn load(&self, first: Value<'a>) -> Lanes<'a> {
         let vectors = (0..self.count).step_by(self.vector).map(|word| self.read(first + word, Variable::get));
         vectors.flat_map(|vector| vector.components(self.vector)).collect()

@@ -7,6 +7,7 @@ use std::cell::{Cell, RefCell};
 use excubecl_ir::{Lane, Scalar};
 use smallvec::SmallVec;
 
+use super::matrix::Function;
 use super::ops::Op;
 use super::value::{Condition, Operand, Value};
 
@@ -45,6 +46,7 @@ pub enum Statement {
     /// Writes the second through the first.
     Set(Id, Id),
     Barrier,
+    StorageBarrier,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,16 +71,21 @@ pub enum Expression {
         len: usize,
         shared: bool,
     },
+    /// A shared array of so many words, which only atomic operations reach.
+    Atomics(usize),
     Binding(usize),
     /// A pointer into an array or binding.
     Element,
     Get,
+    AtomicGet,
     /// Of a pointer and a word. Gives the word that was there.
     Atomic(Atomic),
     /// Of a pointer, the word expected there and a new one. Gives 1 if it made the exchange, and may fail for no reason.
     CompareExchange,
     /// The first operand of the thread whose place in the subgroup differs by the bits of the second.
     ShuffleXor,
+    /// On cooperative matrices of so many rows and columns.
+    Call(Function, usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -115,6 +122,7 @@ pub enum Native {
     FloatMax,
     FloatExp,
     Fma,
+    DotBytes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -134,11 +142,23 @@ pub struct Recorder {
 }
 
 #[derive(Clone, Copy)]
-pub struct Variable<'a>(Value<'a>);
+pub struct Variable<'a>(pub(super) Value<'a>);
 
 /// Elements of one lane, or vectors of them.
 #[derive(Clone, Copy)]
 pub struct Array<'a>(Value<'a>);
+
+/// Looks at each statement, and at those inside it.
+pub fn visit(statements: &[Statement], look: &mut impl FnMut(&Statement)) {
+    for statement in statements {
+        look(statement);
+        match statement {
+            Statement::If(_, body) => visit(body, look),
+            Statement::While { test, body, .. } => [test, body].into_iter().for_each(|block| visit(block, look)),
+            _ => {}
+        }
+    }
+}
 
 impl Recorder {
     pub fn new() -> Recorder {
@@ -159,7 +179,7 @@ impl Recorder {
         Value { code: self, id, lane }
     }
 
-    fn push(&self, statement: Statement) {
+    pub(super) fn push(&self, statement: Statement) {
         self.block.borrow_mut().push(statement);
     }
 
@@ -255,13 +275,28 @@ impl Recorder {
         self.push(Statement::Barrier);
     }
 
+    /// As [`Recorder::barrier`], and also for its writes to bindings.
+    pub fn storage_barrier(&self) {
+        self.push(Statement::StorageBarrier);
+    }
+
     pub fn shared(&self, lane: Lane, width: usize, len: usize) -> Array<'_> {
         Array(self.emit(Expression::Array { lane, width, len, shared: true }, &[], lane))
+    }
+
+    /// Shared words that only [`Variable::atomic`] reaches.
+    pub fn shared_atomics(&self, len: usize) -> Array<'_> {
+        Array(self.emit(Expression::Atomics(len), &[], Lane::U32))
     }
 
     /// An array that each thread has to itself.
     pub fn private(&self, lane: Lane, width: usize, len: usize) -> Array<'_> {
         Array(self.emit(Expression::Array { lane, width, len, shared: false }, &[], lane))
+    }
+
+    pub fn call(&self, function: Function, matrix_size: usize, words: &[Value]) -> Value<'_> {
+        let operands: SmallVec<[_; 8]> = words.iter().map(|word| word.id).collect();
+        self.emit(Expression::Call(function, matrix_size), &operands, Lane::U32)
     }
 
     pub fn binding(&self, index: usize) -> Array<'_> {
@@ -284,6 +319,10 @@ impl<'a> Variable<'a> {
 
     pub fn set(self, value: Value<'a>) {
         self.0.code.push(Statement::Set(self.0.id, value.id));
+    }
+
+    pub fn atomic_get(self) -> Value<'a> {
+        self.0.map(Expression::AtomicGet, Lane::U32)
     }
 
     pub fn atomic(self, op: Atomic, word: Value<'a>) -> Value<'a> {

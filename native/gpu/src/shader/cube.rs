@@ -13,6 +13,7 @@ use cubecl::{Compiler, ir::metadata::Info};
 use excubecl_ir::Lane;
 use smallvec::SmallVec;
 
+use super::call::Calls;
 use super::code::{Atomic, Builtin, Code, Expression, Native, Statement, THREADS};
 use super::ops;
 
@@ -28,10 +29,12 @@ pub fn to_wgsl(code: &Code) -> Result<String, String> {
     let bindings = bindings.collect();
     let arguments = scope.global(code.bindings.len(), None, vector_type(&scope, Lane::U32, 4));
     let zero = argument(&scope, arguments, 0);
-    Builder { bindings, arguments, zero, values: Vec::new() }.block(&scope, &code.body);
+    let mut builder = Builder { bindings, arguments, zero, values: Vec::new(), calls: Calls::of(code, &scope) };
+    builder.block(&scope, &code.body);
     let definition = KernelDefinition { body: scope, info: Info::default(), settings };
     let shader = WgslCompiler.compile(definition, &Default::default()).map_err(|error| error.to_string())?;
-    Ok(shader.to_string().lines().map(|line| declare_access(code, &substitute(line)) + "\n").collect())
+    let wgsl = builder.calls.map_or_else(|| shader.to_string(), |calls| calls.resolve(&shader.to_string()));
+    Ok(wgsl.lines().map(|line| declare_access(code, &substitute(line)) + "\n").collect())
 }
 
 /// Puts what CubeCL cannot write in the place of its stand-in.
@@ -39,6 +42,12 @@ fn substitute(line: &str) -> String {
     match line.split_once(" = ") {
         Some((name, value)) if let Some(call) = value.strip_suffix(".old_value;") => {
             format!("{name} = u32({call}.exchanged);")
+        }
+        Some((name, value))
+            if let Some((a, b)) =
+                value.strip_prefix("dot(").and_then(|rest| rest.strip_suffix(");")?.split_once(", ")) =>
+        {
+            format!("{name} = bitcast<u32>(dot4I8Packed({a}.x, {b}.x) + dot4I8Packed({a}.y, {b}.y));")
         }
         _ => line.into(),
     }
@@ -87,6 +96,7 @@ struct Builder {
     zero: Value,
     /// By id, which counts up through the code.
     values: Vec<Value>,
+    calls: Option<Calls>,
 }
 
 impl Builder {
@@ -113,6 +123,7 @@ impl Builder {
                     scope.register(&memory::StoreOp::new(scope.ctx_mut(), pointer, value));
                 }
                 Statement::Barrier => sync_cube::expand(scope),
+                Statement::StorageBarrier => sync_storage::expand(scope),
             }
         }
     }
@@ -146,18 +157,27 @@ impl Builder {
                 let ty: TypeHandle = ArrayType::get(scope.ctx(), vector_type(scope, lane, width), len).into();
                 if shared { scope.create_shared(ty, None) } else { scope.create_local_mut(ty, None) }
             }
+            Expression::Atomics(len) => {
+                let word = AtomicType::get(scope.ctx(), vector_type(scope, Lane::U32, 1)).into();
+                let ty: TypeHandle = ArrayType::get(scope.ctx(), word, len).into();
+                scope.create_shared(ty, None)
+            }
             Expression::Binding(position) => self.bindings[position],
             Expression::Element => {
                 let index = cast_value(scope, operand(1), usize::__expand_as_type(scope));
                 scope.register_with_result(&memory::IndexOp::maybe_checked(scope.ctx_mut(), operand(0), index, false))
             }
             Expression::Get => operation!(scope, memory::LoadOp, operand(0)),
+            Expression::AtomicGet => operation!(scope, atomic::AtomicLoadOp, operand(0)),
             Expression::Atomic(Atomic::Add) => operation!(scope, atomic::AtomicIAddOp, operand(0), operand(1)),
             Expression::Atomic(Atomic::And) => operation!(scope, atomic::AtomicAndOp, operand(0), operand(1)),
             Expression::Atomic(Atomic::Or) => operation!(scope, atomic::AtomicOrOp, operand(0), operand(1)),
             Expression::Atomic(Atomic::Exchange) => operation!(scope, atomic::AtomicExchangeOp, operand(0), operand(1)),
             Expression::CompareExchange => {
                 operation!(scope, atomic::AtomicCompareExchangeWeakOp, operand(0), operand(1), operand(2))
+            }
+            Expression::Call(function, _) => {
+                self.calls.as_ref().expect("the code has calls").expand(scope, function, operands)
             }
             Expression::ShuffleXor => {
                 plane_shuffle_xor::expand::<u32>(scope, operand(0).into(), operand(1).into()).read_value(scope)
@@ -216,6 +236,7 @@ fn native(scope: &Scope, op: Native, operands: &[Value]) -> Value {
         Native::FloatDivide => operation!(scope, math::FDivOp, a, b),
         Native::FloatMax => operation!(scope, cmp::FMaxOp, a, b),
         Native::FloatExp => operation!(scope, math::ExpOp, a),
+        Native::DotBytes => operation!(scope, vector::UDotOp, a, b),
         Native::Fma => operation!(scope, math::FmaOp, a, b, operands[2]),
     }
 }

@@ -52,6 +52,10 @@ impl<'a> Value<'a> {
         self.with(Expression::Native(op), other)
     }
 
+    pub fn code(self) -> &'a Recorder {
+        self.code
+    }
+
     pub fn variable(self) -> Variable<'a> {
         Variable::new(self)
     }
@@ -76,6 +80,11 @@ impl<'a> Value<'a> {
     /// `self * factor + addend`
     pub fn fma(self, factor: Value<'a>, addend: Value<'a>) -> Value<'a> {
         self.code.emit(Expression::Native(Native::Fma), &[self.id, factor.id, addend.id], self.lane)
+    }
+
+    /// The sum of the products of eight signed bytes, each side a vector of two words.
+    pub fn dot_bytes(self, other: Value<'a>) -> Value<'a> {
+        self.native(Native::DotBytes, other).bitcast(Lane::S32)
     }
 
     /// Of floats. It may drop a NaN.

@@ -1,14 +1,13 @@
 //! Each op rounds on its own, whatever a shader's compiler would like to do and however the device divides.
 
-use std::sync::Arc;
-
 use excubecl_frontend::{Builder, Tensor};
-use excubecl_gpu::{Command, Gpu, GpuKernel, Limits};
+use excubecl_gpu::{Gpu, GpuKernel, Limits};
 use excubecl_ir::DType::{self, F32};
 use excubecl_ir::{Binary, Precision, Reduction, Type, Unary};
 use fastrand::Rng;
 
 use crate::harness::{Check, Tolerance, download, floats, open, program};
+use crate::stored::edited;
 
 fn planned(build: impl for<'b> Fn(&'b Builder) -> Tensor<'b>) -> GpuKernel {
     let kernels = program(|b| vec![build(b)], Limits::PORTABLE.target()).kernels;
@@ -65,19 +64,14 @@ fn is_exposed(kernel: &GpuKernel, operator: &str) -> bool {
 
 /// The kernel on a device whose every quotient is wrong by so many ULP.
 fn dividing_badly(kernel: &GpuKernel, ulps: i32) -> GpuKernel {
-    type Fields = ([Vec<Type>; 3], Vec<Command>);
-    let mut fields: Fields = postcard::from_bytes(&postcard::to_stdvec(kernel).unwrap()).unwrap();
-    for command in &mut fields.1 {
-        let Command::Dispatch { shader, .. } = command else { continue };
-        let wgsl = &mut Arc::get_mut(shader).unwrap().wgsl;
-        let original = wgsl.clone();
-        for FloatOp { operands: [a, b], .. } in float_ops(&original).into_iter().filter(|op| op.operator == "/") {
-            *wgsl =
-                wgsl.replace(&format!("= {a} / {b};"), &format!("= bitcast<f32>(bitcast<i32>({a} / {b}) + ({ulps}));"));
-        }
-        assert!(*wgsl != original, "no division was recognised");
-    }
-    postcard::from_bytes(&postcard::to_stdvec(&fields).unwrap()).unwrap()
+    edited(kernel, &|original| {
+        let divisions = float_ops(original).into_iter().filter(|op| op.operator == "/");
+        let wgsl = divisions.fold(original.to_owned(), |wgsl, FloatOp { operands: [a, b], .. }| {
+            wgsl.replace(&format!("= {a} / {b};"), &format!("= bitcast<f32>(bitcast<i32>({a} / {b}) + ({ulps}));"))
+        });
+        assert!(wgsl != original, "no division was recognised");
+        wgsl
+    })
 }
 
 /// Exact quotients, ones as near to a tie as can be, and random ones. None has a subnormal in it.
