@@ -1,10 +1,12 @@
 //! Scatter, scan, sort and the Fourier transforms.
 
 use excubecl_frontend::{Builder, Tensor};
+use excubecl_gpu::Limits;
 use excubecl_ir::DType::{self, F16, F32, F64, S32, S64, U8, U64};
-use excubecl_ir::{Axis, Reduction, Routine, Scalar, SortOutput};
+use excubecl_ir::{Axis, Precision, Reduction, Routine, Scalar, SortOutput, Type};
 
-use crate::harness::{Check, Tolerance, floats};
+use crate::harness::{Check, Tolerance, download, floats, open, program};
+use crate::stored::edited;
 
 fn apply<'b>(b: &'b Builder, routine: Routine, dtype: DType, from: usize, to: usize) -> Vec<Tensor<'b>> {
     b.routine(routine, &[b.parameter(dtype, &[from])], [&[to]]).to_vec()
@@ -25,6 +27,41 @@ fn scatter_adds_repeats_and_skips_what_is_outside() {
             vec![b.parameter(dtype, &[9, 3]).scatter(indices, b.parameter(dtype, &[6, 3]), &[0], false)]
         });
     }
+}
+
+#[test]
+fn a_workgroup_adds_to_each_bin_of_a_histogram_once() {
+    const BINS: usize = 3;
+    const WORKGROUPS: usize = 24;
+    const COUNT: usize = 256 * WORKGROUPS;
+    let Some(gpu) = open(Limits::PORTABLE) else { return };
+    let program = program(
+        |b| {
+            let bins = b.parameter(F32, &[BINS + 1]);
+            vec![bins.scatter(b.parameter(S32, &[COUNT, 1]), b.parameter(F32, &[COUNT]), &[0], true)]
+        },
+        gpu.target(),
+    );
+    // The element after the bins counts, as an integer, the exchanges of the last loop, which adds to them.
+    let counting = edited(&gpu.prepare(&program.kernels[0], Precision::Exact).unwrap(), &|wgsl| {
+        let target = wgsl.lines().find_map(|line| line.split_once("read_write> ")?.1.split(':').next()).unwrap();
+        let (before, after) = wgsl.split_at(wgsl.rfind("loop {").unwrap());
+        let count = |line: &str| match line.contains("atomicExchange(") {
+            true => format!("atomicAdd(&{target}[{BINS}], 1u);\n{line}\n"),
+            false => format!("{line}\n"),
+        };
+        before.to_owned() + &after.lines().map(count).collect::<String>()
+    });
+    let indices: Vec<_> = (0..COUNT).map(|at| (at % BINS) as i32).collect();
+    let indices = gpu.upload(Type::new(S32, COUNT), bytemuck::cast_slice(&indices)).unwrap();
+    let ones = gpu.upload(Type::new(F32, COUNT), bytemuck::cast_slice(&[1f32; COUNT])).unwrap();
+    let bins = gpu.upload(Type::new(F32, BINS + 1), &[0; 4 * (BINS + 1)]).unwrap();
+    gpu.launch(&counting, &[&indices, &ones], &[&bins]).unwrap();
+    let words: Vec<_> = download(&gpu, &bins).as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes)).collect();
+    assert_eq!(words[..BINS], [((COUNT / BINS) as f32).to_bits(); BINS]);
+    // An addition takes two, and two more each time that it meets another workgroup's.
+    let (exchanges, least) = (words[BINS] as usize, 2 * BINS * WORKGROUPS);
+    assert!((least..=least * WORKGROUPS).contains(&exchanges), "{exchanges} exchanges for {COUNT} updates");
 }
 
 #[test]
