@@ -11,8 +11,20 @@ const INTEGERS: [DType; 4] = [DType::S32, DType::U32, DType::S64, DType::U64];
 fn edges(dtype: DType) -> Vec<Scalar> {
     let sizes =
         [0.0, 1e-30, 1e-10, 0.49999997, 0.5, 0.99999994, 1.0, 1.0000001, 1.5, 2.0, 2.5, 3.0, 7.0, 17.0, 88.5, 300.7];
-    let large =
-        [464.0, 65520.0, 8388609.0, 2147483648.0, 4294967296.0, 1e19, 2e19, 1e30, 3e38, f64::INFINITY, f64::NAN];
+    let large = [
+        464.0,
+        65520.0,
+        8388609.0,
+        8388610.0,
+        2147483648.0,
+        4294967296.0,
+        1e19,
+        2e19,
+        1e30,
+        3e38,
+        f64::INFINITY,
+        f64::NAN,
+    ];
     let integers = [0, 1, 2, 3, 7, 31, 32, 33, 63, 64, 127, 128, 0x100_0001, 0x7fff_ffff, 0x8000_0000, 0xffff_ffff];
     let wide = [1 << 32, 0x1_0000_0101, 0x100_0001_0000_0001, 0x1234_5678_9abc_def1, (1 << 63) - 1, 1 << 63];
     if dtype.is_float() {
@@ -48,7 +60,7 @@ fn singles(dtype: DType) -> Vec<Scalar> {
     [edges(dtype), spread(1, dtype)].concat()
 }
 
-fn pairs(dtype: DType) -> Vec<Vec<Scalar>> {
+pub fn pairs(dtype: DType) -> Vec<Vec<Scalar>> {
     let edges = edges(dtype);
     let (mut left, mut right): (Vec<_>, Vec<_>) =
         edges.iter().flat_map(|&a| edges.iter().map(move |&b| (a, b))).unzip();
@@ -57,33 +69,41 @@ fn pairs(dtype: DType) -> Vec<Vec<Scalar>> {
     vec![left, right]
 }
 
+/// `edit` is that of a [`Check`].
+pub fn check_unary_ops(dtype: DType, edit: Option<fn(&str) -> String>) {
+    use Unary::*;
+    for &op in Unary::ALL.iter().filter(|op| op.accepts(dtype.lane())) {
+        let is_exact = matches!(op, Abs | Negate | Sign | Ceil | Floor | Round);
+        let tolerance = if is_exact { Tolerance::Exact } else { Tolerance::Function(0.0) };
+        let values = singles(dtype);
+        let len = values.len();
+        let check = Check::new(format!("{op:?} of {dtype:?}"), tolerance).portable().with(vec![values]);
+        Check { edit, ..check }.run(|b| vec![b.parameter(dtype, &[len]).unary(op)]);
+    }
+}
+
+pub fn check_binary_ops(dtype: DType, edit: Option<fn(&str) -> String>) {
+    let len = pairs(dtype)[0].len();
+    for &op in Binary::ALL.iter().filter(|op| op.accepts(dtype.lane())) {
+        let tolerance = match op {
+            Binary::Pow | Binary::Atan2 => Tolerance::Function(0.0),
+            _ => Tolerance::Exact,
+        };
+        let check = Check::new(format!("{op:?} of {dtype:?}"), tolerance).portable().with(pairs(dtype));
+        Check { edit, ..check }.run(|b| vec![b.parameter(dtype, &[len]).binary(op, b.parameter(dtype, &[len]))]);
+    }
+}
+
 #[test]
 fn unary_ops_match() {
-    use Unary::*;
-    for dtype in [DType::F32].into_iter().chain(INTEGERS) {
-        for &op in Unary::ALL.iter().filter(|op| op.accepts(dtype.lane())) {
-            let is_exact = matches!(op, Abs | Negate | Sign | Ceil | Floor | Round);
-            let tolerance = if is_exact { Tolerance::Exact } else { Tolerance::Function(0.0) };
-            let values = singles(dtype);
-            let len = values.len();
-            let check = Check::new(format!("{op:?} of {dtype:?}"), tolerance).portable().with(vec![values]);
-            check.run(|b| vec![b.parameter(dtype, &[len]).unary(op)]);
-        }
-    }
+    [DType::F32].into_iter().chain(INTEGERS).for_each(|dtype| check_unary_ops(dtype, None));
 }
 
 #[test]
 fn binary_ops_and_comparisons_match() {
     for dtype in [DType::F32].into_iter().chain(INTEGERS) {
+        check_binary_ops(dtype, None);
         let len = pairs(dtype)[0].len();
-        for &op in Binary::ALL.iter().filter(|op| op.accepts(dtype.lane())) {
-            let tolerance = match op {
-                Binary::Pow | Binary::Atan2 => Tolerance::Function(0.0),
-                _ => Tolerance::Exact,
-            };
-            let check = Check::new(format!("{op:?} of {dtype:?}"), tolerance).portable().with(pairs(dtype));
-            check.run(|b| vec![b.parameter(dtype, &[len]).binary(op, b.parameter(dtype, &[len]))]);
-        }
         Check::new(format!("comparing {dtype:?}"), Tolerance::Exact).portable().with(pairs(dtype)).run(|b| {
             let (x, y) = (b.parameter(dtype, &[len]), b.parameter(dtype, &[len]));
             Compare::ALL.iter().map(|&op| x.compare(op, y)).collect()

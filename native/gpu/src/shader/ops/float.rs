@@ -23,33 +23,33 @@ pub fn unary(x: f32, zero: u32, #[comptime] op: Unary) -> f32 {
         Unary::Floor => with_sign(f32::floor(x), x),
         Unary::Round => {
             let whole = f32::floor(abs(x));
-            with_sign(select(abs(x) - whole >= 0.5f32, whole + 1.0f32, whole), x)
+            with_sign(select(opaque(abs(x) - whole, zero) >= 0.5f32, whole + 1.0f32, whole), x)
         }
-        Unary::Exp => keep_nan(functions::exp(x), x),
-        Unary::Expm1 => keep_nan(functions::expm1(x), x),
+        Unary::Exp => keep_nan(functions::exp(x, zero), x),
+        Unary::Expm1 => keep_nan(functions::expm1(x, zero), x),
         Unary::Log => functions::log(x),
-        Unary::Log1p => functions::log1p(x),
-        Unary::Sigmoid => keep_nan(functions::sigmoid(x), x),
+        Unary::Log1p => functions::log1p(x, zero),
+        Unary::Sigmoid => keep_nan(functions::sigmoid(x, zero), x),
         Unary::Sqrt => replace(f32::sqrt(x), bits(x) > SIGN, NAN),
         Unary::Rsqrt => {
             let root = replace(f32::inverse_sqrt(x), bits(x) > SIGN, NAN);
             replace(replace(root, abs_bits(x) == 0u32, bits(x) | INFINITY), bits(x) == INFINITY, 0u32)
         }
-        Unary::Cbrt => functions::cbrt(x),
+        Unary::Cbrt => functions::cbrt(x, zero),
         Unary::Sin => functions::circular(x, op),
         Unary::Cos => functions::circular(x, op),
         Unary::Tan => functions::circular(x, op),
-        Unary::Asin => within_one(functions::atan2(x, functions::other_leg(x)), x),
-        Unary::Acos => within_one(functions::atan2(functions::other_leg(x), x), x),
-        Unary::Atan => functions::atan2(x, 1.0f32),
-        Unary::Sinh => keep_nan(functions::sinh(x), x),
-        Unary::Cosh => keep_nan(functions::cosh(x), x),
-        Unary::Tanh => keep_nan(functions::tanh(x), x),
-        Unary::Asinh => functions::asinh(x),
-        Unary::Acosh => functions::acosh(x),
-        Unary::Atanh => within_one(functions::atanh(x), x),
-        Unary::Erf => keep_nan(functions::erf(x), x),
-        Unary::Erfc => keep_nan(functions::erfc(x), x),
+        Unary::Asin => within_one(functions::atan2(x, functions::other_leg(x), zero), x),
+        Unary::Acos => within_one(functions::atan2(functions::other_leg(x), x, zero), x),
+        Unary::Atan => functions::atan2(x, 1.0f32, zero),
+        Unary::Sinh => keep_nan(functions::sinh(x, zero), x),
+        Unary::Cosh => keep_nan(functions::cosh(x, zero), x),
+        Unary::Tanh => keep_nan(functions::tanh(x, zero), x),
+        Unary::Asinh => functions::asinh(x, zero),
+        Unary::Acosh => functions::acosh(x, zero),
+        Unary::Atanh => within_one(functions::atanh(x, zero), x),
+        Unary::Erf => keep_nan(functions::erf(x, zero), x),
+        Unary::Erfc => keep_nan(functions::erfc(x, zero), x),
         Unary::ErfInv => within_one(functions::erf_inv(x), x),
         // These take only integers.
         Unary::BitwiseNot | Unary::CountLeadingZeros | Unary::PopulationCount => x,
@@ -63,10 +63,10 @@ pub fn binary(a: f32, b: f32, zero: u32, #[comptime] op: Binary) -> f32 {
         // Hidden, or `x - x` would be 0 for an infinity too.
         Binary::Subtract => a - from_bits(bits(b) ^ zero),
         Binary::Multiply => a * b,
-        Binary::Divide => rounded_quotient(a, from_bits(bits(b) ^ zero)),
+        Binary::Divide => rounded_quotient(a, from_bits(bits(b) ^ zero), zero),
         Binary::Remainder => remainder(a, b),
-        Binary::Pow => functions::pow(a, b),
-        Binary::Atan2 => functions::atan2(a, b),
+        Binary::Pow => functions::pow(a, b, zero),
+        Binary::Atan2 => functions::atan2(a, b, zero),
         Binary::Min => extreme(f32::min(a, b), a, b, bits(a) | bits(b)),
         Binary::Max => extreme(f32::max(a, b), a, b, bits(a) & bits(b)),
         // These take only integers.
@@ -78,6 +78,12 @@ pub fn binary(a: f32, b: f32, zero: u32, #[comptime] op: Binary) -> f32 {
 #[cube]
 fn extreme(found: f32, a: f32, b: f32, of_zeros: u32) -> f32 {
     keep_nan(keep_nan(replace(found, (abs_bits(a) | abs_bits(b)) == 0u32, of_zeros), b), a)
+}
+
+/// `x`, but fast math can neither move the arithmetic that made it nor assume that it is finite.
+#[cube]
+pub fn opaque(x: f32, zero: u32) -> f32 {
+    from_bits(bits(x) + zero)
 }
 
 /// `x`, in a form that no compiler can match with that of another key.
@@ -164,9 +170,9 @@ pub fn scale(x: f32, exponent: i32) -> f32 {
 
 /// Within 2.5 ULP. A GPU multiplies by the reciprocal, which it flushes to 0 for a divisor above 2^126.
 #[cube]
-pub fn divide(a: f32, b: f32) -> f32 {
+pub fn divide(a: f32, b: f32, zero: u32) -> f32 {
     let factor = select(abs_bits(b) > 0x7e00_0000u32, 0.125f32, 1.0f32);
-    (a * factor) / (b * factor)
+    (a * factor) / opaque(b * factor, zero)
 }
 
 /// `a / b` rounded to nearest, unless it or an operand is subnormal.
@@ -174,7 +180,7 @@ pub fn divide(a: f32, b: f32) -> f32 {
 /// The device only estimates the quotient of the significands. Their remainder then corrects it, and is found
 /// in integers because `fma` need not be fused. Its low 32 bits are all of it for an estimate within 127 ULP.
 #[cube]
-fn rounded_quotient(a: f32, b: f32) -> f32 {
+fn rounded_quotient(a: f32, b: f32, zero: u32) -> f32 {
     let divisor = (bits(b) & FRACTION) | LEAST_NORMAL;
     let doublings = u32::cast_from((bits(a) & FRACTION) < (bits(b) & FRACTION));
     let dividend = ((bits(a) & FRACTION) | LEAST_NORMAL) << doublings;
@@ -191,7 +197,7 @@ fn rounded_quotient(a: f32, b: f32) -> f32 {
     let twos = (abs_bits(a) >> 23u32) + 126u32 - (abs_bits(b) >> 23u32) - doublings;
     let size = u32::min((twos << 23u32) + digits, INFINITY);
     let applies = is_normal(a) && is_normal(b) && twos < SIGN;
-    replace(divide(a, b), applies, size | ((bits(a) ^ bits(b)) & SIGN))
+    replace(divide(a, b, zero), applies, size | ((bits(a) ^ bits(b)) & SIGN))
 }
 
 #[cube]

@@ -3,6 +3,8 @@
 //! WGSL's own promise far less: 4096 ulp for `atan`, 2^-11 absolute for `sin`, nothing for `pow` of a negative
 //! base. Polynomials are Taylor series where noted, and otherwise least-squares fits on Chebyshev nodes, with a
 //! relative error of about 2e-7. A function that is not named in `float::unary` with `keep_nan` keeps its own.
+//!
+//! Where the order of a sum matters, its steps are `opaque`, because Metal and DirectX compile with fast math.
 
 use std::f32::consts::{FRAC_PI_2, LN_2, LOG2_E, PI};
 
@@ -11,7 +13,7 @@ use excubecl_ir::Unary;
 
 use super::float::{
     INFINITY, LEAST_NORMAL, NAN, ONE, abs, abs_bits, bits, divide, exponent, from_bits, is_nan, is_negative, keep_nan,
-    replace, scale, significand, with_sign,
+    opaque, replace, scale, significand, with_sign,
 };
 use super::integer::{SIGN, multiply_high, shift_right};
 
@@ -82,29 +84,35 @@ fn head(x: f32) -> f32 {
     from_bits(bits(x) & 0xffff_f000u32)
 }
 
+/// What [`head`] leaves.
+#[cube]
+fn tail(x: f32, zero: u32) -> f32 {
+    opaque(x - head(x), zero)
+}
+
 /// e^(high + low), without rounding the sum.
 #[cube]
-fn exp_of_sum(high: f32, low: f32) -> f32 {
+fn exp_of_sum(high: f32, low: f32, zero: u32) -> f32 {
     let sum = high + low;
     let twos = f32::round(clamp(sum, -104.0f32, 89.0f32) * LOG2_E);
-    let rest = (high - twos * LN_2_HIGH) + (low - twos * LN_2_LOW);
+    let rest = opaque(high - twos * LN_2_HIGH, zero) + (low - twos * LN_2_LOW);
     let result = scale(fma(rest, polynomial(rest, EXPM1), 1.0f32), i32::cast_from(twos));
     replace(select(sum < -104.0f32, 0.0f32, result), sum > 89.0f32, INFINITY)
 }
 
 #[cube]
-pub fn exp(x: f32) -> f32 {
-    exp_of_sum(x, 0.0f32)
+pub fn exp(x: f32, zero: u32) -> f32 {
+    exp_of_sum(x, 0.0f32, zero)
 }
 
 #[cube]
-pub fn expm1(x: f32) -> f32 {
-    select(abs(x) < 0.35f32, x * polynomial(x, EXPM1), exp(x) - 1.0f32)
+pub fn expm1(x: f32, zero: u32) -> f32 {
+    select(abs(x) < 0.35f32, x * polynomial(x, EXPM1), exp(x, zero) - 1.0f32)
 }
 
 #[cube]
-pub fn sigmoid(x: f32) -> f32 {
-    let small = exp(-abs(x));
+pub fn sigmoid(x: f32, zero: u32) -> f32 {
+    let small = exp(-abs(x), zero);
     select(is_negative(x), small, 1.0f32) / (1.0f32 + small)
 }
 
@@ -131,28 +139,31 @@ pub fn log(x: f32) -> f32 {
 }
 
 #[cube]
-pub fn log1p(x: f32) -> f32 {
+pub fn log1p(x: f32, zero: u32) -> f32 {
     let s = x / (x + 2.0f32);
-    select(abs_bits(x) < 0x3e90_0000u32, with_sign(2.0f32 * s + log_tail(s), x), log(1.0f32 + x))
+    // For the least normal numbers, `s` would be flushed to 0.
+    let small = select(abs_bits(x) < 0x3000_0000u32, x, with_sign(2.0f32 * s + log_tail(s), x));
+    select(abs_bits(x) < 0x3e90_0000u32, small, log(opaque(1.0f32 + x, zero)))
 }
 
 /// |x|^y for a normal x. The logarithm is carried in two parts, because y magnifies its error up to 88 times.
 #[cube]
-fn pow_of_magnitude(x: f32, y: f32) -> f32 {
+fn pow_of_magnitude(x: f32, y: f32, zero: u32) -> f32 {
     let (m, twos) = split(abs(x));
     let s = (m - 1.0f32) / (m + 1.0f32);
     let sum = head(m + 1.0f32);
-    let s_low = ((m - 1.0f32 - head(s) * sum) - head(s) * (m - (sum - 1.0f32))) / (m + 1.0f32);
+    let sum_low = opaque(m - opaque(sum - 1.0f32, zero), zero);
+    let s_low = (opaque(opaque(m - 1.0f32, zero) - head(s) * sum, zero) - head(s) * sum_low) / (m + 1.0f32);
     let small = 2.0f32 * s_low + log_tail(s) + twos * LN_2_LOW;
     let high = head(twos * LN_2_HIGH + 2.0f32 * head(s) + small);
-    let low = (twos * LN_2_HIGH - high) + 2.0f32 * head(s) + small;
+    let low = opaque(opaque(twos * LN_2_HIGH - high, zero) + 2.0f32 * head(s), zero) + small;
     // Beyond this the result is 0, 1 or infinite anyway, and the parts could overflow.
     let power = clamp(y, -1e18f32, 1e18f32);
-    exp_of_sum(head(power) * high, (power - head(power)) * high + power * low)
+    exp_of_sum(head(power) * high, tail(power, zero) * high + power * low, zero)
 }
 
 #[cube]
-pub fn pow(x: f32, y: f32) -> f32 {
+pub fn pow(x: f32, y: f32, zero: u32) -> f32 {
     let whole = f32::floor(y) == y;
     let count = u32::cast_from(from_bits(u32::min(abs_bits(y), 0x4b80_0000u32)));
     // Products keep small whole powers exact.
@@ -165,7 +176,7 @@ pub fn pow(x: f32, y: f32) -> f32 {
     }
     let vanishes = abs_bits(x) < LEAST_NORMAL;
     let extreme = select(vanishes == is_negative(y), INFINITY, 0u32);
-    let general = replace(pow_of_magnitude(x, y), vanishes || abs_bits(x) == INFINITY, extreme);
+    let general = replace(pow_of_magnitude(x, y, zero), vanishes || abs_bits(x) == INFINITY, extreme);
     let size = select(whole && count < 16u32 && !is_negative(y), product, general);
     let signed = select(whole && (count & 1u32) == 1u32, with_sign(size, x), size);
     let complex = is_negative(x) && !whole && !vanishes && abs_bits(x) < INFINITY;
@@ -174,8 +185,8 @@ pub fn pow(x: f32, y: f32) -> f32 {
 }
 
 #[cube]
-pub fn cbrt(x: f32) -> f32 {
-    let guess = exp(log(abs(x)) / 3.0f32);
+pub fn cbrt(x: f32, zero: u32) -> f32 {
+    let guess = exp(log(abs(x)) / 3.0f32, zero);
     let root = guess + (abs(x) / (guess * guess) - guess) / 3.0f32;
     select(abs_bits(x) < LEAST_NORMAL || abs_bits(x) >= INFINITY, x, with_sign(root, x))
 }
@@ -238,10 +249,10 @@ pub fn turn(step: u32, steps: u32) -> Vector<f32, Const<2>> {
 }
 
 #[cube]
-pub fn atan2(y: f32, x: f32) -> f32 {
+pub fn atan2(y: f32, x: f32, zero: u32) -> f32 {
     let lesser = u32::min(abs_bits(y), abs_bits(x));
     let greater = u32::max(abs_bits(y), abs_bits(x));
-    let quotient = select(lesser == INFINITY, 1.0f32, divide(from_bits(lesser), from_bits(greater)));
+    let quotient = select(lesser == INFINITY, 1.0f32, divide(from_bits(lesser), from_bits(greater), zero));
     let ratio = select(lesser < LEAST_NORMAL, 0.0f32, quotient);
     let octant = ratio * polynomial(ratio * ratio, ATAN);
     let quadrant = select(abs_bits(y) > abs_bits(x), FRAC_PI_2 - octant, octant);
@@ -260,62 +271,63 @@ pub fn other_leg(x: f32) -> f32 {
 }
 
 #[cube]
-pub fn sinh(x: f32) -> f32 {
-    let half = exp_of_sum(abs(x), -LN_2);
+pub fn sinh(x: f32, zero: u32) -> f32 {
+    let half = exp_of_sum(abs(x), -LN_2, zero);
     let grown = abs(x) * polynomial(abs(x), EXPM1);
     with_sign(select(abs(x) < 0.35f32, 0.5f32 * (grown + grown / (grown + 1.0f32)), half - 0.25f32 / half), x)
 }
 
 #[cube]
-pub fn cosh(x: f32) -> f32 {
-    let half = exp_of_sum(abs(x), -LN_2);
+pub fn cosh(x: f32, zero: u32) -> f32 {
+    let half = exp_of_sum(abs(x), -LN_2, zero);
     half + 0.25f32 / half
 }
 
 #[cube]
-pub fn tanh(x: f32) -> f32 {
-    let shrunk = expm1(-2.0f32 * abs(x));
+pub fn tanh(x: f32, zero: u32) -> f32 {
+    let shrunk = expm1(-2.0f32 * abs(x), zero);
     with_sign(shrunk / (shrunk + 2.0f32), x)
 }
 
 /// ln(1 + `excess`), or ln(2x) where that is the same and the excess may have overflowed.
 #[cube]
-fn log_of_area(x: f32, excess: f32) -> f32 {
+fn log_of_area(x: f32, excess: f32, zero: u32) -> f32 {
     let large = abs_bits(x) > 0x4600_0000u32;
-    log1p(select(large, x, excess)) + select(large, LN_2 - 1.0f32 / x, 0.0f32)
+    log1p(select(large, x, excess), zero) + select(large, LN_2 - 1.0f32 / x, 0.0f32)
 }
 
 #[cube]
-pub fn asinh(x: f32) -> f32 {
-    with_sign(log_of_area(abs(x), abs(x) + x * x / (1.0f32 + f32::sqrt(1.0f32 + x * x))), x)
+pub fn asinh(x: f32, zero: u32) -> f32 {
+    with_sign(log_of_area(abs(x), abs(x) + x * x / (1.0f32 + f32::sqrt(1.0f32 + x * x)), zero), x)
 }
 
 #[cube]
-pub fn acosh(x: f32) -> f32 {
-    replace(log_of_area(x, abs(x - 1.0f32) + other_leg(x)), bits(x) < ONE || bits(x) > INFINITY, NAN)
+pub fn acosh(x: f32, zero: u32) -> f32 {
+    replace(log_of_area(x, abs(x - 1.0f32) + other_leg(x), zero), bits(x) < ONE || bits(x) > INFINITY, NAN)
 }
 
 #[cube]
-pub fn atanh(x: f32) -> f32 {
-    with_sign(replace(0.5f32 * log1p(2.0f32 * abs(x) / (1.0f32 - abs(x))), abs_bits(x) == ONE, INFINITY), x)
+pub fn atanh(x: f32, zero: u32) -> f32 {
+    let size = 0.5f32 * log1p(2.0f32 * abs(x) / (1.0f32 - abs(x)), zero);
+    with_sign(replace(size, abs_bits(x) == ONE, INFINITY), x)
 }
 
 #[cube]
-fn erfc_of_magnitude(x: f32) -> f32 {
+fn erfc_of_magnitude(x: f32, zero: u32) -> f32 {
     let size = f32::min(abs(x), 11.0f32);
     let t = 2.0f32 / (2.0f32 + size);
-    let bell = exp_of_sum(-head(size) * head(size), (head(size) - size) * (head(size) + size));
+    let bell = exp_of_sum(-head(size) * head(size), -tail(size, zero) * (head(size) + size), zero);
     bell * (t * polynomial(t, ERFC))
 }
 
 #[cube]
-pub fn erf(x: f32) -> f32 {
-    with_sign(select(abs(x) < 1.0f32, x * polynomial(x * x, ERF), 1.0f32 - erfc_of_magnitude(x)), x)
+pub fn erf(x: f32, zero: u32) -> f32 {
+    with_sign(select(abs(x) < 1.0f32, x * polynomial(x * x, ERF), 1.0f32 - erfc_of_magnitude(x, zero)), x)
 }
 
 #[cube]
-pub fn erfc(x: f32) -> f32 {
-    let tail = erfc_of_magnitude(x);
+pub fn erfc(x: f32, zero: u32) -> f32 {
+    let tail = erfc_of_magnitude(x, zero);
     select(abs(x) < 0.5f32, 1.0f32 - x * polynomial(x * x, ERF), select(is_negative(x), 2.0f32 - tail, tail))
 }
 
