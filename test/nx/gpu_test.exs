@@ -3,11 +3,21 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
   defmodule ExCubecl.GpuOpsTest do
     use ExCubecl.Test.GpuCase, async: true
 
-    # One type for each way of holding an element, because a software adapter compiles slowly.
     use ExCubecl.Test.OpCases,
       device: device,
       f32_tolerance: 1.0e-5,
-      types: [f: 32, bf: 16, s: 32, u: 8, s: 64, c: 64]
+      types: ExCubecl.supported_types() -- [f: 64, c: 128]
+  end
+
+  # Apart, because only a test with "f64" in its name may leave arithmetic to the CPU.
+  defmodule ExCubecl.GpuF64OpsTest do
+    use ExCubecl.Test.GpuCase, async: true
+
+    use ExCubecl.Test.OpCases,
+      device: device,
+      f32_tolerance: 1.0e-5,
+      types: [f: 64, c: 128],
+      suffix: " in f64 and c128"
   end
 
   defmodule ExCubecl.GpuEdgeCasesTest do

@@ -7,7 +7,8 @@ defmodule ExCubecl.Test.OpCases do
   A row runs in every one of its types, and in its first also in every layout and size. Each case runs
   eagerly, fused and unfused. The reference is `Nx.BinaryBackend`, on the same elements in 64 bits.
 
-  `:f32_tolerance` replaces the bound for f32 and c64, and `:types` limits the types.
+  `:f32_tolerance` replaces the bound for f32 and c64, `:types` limits the types, and `:suffix` ends the
+  name of each test.
   """
 
   import ExCubecl.Test.Values
@@ -33,8 +34,9 @@ defmodule ExCubecl.Test.OpCases do
 
   defmacro __using__(opts) do
     quote bind_quoted: [opts: opts, cases: __MODULE__] do
-      for {name, _types, _operands, _fun, _opts} <- OpTable.rows() do
-        test "#{name}", do: unquote(cases).check(unquote(name), unquote(opts))
+      for {name, types, _operands, _fun, _opts} <- OpTable.rows(),
+          Enum.any?(types, &(&1 in Keyword.get(opts, :types, types))) do
+        test "#{name}#{opts[:suffix]}", do: unquote(cases).check(unquote(name), unquote(opts))
       end
     end
   end
@@ -48,9 +50,10 @@ defmodule ExCubecl.Test.OpCases do
     types = Enum.filter(types, &(&1 in Keyword.get(opts, :types, types)))
 
     for type <- types, do: check(row, type, :dense, @odd, opts)
-    for size <- sizes, do: check(row, first, :dense, size, opts)
+    for size <- sizes, first in types, do: check(row, first, :dense, size, opts)
 
     for layout <- ~w(transposed strided reversed broadcast)a,
+        first in types,
         do: check(row, first, layout, @odd, opts)
 
     :ok
