@@ -3,8 +3,11 @@
 //! Recording takes microseconds and compiling milliseconds, so the code is the key of a cache. It holds no
 //! size, stride or constant: those are arguments, which also keeps compilers from folding `x * 0`.
 
+mod call;
 mod code;
 mod cube;
+pub(crate) mod link;
+pub(crate) mod matrix;
 mod ops;
 mod value;
 

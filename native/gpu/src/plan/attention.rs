@@ -2,20 +2,21 @@
 //! greatest score grows, so that the scores never reach memory. A few queries take three plain kernels instead.
 
 use excubecl_ir::{
-    Attention, Binary, Compare, Fused, Instruction, KeyTest, Lane, Layout, Mask, Product, Reduction, Register, Scalar,
-    Store, Unary,
+    Attention, Binary, Compare, DType, Fused, Instruction, KeyTest, Lane, Layout, Mask, Product, Reduction, Register,
+    Scalar, Store, Unary,
 };
 
 use super::evaluate::position;
 use super::frame::{Frame, Lanes, Mode};
 use super::fused::{self, access, with_rank};
-use super::panel::{DEPTH, Loader, Matrix, Panel, multiply, splat, zeros};
+use super::panel::{Loader, Matrix, Panel, multiply, multiply_run, splat, zeros};
 use super::team::Team;
+use super::units::{self, Feed, Fit, Units};
 use super::{Plan, Planned, product};
+use crate::shader::matrix::TILE;
 use crate::shader::{Value, Variable};
 
-/// The queries, keys and result columns of a tile. Each thread has four of each.
-const TILE: usize = 64;
+/// Each thread has four of a tile's queries, keys and result columns.
 const QUADS: usize = TILE / 4;
 /// With fewer queries, a tile would mostly be padding, and the scores are small.
 const MIN_TILED: usize = 16;
@@ -25,12 +26,25 @@ const KEY: usize = 1;
 const VALUE: usize = 2;
 
 pub fn plan(plan: &mut Plan, attention: &Attention, output: usize) -> Planned {
-    let [queries, _, _, width] = attention.sizes();
+    let [queries, keys, depth, width] = attention.sizes();
     if queries < MIN_TILED {
         return plan_in_steps(plan, attention, output);
     }
     let tiles = attention.batch().iter().product::<usize>() * queries.div_ceil(TILE) * width.div_ceil(TILE);
-    plan.dispatch(tiles, |frame, workgroup| run_tile(frame, attention, workgroup, output))
+    let [query, key, value] = [QUERY, KEY, VALUE].map(|operand| plan.operands[operand].dtype);
+    // The weights are f32, so they go to the matrix units only where they may be rounded.
+    let fits = [
+        units::fits(plan, [query, key], [queries, keys, depth]),
+        units::fits(plan, [DType::F32, value], [queries, width, keys]),
+    ];
+    let stores_whole_words = stored_width(width) * plan.operands[output].dtype.size() >= 4;
+    let fits = fits.map(|fits| fits.filter(|_| stores_whole_words));
+    plan.dispatch(tiles, |frame, workgroup| run_tile(frame, attention, fits, workgroup, output))
+}
+
+/// How many results a thread stores at a time, in rows of this many.
+fn stored_width(width: usize) -> usize {
+    if width.is_multiple_of(4) { 4 } else { 1 }
 }
 
 /// `outer` and `depth` count from the end of the batch axes.
@@ -40,7 +54,14 @@ fn matrix(operand: usize, layout: &Layout, [outer, depth]: [usize; 2]) -> Matrix
     Matrix { operand, batch: with_rank(&layout.select(0..batch), 2), outer: axis(outer), depth: axis(depth) }
 }
 
-fn run_tile<'a>(frame: &'a Frame<'a>, attention: &Attention, workgroup: Value<'a>, output: usize) {
+/// `fits` are for the product that gives the scores, and for the one that weighs the values.
+fn run_tile<'a>(
+    frame: &'a Frame<'a>,
+    attention: &Attention,
+    fits: [Option<[Fit; 2]>; 2],
+    workgroup: Value<'a>,
+    output: usize,
+) {
     let sizes = attention.sizes();
     let [queries, keys, depth, width] = sizes.map(|size| frame.count(size));
     let (rest, across) = workgroup.div_rem(frame.count(sizes[3].div_ceil(TILE)));
@@ -51,20 +72,26 @@ fn run_tile<'a>(frame: &'a Frame<'a>, attention: &Attention, workgroup: Value<'a
     let panels = [(); 2].map(|()| Panel::new(frame, QUADS));
     let query = matrix(QUERY, &attention.query, [0, 1]);
     let (key, value) = (matrix(KEY, &attention.key, [0, 1]), matrix(VALUE, &attention.value, [1, 0]));
-    let query = Loader::new(frame, &query, panels[0], team.thread, [batch, down * TILE]);
-    let value = Loader::new(frame, &value, panels[1], team.thread, [batch, across * TILE]);
+    let loader = |matrix, side: usize, first| Loader::new(frame, matrix, panels[side], team.thread, [batch, first]);
+    let (query_loader, value_loader) = (loader(&query, 0, down * TILE), loader(&value, 1, across * TILE));
+    let [scoring, weighing] = fits.map(|fits| fits.map(|fits| Units::new(frame, &team, fits)));
 
     let (zero, lowest) = (frame.float(0.0), frame.float(f32::NEG_INFINITY));
     let scale = frame.constant(attention.scale, Lane::F32);
     let four = |initial: Value<'a>| [(); 4].map(|()| initial.variable());
     let (greatest, totals, sums) = (four(lowest), four(zero), four(zeros(frame)));
     frame.count_up(0, keys, TILE, |first_key| {
-        let (key, products) =
-            (Loader::new(frame, &key, panels[1], team.thread, [batch, first_key]), four(zeros(frame)));
-        frame.count_up(0, depth, DEPTH, |first| {
-            [&query, &key].iter().for_each(|loader| loader.fill(loader.fetch(|at| first + at, depth)));
-            multiply(frame, panels, &[row_quad], column_quad, &products);
-        });
+        let (products, depths) = (four(zeros(frame)), [frame.literal(0), depth]);
+        let score = || {
+            multiply_run([&query_loader, &loader(&key, 1, first_key)], depths, [row_quad, column_quad], &products);
+        };
+        match &scoring {
+            Some(units) => {
+                let feeds = [units.read(&query, [batch, down * TILE]), units.read(&key, [batch, first_key])];
+                units.multiply(feeds.each_ref(), depths, &products, score);
+            }
+            None => score(),
+        }
         let columns = [0, 1, 2, 3].map(|at| first_key + column_quad * 4 + at);
         let products = products.iter().flat_map(|row| row.get().components(4));
         let mut scores: Vec<_> = products.map(|product| product * scale).collect();
@@ -84,8 +111,6 @@ fn run_tile<'a>(frame: &'a Frame<'a>, attention: &Attention, workgroup: Value<'a
             greatest.set(scores.iter().fold(greatest.get(), |so_far, &score| so_far.max(score)));
         }
         team.combine(&greatest.map(|variable| (Binary::Max, variable)));
-        // A private array lets the four steps below share their code.
-        let weights = frame.private(Lane::F32, 4, 4);
         let by_row = [0, 1, 2, 3].map(|row| {
             // While every key so far is masked out, there is nothing to subtract.
             let shift = greatest[row].get().compare(Compare::Equal, lowest).select(zero, greatest[row].get());
@@ -95,22 +120,35 @@ fn run_tile<'a>(frame: &'a Frame<'a>, attention: &Attention, workgroup: Value<'a
             sums[row].set(sums[row].get() * splat(decay));
             weights
         });
-        (0..4).for_each(|column| weights.at(column).set(Value::vector(&by_row.each_ref().map(|row| row[column]))));
-        // Each step takes one of every thread's four keys.
-        frame.count_up(0, 4, 1, |column| {
-            panels[0].at(column_quad, row_quad).set(weights.at(column).get());
-            value.fill(value.fetch(|at| first_key + at * 4 + column, keys));
-            multiply(frame, panels, &[row_quad], column_quad, &sums);
-        });
+        let weigh = || {
+            // A private array lets the four steps below share their code.
+            let weights = frame.private(Lane::F32, 4, 4);
+            (0..4).for_each(|column| weights.at(column).set(Value::vector(&by_row.each_ref().map(|row| row[column]))));
+            // Each step takes one of every thread's four keys.
+            frame.count_up(0, 4, 1, |column| {
+                panels[0].at(column_quad, row_quad).set(weights.at(column).get());
+                value_loader.fill(value_loader.fetch(|at| first_key + at * 4 + column, keys));
+                multiply(frame, panels, &[row_quad], column_quad, &sums);
+            });
+        };
+        match &weighing {
+            Some(units) => {
+                let weights = Feed::Tile(std::array::from_fn(|at| by_row[at / 4][at % 4]));
+                let feeds = [&weights, &units.read(&value, [batch, across * TILE])];
+                units.multiply(feeds, [first_key, (first_key + TILE).min(keys)], &sums, weigh);
+            }
+            None => weigh(),
+        }
     });
 
     team.combine(&totals.map(|variable| (Binary::Add, variable)));
-    let buffer = frame.whole(output, Mode::Write);
+    let at_a_time = stored_width(sizes[3]);
+    let buffer = frame.buffer(output, 0..frame.operand(output).len, at_a_time, Mode::Write);
     for ((row, sum), total) in rows.into_iter().zip(sums).zip(totals) {
-        for (at, result) in (sum.get() / splat(total.get())).components(4).into_iter().enumerate() {
+        for (at, results) in (sum.get() / splat(total.get())).components(4).chunks(at_a_time).enumerate() {
             let column = across * TILE + column_quad * 4 + at;
             frame.when(row.less(queries) & column.less(width), || {
-                buffer.store((batch * queries + row) * width + column, &[result]);
+                buffer.store((batch * queries + row) * width + column, results);
             });
         }
     }

@@ -37,6 +37,14 @@ pub struct Loader<'a, 'k> {
     vectors: Vec<(Value<'a>, Value<'a>, [Value<'a>; 4])>,
 }
 
+impl Matrix {
+    /// Whether its neighbours along the summed dimension are the closer ones in memory.
+    pub fn lies_along_depth(&self) -> bool {
+        let gap = |layout: &Layout| layout.strides.last().map_or(0, |stride| stride.unsigned_abs()).wrapping_sub(1);
+        gap(&self.depth) < gap(&self.outer)
+    }
+}
+
 impl<'a> Panel<'a> {
     pub fn new(frame: &'a Frame<'a>, quads: usize) -> Panel<'a> {
         Panel { array: frame.shared(Lane::F32, 4, DEPTH * (quads + 1)), quads }
@@ -57,9 +65,8 @@ impl<'a, 'k> Loader<'a, 'k> {
         thread: Value<'a>,
         [batch, first]: [Value<'a>; 2],
     ) -> Self {
-        let gap = |layout: &Layout| layout.strides.last().map_or(0, |stride| stride.unsigned_abs()).wrapping_sub(1);
         // Neighbouring threads take neighbours in memory.
-        let along_depth = frame.word((gap(&matrix.depth) < gap(&matrix.outer)).into()).equals(1);
+        let along_depth = frame.word(matrix.lies_along_depth().into()).equals(1);
         let (start, last) = (position(frame, &matrix.batch, batch), frame.count(matrix.outer.len()) - 1);
         let vectors = (0..DEPTH * panel.quads).step_by(THREADS).map(|round| {
             let slot = (thread + round) & (DEPTH * panel.quads - 1);
@@ -125,4 +132,17 @@ pub fn multiply<'a>(
     }
     sums.iter().zip(running).for_each(|(sum, value)| sum.set(value));
     frame.barrier();
+}
+
+/// Fills the panels and multiplies them, over a run of the summed dimension.
+pub fn multiply_run<'a>(
+    [lhs, rhs]: [&Loader<'a, '_>; 2],
+    [start, end]: [Value<'a>; 2],
+    [row_quad, column_quad]: [Value<'a>; 2],
+    sums: &[Variable<'a>],
+) {
+    lhs.frame.count_up(start, end, DEPTH, |first| {
+        [lhs, rhs].iter().for_each(|loader| loader.fill(loader.fetch(|at| first + at, end)));
+        multiply(lhs.frame, [lhs.panel, rhs.panel], &[row_quad], column_quad, sums);
+    });
 }

@@ -107,6 +107,12 @@ impl<'a> Team<'a> {
         Team { frame, thread, member, number: after * spacing + beside, size, spacing, subgroup_size, shared }
     }
 
+    /// The team of the whole workgroup, on the same shared memory.
+    pub fn widened(&self) -> Team<'a> {
+        let [number, size, spacing] = [0, THREADS, 1].map(|value| self.frame.literal(value));
+        Team { member: self.thread, number, size, spacing, ..*self }
+    }
+
     pub fn size(&self) -> Value<'a> {
         self.size
     }

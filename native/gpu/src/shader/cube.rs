@@ -34,7 +34,17 @@ pub fn to_wgsl(code: &Code) -> Result<String, String> {
     let definition = KernelDefinition { body: scope, info: Info::default(), settings };
     let shader = WgslCompiler.compile(definition, &Default::default()).map_err(|error| error.to_string())?;
     let wgsl = builder.calls.map_or_else(|| shader.to_string(), |calls| calls.resolve(&shader.to_string()));
-    Ok(wgsl.lines().map(|line| declare_access(code, &substitute(line)) + "\n").collect())
+    let lines = wgsl.lines().filter(|line| !names_unused_binding(&wgsl, line));
+    Ok(lines.map(|line| declare_access(code, &substitute(line)) + "\n").collect())
+}
+
+/// CubeCL takes the address of every binding, even one whose loads it has dropped. Vulkan's validation layer would
+/// count that as a write.
+fn names_unused_binding(wgsl: &str, line: &str) -> bool {
+    let address = line.strip_prefix("let ").and_then(|rest| rest.strip_suffix(';')?.split_once(" = &v"));
+    address.is_some_and(|(pointer, binding)| {
+        wgsl.contains(&format!("read_write> v{binding}:")) && !wgsl.contains(&format!("(*{pointer})"))
+    })
 }
 
 /// Puts what CubeCL cannot write in the place of its stand-in.
