@@ -5,6 +5,7 @@ defmodule ExCubecl.Production.MemoryTest do
   alias ExCubecl.{Peer, TestDevices}
   alias ExCubecl.Production.Memory
 
+  @moduletag :unix
   @moduletag timeout: :infinity
 
   for device <- TestDevices.all(), soak <- [false, true] do
@@ -48,6 +49,11 @@ defmodule ExCubecl.Production.MemoryTest do
       assert Enum.max(figures.entries) <= 4096
       assert figures.peak < 300
     end
+  end
+
+  test "a tensor that keeps growing leaves the pool no larger than what was live" do
+    figures = Peer.run(Memory, :append, [384])
+    assert figures.pooled < figures.live + 32 * 2 ** 20
   end
 
   for type <- [:f32, :bf16, :s8] do

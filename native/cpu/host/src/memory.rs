@@ -3,6 +3,10 @@
 //! Page faults on fresh memory can cost more than the kernel that fills it, so freed blocks wait in a
 //! capped pool, by size class. Large blocks are mappings of their own, so that dropping one really returns it.
 //! That is slow, so a janitor thread does it, and lives only while the pool holds something.
+//!
+//! The pool grows only for sizes that come back. A new block displaces as many bytes of the oldest ones, unless it
+//! replaces one that was displaced. So work that repeats has all its blocks by its second pass, and work whose sizes
+//! drift holds about what it has had live at once.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::collections::VecDeque;
@@ -30,6 +34,10 @@ const CLASS_BITS: u32 = 3;
 const WORKING_CLASSES: usize = (usize::BITS as usize) << CLASS_BITS;
 /// The most bytes that the pool holds. The blocks that have waited longest go first.
 const POOL_CAP: usize = 1 << 30;
+/// A pool this small displaces nothing.
+const FREE_BYTES: usize = 32 << 20;
+/// Even sizes that come back displace others once the pool is this many times the most that has been live.
+const MAX_TIMES_LIVE: usize = 2;
 /// A block that nobody wants is returned after one to two of these.
 const IDLE_PERIOD: Duration = Duration::from_secs(2);
 
@@ -37,7 +45,8 @@ static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 /// How many [`KeepPooled`] there are. It changes under the pool's lock.
 static KEEPERS: AtomicUsize = AtomicUsize::new(0);
-static POOL: Mutex<Pool> = Mutex::new(Pool { classes: Vec::new(), bytes: 0, clock: 0, has_janitor: false });
+static POOL: Mutex<Pool> =
+    Mutex::new(Pool { classes: Vec::new(), bytes: 0, owed: 0, most_live: 0, clock: 0, has_janitor: false });
 static WAKE_JANITOR: Condvar = Condvar::new();
 
 /// Bytes that start on a 64-byte boundary. They go back to the pool when dropped.
@@ -195,7 +204,7 @@ impl Block {
     fn take_among(first_class: usize, len: usize, may_reuse: bool) -> Result<Block, OutOfMemory> {
         let (class, capacity) = size_class(len).ok_or(OutOfMemory(len))?;
         let allocate = || Block::allocate(first_class + class, capacity);
-        let pooled = if may_reuse { POOL.lock().take(first_class + class) } else { None };
+        let pooled = if may_reuse { POOL.lock().take(first_class + class, capacity) } else { None };
         let block = pooled.or_else(allocate).or_else(|| {
             trim();
             allocate()
@@ -290,6 +299,10 @@ pub(crate) fn size_class(len: usize) -> Option<(usize, usize)> {
 struct Pool {
     classes: Vec<Class>,
     bytes: usize,
+    /// How many of them new blocks have displaced, and the janitor has yet to return.
+    owed: usize,
+    /// The most live bytes that it has seen since it was last empty and idle.
+    most_live: usize,
     /// Counts the blocks that have arrived.
     clock: u64,
     has_janitor: bool,
@@ -301,16 +314,35 @@ struct Class {
     blocks: VecDeque<(u64, Block)>,
     /// The most that [`Block::provide_working`] has been asked for.
     provided: usize,
+    /// When each of its displaced blocks had arrived, oldest first, for as long as the block would have stayed.
+    displaced: VecDeque<u64>,
 }
 
 impl Pool {
     /// The newest block, which is the likeliest to be in cache, of this class or one a little larger.
-    fn take(&mut self, class: usize) -> Option<Block> {
+    fn take(&mut self, class: usize, capacity: usize) -> Option<Block> {
         // With no borrowing between classes, a run that repeats an earlier one finds every block that it needs.
         let reach = if is_kept() { 1 } else { 3 };
-        let (_, block) = self.classes.iter_mut().skip(class).take(reach).find_map(|class| class.blocks.pop_back())?;
+        let found = self.classes.iter_mut().skip(class).take(reach).find_map(|class| class.blocks.pop_back());
+        let Some((_, block)) = found else {
+            self.make_way(class, capacity);
+            return None;
+        };
         self.bytes -= block.capacity;
         Some(block)
+    }
+
+    /// For a block that is about to come from the system.
+    #[cold]
+    fn make_way(&mut self, class: usize, capacity: usize) {
+        self.most_live = self.most_live.max(LIVE_BYTES.load(Relaxed).saturating_add(capacity));
+        let spare = self.bytes.saturating_sub(FREE_BYTES);
+        let comes_back = self.class(class).displaced.pop_back().is_some();
+        let may_grow = is_kept() || (comes_back && spare / MAX_TIMES_LIVE < self.most_live);
+        if spare > 0 && !may_grow {
+            self.owed = spare.min(self.owed + capacity);
+            WAKE_JANITOR.notify_one();
+        }
     }
 
     fn put(&mut self, block: Block) {
@@ -327,12 +359,18 @@ impl Pool {
         &mut self.classes[class]
     }
 
-    /// The oldest block, if it had arrived by the time `stale` or the pool is over its cap.
+    /// The oldest block, if it had arrived by the time `stale`, is displaced, or the pool is over its cap.
     fn take_unwanted(&mut self, stale: u64) -> Option<Block> {
-        let classes = self.classes.iter_mut().map(|class| &mut class.blocks);
-        let oldest = classes.filter(|blocks| !blocks.is_empty()).min_by_key(|blocks| blocks[0].0)?;
-        let (_, block) = oldest.pop_front_if(|(arrival, _)| *arrival <= stale || self.bytes > POOL_CAP)?;
+        let filled = self.classes.iter_mut().filter(|class| !class.blocks.is_empty());
+        let oldest = filled.min_by_key(|class| class.blocks[0].0)?;
+        let (arrival, block) = oldest.blocks.pop_front_if(|(arrival, block)| {
+            *arrival <= stale || block.capacity <= self.owed || self.bytes > POOL_CAP
+        })?;
+        if arrival > stale {
+            oldest.displaced.push_back(arrival);
+        }
         self.bytes -= block.capacity;
+        self.owed = self.owed.saturating_sub(block.capacity);
         Some(block)
     }
 }
@@ -356,8 +394,9 @@ fn janitor() {
             }
         }
         evict(&mut pool, stale);
+        pool.classes.iter_mut().for_each(|class| class.displaced.retain(|&arrival| arrival > stale));
         if pool.bytes == 0 {
-            pool.has_janitor = false;
+            (pool.has_janitor, pool.owed, pool.most_live) = (false, 0, 0);
             return;
         }
     }

@@ -26,11 +26,37 @@ fn memory_is_aligned_counted_reused_and_returned() {
     trim();
     assert_eq!(memory_stats().pooled_bytes, 0);
 
+    the_pool_grows_only_for_sizes_that_come_back();
+
     for len in [1 << 60, usize::MAX] {
         assert_eq!(Memory::new(len).unwrap_err(), OutOfMemory(len));
     }
     let [outer, inner] = [100, 100].map(|len| Scratch::new(len).unwrap());
     assert_ne!(outer.start(), inner.start());
+}
+
+fn the_pool_grows_only_for_sizes_that_come_back() {
+    let hold = |count: usize, len: usize| drop((0..count).map(|_| Memory::new(len).unwrap()).collect::<Vec<_>>());
+    // Well before idle blocks are returned.
+    let settles_below = |bytes: usize| {
+        (0..1000).any(|_| {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+            memory_stats().pooled_bytes < bytes
+        })
+    };
+    // Never more than 48 MB at once, but many times that in all.
+    (8..=48).for_each(|eighths| hold(8, eighths << 17));
+    assert!(settles_below(100 << 20), "{:?}", memory_stats());
+    trim();
+
+    let pass = || [12, 18, 27].into_iter().for_each(|megabytes| hold(2, megabytes << 20));
+    pass();
+    assert!(settles_below(100 << 20), "{:?}", memory_stats());
+    pass();
+    let allocations = memory_stats().allocations;
+    (0..3).for_each(|_| pass());
+    assert_eq!(memory_stats().allocations, allocations);
+    trim();
 }
 
 #[test]

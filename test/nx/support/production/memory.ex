@@ -57,6 +57,20 @@ defmodule ExCubecl.Production.Memory do
     caches()
   end
 
+  @doc "Appends rows of 16 kB. Gives the most bytes that were live, and how many were pooled near the end."
+  @spec append(pos_integer()) :: map()
+  def append(count) do
+    row = Nx.iota({1, 4096}, type: :f32, backend: Backend)
+
+    {samples, _rows} =
+      Enum.map_reduce(1..count, row, fn _step, rows ->
+        {ExCubecl.stats().memory.cpu, Nx.concatenate([rows, row])}
+      end)
+
+    pooled = samples |> Enum.take(-div(count, 4)) |> Enum.map(& &1.pooled_bytes) |> Enum.sort()
+    %{live: Enum.max(Enum.map(samples, & &1.live_bytes)), pooled: Enum.at(pooled, div(count, 8))}
+  end
+
   @doc "Live bytes with a model's weights, after each of several calls, and without them."
   def held_weights(type) do
     ones = &Nx.broadcast(Nx.tensor(1, type: type, backend: Backend), &1)
