@@ -14,7 +14,9 @@ mod phases;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use excubecl_ir::{DType, Dims, Function, Graph, Layout, Op, Quantized, Routine, Scalar, TensorType, Type, Value};
+use excubecl_ir::{
+    Axis, DType, Dims, Function, Graph, Layout, Op, Quantized, Routine, Scalar, TensorType, Type, Value,
+};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -159,6 +161,11 @@ impl Builder {
         self.constant(Scalar(0), DType::F32, &[])
     }
 
+    /// Gives an origin to the nodes that the open scope has gained since the last call.
+    pub(crate) fn credit(&self, origin: usize) {
+        self.state.borrow_mut().scope().graph.credit(origin.try_into().ok());
+    }
+
     /// Adds an input after the last one. It may be called inside a loop or branch.
     pub fn parameter(&self, dtype: DType, shape: &[usize]) -> Tensor<'_> {
         let input = TensorType::real(dtype, shape);
@@ -172,7 +179,8 @@ impl Builder {
     /// Adds an input that holds the matrix's words, and gives the matrix.
     pub fn quantized_parameter(&self, matrix: Quantized) -> Tensor<'_> {
         if !matrix.is_valid() {
-            return self.fail(format!("there can be no {matrix:?}"));
+            let Quantized { bits, lines, depth, dtype, .. } = matrix;
+            return self.fail(format!("a matrix of {lines} x {depth} {dtype} cannot be held in codes of {bits} bits"));
         }
         let shape = if matrix.is_depth_last { [matrix.lines, matrix.depth] } else { [matrix.depth, matrix.lines] };
         let words = self.parameter(DType::U32, &[matrix.stored().len]);
@@ -222,7 +230,13 @@ impl Builder {
     ) -> [Tensor<'_>; N] {
         let types: Vec<_> = operands.iter().map(|operand| Type::new(operand.dtype(), operand.len())).collect();
         let Some(results) = routine.results(&types).filter(|results| results.len() == N) else {
-            return [self.fail(format!("{routine:?} does not take {operands:?}")); N];
+            let cause = match routine {
+                Routine::Sort { axis: Axis { len, .. }, .. } if i32::try_from(len).is_err() => {
+                    format!("cannot sort an axis of {len} elements: the most is {}, as indices are s32", i32::MAX)
+                }
+                _ => format!("the {routine} does not take {operands:?}"),
+            };
+            return [self.fail(cause); N];
         };
         let tuple = self.push_tuple(Op::Routine(Box::new(routine)), &self.values(operands));
         std::array::from_fn(|at| self.result(tuple, at, results[at].dtype, &[results[at].len]).reshape(shapes[at]))
@@ -326,8 +340,8 @@ impl<'b> Tensor<'b> {
     }
 
     /// Records that `op` cannot be applied to this tensor with these arguments.
-    fn reject(self, op: &str, arguments: impl std::fmt::Debug) -> Tensor<'b> {
-        self.builder.fail(format!("cannot {op} {self:?} with {arguments:?}"))
+    fn reject(self, op: &str, arguments: impl std::fmt::Display) -> Tensor<'b> {
+        self.builder.fail(format!("cannot {op} {self:?} {arguments}"))
     }
 }
 

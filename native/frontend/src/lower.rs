@@ -31,7 +31,9 @@ pub const MAX_TENSOR_BYTES: usize = 1 << 39;
 /// callbacks that they share.
 const MAX_REPEATS: usize = 64;
 
-/// The function that a trace stands for. The error names the op at fault, with its types and shapes.
+/// The function that a trace stands for, with the indices of the trace's nodes as its origins.
+///
+/// The error names the op at fault, with its types and shapes.
 pub fn lower(trace: &Trace) -> Result<Function, Error> {
     if let Some(input) = trace.inputs.iter().find(|input| is_too_large(input)) {
         return Err(Error(format!("an argument of type {input} {}", too_large())));
@@ -142,6 +144,7 @@ impl<'b> Lowering<'b> {
             self.error.get_or_init(|| Error(format!("{}: {cause}", self.describe(node))));
             return None;
         }
+        self.builder.credit(index);
         self.slots(index).iter().zip(results).for_each(|(slot, result)| slot.set(Some(result)));
         Some(())
     }

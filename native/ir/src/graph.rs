@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
-    Attention, Binary, Compare, Contraction, DynamicAxis, Layout, Quantized, Reduction, Routine, Scalar, TensorType,
-    Type, Unary,
+    Attention, Binary, Compare, Contraction, DynamicAxis, Layout, Origin, Origins, Quantized, Reduction, Routine,
+    Scalar, TensorType, Type, Unary,
 };
 
 /// The index of a node in its graph.
@@ -28,6 +28,8 @@ pub struct Graph {
     pub parameters: Vec<Type>,
     pub nodes: Vec<Node>,
     pub results: Vec<Value>,
+    #[serde(skip)]
+    pub origins: Origins,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -156,6 +158,11 @@ impl Graph {
     pub fn push(&mut self, op: Op, operands: &[Value], ty: Type) -> Value {
         self.nodes.push(Node { op, operands: operands.into(), ty });
         self.nodes.len() - 1
+    }
+
+    /// Says where the nodes that were added since the last call came from.
+    pub fn credit(&mut self, origin: Option<Origin>) {
+        self.origins.extend_to(self.nodes.len(), origin);
     }
 
     /// Adds a parameter after the last one.

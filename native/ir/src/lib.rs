@@ -12,6 +12,7 @@ mod graph;
 mod kernel;
 mod layout;
 mod order;
+mod origins;
 mod print;
 mod program;
 mod quantized;
@@ -26,6 +27,7 @@ pub use graph::{Callback, Cond, Function, Gather, Graph, Node, Op, Place, Value,
 pub use kernel::{Access, Body, Fused, Instruction, Kernel, Level, Lookup, Product, Register, Store};
 pub use layout::{Dims, DynamicAxis, Layout, Splits, Strides, coalesce_together};
 pub use order::sort_indices;
+pub use origins::{Origin, Origins};
 pub use print::variant_name;
 pub use program::{Literal, Move, Precision, Program, Slot, Step, Target};
 pub use quantized::{Quantized, Reading};

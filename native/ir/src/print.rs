@@ -3,8 +3,8 @@
 use std::fmt::{self, Debug, Display, Formatter, Write};
 
 use crate::{
-    Access, Attention, Body, DType, Fused, Graph, Instruction, Kernel, Lane, Layout, Op, Precision, Program, Role,
-    Routine, Scalar, Step, TensorType, Type,
+    Access, Attention, Axis, Body, DType, Fused, Graph, Instruction, Kernel, Lane, Layout, Matrices, Op, Precision,
+    Program, Role, Routine, Scalar, Step, TensorType, Type,
 };
 
 /// The variant's name in snake case. Formatting stops before its fields, which may be very long.
@@ -135,6 +135,36 @@ impl Display for Attention {
     }
 }
 
+impl Display for Axis {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        write!(f, "the middle axis of [{}, {}, {}]", self.outer, self.len, self.inner)
+    }
+}
+
+impl Display for Routine {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let word = |is_so: bool, word| if is_so { word } else { "" };
+        match *self {
+            Routine::Scatter(ref scatter) => {
+                write!(f, "{}scatter of {} slices {}", word(scatter.add, "adding "), scatter.count, scatter.slice)
+            }
+            Routine::Scan { reduction, axis, reverse } => {
+                write!(f, "{}cumulative {} along {axis}", word(reverse, "reversed "), variant_name(&reduction))
+            }
+            Routine::Sort { axis, descending, keep, .. } => {
+                write!(f, "{}sort along {axis}, keeping {keep}", word(descending, "descending "))
+            }
+            Routine::Fft { rows, len, inverse } | Routine::RealFft { rows, len, inverse } => {
+                write!(f, "{}{} of {rows} rows of {len}", word(inverse, "inverse "), self.name())
+            }
+            Routine::Decompose(_, Matrices { batch, rows, columns, complex }) => {
+                write!(f, "{} of {}[{batch}, {rows}, {columns}]", self.name(), word(complex, "complex "))
+            }
+            Routine::Quantize(matrix) => write!(f, "quantising to {} bits", matrix.bits),
+        }
+    }
+}
+
 fn write_graph(f: &mut Formatter, graph: &Graph, indent: usize) -> fmt::Result {
     for (value, node) in graph.nodes.iter().enumerate() {
         let detail = match &node.op {
@@ -204,7 +234,7 @@ impl Display for Kernel {
             }
             Body::BiasedAttention(attention) => writeln!(f, "  {}", attention.upgraded()),
             Body::Attention(attention) => writeln!(f, "  {attention}"),
-            Body::Routine(routine) => writeln!(f, "  {routine:?}"),
+            Body::Routine(routine) => writeln!(f, "  {routine}"),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Ops that combine many elements into one: reductions, products and convolutions.
 
+use std::fmt;
+
 use excubecl_ir::{Contraction, DType, Dims, Layout, Op, Reduction};
 
 use super::indexing::still;
@@ -27,6 +29,21 @@ pub struct Conv {
     pub output_permutation: Dims,
 }
 
+impl fmt::Display for DotAxes<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "contracted axes {:?}, batch axes {:?}", self.contract, self.batch)
+    }
+}
+
+impl fmt::Display for Conv {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Conv { strides, kernel_dilation, feature_groups, batch_groups, .. } = self;
+        let padding: Vec<_> = self.padding.iter().map(|axis| [axis.low, axis.high]).collect();
+        write!(formatter, "strides {strides:?}, padding {padding:?}, kernel dilation {kernel_dilation:?}, ")?;
+        write!(formatter, "{feature_groups} feature groups and {batch_groups} batch groups")
+    }
+}
+
 impl Conv {
     /// Channels first, with unit strides and no padding.
     pub fn plain(spatial_rank: usize) -> Conv {
@@ -52,7 +69,7 @@ impl<'b> Tensor<'b> {
     pub fn reduce(self, reduction: Reduction, axes: &[usize]) -> Tensor<'b> {
         let (shape, dtype) = (self.shape(), self.dtype());
         if !are_axes(axes, shape.len()) {
-            return self.reject("reduce", axes);
+            return self.reject("reduce", format!("over the axes {axes:?}"));
         }
         let kept: Dims = other_axes(axes, shape.len()).iter().map(|&axis| shape[axis]).collect();
         if self.is_empty() {
@@ -77,7 +94,7 @@ impl<'b> Tensor<'b> {
         let agree =
             |(lhs, rhs): &([Layout; 3], [Layout; 3])| lhs[0].shape == rhs[0].shape && lhs[2].shape == rhs[2].shape;
         let Some(([batch, rows, depth], [other_batch, columns, other_depth])) = operands.filter(agree) else {
-            return self.reject("multiply", (axes, other, other_axes));
+            return self.reject("multiply", format!("({axes}) by {other:?} ({other_axes})"));
         };
         let lhs = Layout::from_axes(batch.axes().chain(rows.axes()).chain(still(&columns)).chain(depth.axes()), 0);
         let rhs = other_batch.axes().chain(still(&rows)).chain(columns.axes()).chain(other_depth.axes());
@@ -86,14 +103,15 @@ impl<'b> Tensor<'b> {
 
     /// Multiplies the last two axes, for each index of those before them.
     pub fn matmul(self, other: Tensor<'b>) -> Tensor<'b> {
-        let Some(rows) = self.rank().checked_sub(2) else { return self.reject("multiply", other) };
+        let Some(rows) = self.rank().checked_sub(2) else { return self.reject("multiply", format!("by {other:?}")) };
         let batch: &Dims = &(0..rows).collect();
         self.dot(DotAxes { contract: &[rows + 1], batch }, other, DotAxes { contract: &[rows], batch }, self.dtype())
     }
 
     /// Operands may be of any type.
     pub fn conv(self, kernel: Tensor<'b>, conv: &Conv, dtype: DType) -> Tensor<'b> {
-        self.try_conv(kernel, conv, dtype).unwrap_or_else(|| self.reject("convolve", (kernel, conv)))
+        self.try_conv(kernel, conv, dtype)
+            .unwrap_or_else(|| self.reject("convolve", format!("with {kernel:?}, {conv}")))
     }
 
     fn try_conv(self, kernel: Tensor<'b>, conv: &Conv, dtype: DType) -> Option<Tensor<'b>> {

@@ -39,7 +39,7 @@ fn broadcast_together<const N: usize>(tensors: [Tensor; N]) -> [Tensor; N] {
 impl<'b> Tensor<'b> {
     pub fn unary(self, op: Unary) -> Tensor<'b> {
         if !op.accepts(self.dtype().lane()) {
-            return self.builder.fail(format!("{op:?} does not take {self:?}"));
+            return self.builder.fail(format!("{} does not take {self:?}", Op::Unary(op).name()));
         }
         self.builder.push(Op::Unary(op), &[self], self.dtype(), &self.shape())
     }
@@ -47,7 +47,7 @@ impl<'b> Tensor<'b> {
     pub fn binary(self, op: Binary, other: impl Operand<'b>) -> Tensor<'b> {
         let other = other.beside(self);
         if self.dtype() != other.dtype() || !op.accepts(self.dtype().lane()) {
-            return self.builder.fail(format!("{op:?} does not take {self:?} and {other:?}"));
+            return self.builder.fail(format!("{} does not take {self:?} and {other:?}", Op::Binary(op).name()));
         }
         let operands = broadcast_together([self, other]);
         self.builder.push(Op::Binary(op), &operands, self.dtype(), &operands[0].shape())
@@ -57,7 +57,7 @@ impl<'b> Tensor<'b> {
     pub fn compare(self, op: Compare, other: impl Operand<'b>) -> Tensor<'b> {
         let other = other.beside(self);
         if self.dtype() != other.dtype() {
-            return self.reject("compare", other);
+            return self.reject("compare", format!("with {other:?}"));
         }
         let operands = broadcast_together([self, other]);
         self.builder.push(Op::Compare(op), &operands, DType::U8, &operands[0].shape())
@@ -67,7 +67,7 @@ impl<'b> Tensor<'b> {
     pub fn select(self, then: Tensor<'b>, otherwise: impl Operand<'b>) -> Tensor<'b> {
         let otherwise = otherwise.beside(then);
         if then.dtype() != otherwise.dtype() {
-            return self.reject("select by", [then, otherwise]);
+            return self.reject("select by", format!("between {then:?} and {otherwise:?}"));
         }
         let operands = broadcast_together([self.predicate(), then, otherwise]);
         self.builder.push(Op::Select, &operands, then.dtype(), &operands[0].shape())
@@ -93,7 +93,7 @@ impl<'b> Tensor<'b> {
         match self.dtype() {
             own if own == dtype => self,
             own if own.bits() == dtype.bits() => self.builder.push(Op::Bitcast, &[self], dtype, &self.shape()),
-            _ => self.reject("bitcast", dtype),
+            _ => self.reject("bitcast", format!("to {dtype}")),
         }
     }
 

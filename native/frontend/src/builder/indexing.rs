@@ -14,7 +14,7 @@ impl<'b> Tensor<'b> {
     pub fn gather(self, indices: Tensor<'b>, axes: &[usize]) -> Tensor<'b> {
         let (own, rows) = (self.layout(), indices.layout());
         if rows.shape.last() != Some(&axes.len()) || !are_axes(axes, own.rank()) {
-            return self.reject("gather from", (indices, axes));
+            return self.reject("gather from", format!("with the indices {indices:?} on the axes {axes:?}"));
         }
         let (batch, rest) = (rows.select(0..rows.rank() - 1), own.select(other_axes(axes, own.rank())));
         let layout = Layout::from_axes(still(&batch).chain(rest.axes()), 0);
@@ -28,7 +28,7 @@ impl<'b> Tensor<'b> {
     pub fn take(self, indices: Tensor<'b>, axis: usize) -> Tensor<'b> {
         let (own, picks) = (self.layout(), indices.layout());
         if axis >= own.rank() {
-            return self.reject("take from", (indices, axis));
+            return self.reject("take from", format!("with the indices {indices:?} on axis {axis}"));
         }
         let (before, after) = (own.select(0..axis), own.select(axis + 1..own.rank()));
         let layout = Layout::from_axes(before.axes().chain(still(&picks)).chain(after.axes()), 0);
@@ -36,12 +36,21 @@ impl<'b> Tensor<'b> {
         self.look_up(layout, [(indices, dynamic_axis(&own, axis, 1), picks)])
     }
 
+    /// The elements of a matrix where some rows cross some columns. Both are lists of indices.
+    pub(crate) fn take_grid(self, rows: Tensor<'b>, columns: Tensor<'b>) -> Tensor<'b> {
+        let (own, shape) = (self.layout(), [rows.len(), columns.len()]);
+        let lookup = |axis| {
+            ([rows, columns][axis], dynamic_axis(&own, axis, 1), Layout::reducing(&shape, |other| other != axis))
+        };
+        self.look_up(Layout::uniform(&shape, 0), [lookup(0), lookup(1)])
+    }
+
     /// `indices` has this tensor's shape, except on `axis`.
     pub fn take_along_axis(self, indices: Tensor<'b>, axis: usize) -> Tensor<'b> {
         let (own, picks) = (self.layout(), indices.layout());
         let agrees = |at: usize| at == axis || own.shape[at] == picks.shape[at];
         if axis >= own.rank() || picks.rank() != own.rank() || !(0..own.rank()).all(agrees) {
-            return self.reject("take along an axis of", (indices, axis));
+            return self.reject("take along an axis of", format!("with the indices {indices:?} on axis {axis}"));
         }
         let mut layout = Layout { shape: picks.shape.clone(), ..own.clone() };
         layout.strides[axis] = 0;
@@ -55,7 +64,7 @@ impl<'b> Tensor<'b> {
                 let everywhere = Layout::uniform(&layout.shape, 0);
                 self.look_up(layout, moving.into_iter().map(|(start, axis)| (start, axis, everywhere.clone())))
             }
-            None => self.reject("slice", (starts, lengths, strides)),
+            None => self.reject("slice", format!("from {starts:?}, with lengths {lengths:?} and strides {strides:?}")),
         }
     }
 
@@ -63,7 +72,7 @@ impl<'b> Tensor<'b> {
     pub fn place(self, starts: &[Tensor<'b>], update: Tensor<'b>) -> Tensor<'b> {
         let region = self.region(starts, &update.shape(), &Dims::from_elem(1, starts.len()));
         match region.filter(|_| update.dtype() == self.dtype()) {
-            None => self.reject("put a slice in", (starts, update)),
+            None => self.reject("put a slice in", format!("with the update {update:?} at {starts:?}")),
             Some(_) if update.is_empty() => self,
             Some(_) if update.len() == self.len() => update,
             Some((layout, moving)) => {
@@ -78,7 +87,7 @@ impl<'b> Tensor<'b> {
     pub fn scatter(self, indices: Tensor<'b>, updates: Tensor<'b>, axes: &[usize], add: bool) -> Tensor<'b> {
         let own = self.layout();
         if axes.is_empty() || !are_axes(axes, own.rank()) || updates.dtype() != self.dtype() {
-            return self.reject("scatter into", (indices, updates, axes));
+            return self.reject("scatter into", format!("with {updates:?} at {indices:?} on the axes {axes:?}"));
         }
         if self.is_empty() || updates.is_empty() {
             return self;
@@ -134,7 +143,7 @@ impl<'b> Tensor<'b> {
         let (mut operands, mut axes) = (vec![self], Vec::new());
         for (indices, axis, index_layout) in lookups {
             if indices.dtype().is_float() || (self.is_empty() && !layout.is_empty()) {
-                return self.reject("index", indices);
+                return self.reject("index", format!("with {indices:?}"));
             }
             operands.push(indices);
             axes.push((axis, index_layout));

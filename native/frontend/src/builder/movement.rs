@@ -66,7 +66,7 @@ impl Window {
 impl<'b> Tensor<'b> {
     pub fn reshape(self, shape: &[usize]) -> Tensor<'b> {
         if element_count(shape) != self.len() {
-            return self.reject("reshape", shape);
+            return self.reject("reshape", format!("to {shape:?}"));
         }
         self.builder.tensor(self.source(), self.dtype(), shape)
     }
@@ -75,7 +75,7 @@ impl<'b> Tensor<'b> {
     pub fn view(self, layout: Layout) -> Tensor<'b> {
         let shape = layout.shape.clone();
         if !layout.is_empty() && layout.extent().is_none_or(|extent| extent.end > self.len()) {
-            return self.reject("view", layout);
+            return self.reject("view", format!("as {layout}"));
         }
         if self.as_constant().is_some() || layout.is_identity(self.len()) {
             return self.builder.tensor(self.source(), self.dtype(), &shape);
@@ -86,7 +86,7 @@ impl<'b> Tensor<'b> {
     /// Axis `i` of the result is axis `axes[i]` of this tensor.
     pub fn transpose(self, axes: &[usize]) -> Tensor<'b> {
         if axes.len() != self.rank() || !are_axes(axes, axes.len()) {
-            return self.reject("transpose", axes);
+            return self.reject("transpose", format!("by the axes {axes:?}"));
         }
         self.view(self.layout().select(axes.iter().copied()))
     }
@@ -104,7 +104,7 @@ impl<'b> Tensor<'b> {
         let own = self.layout();
         let fits = |(&size, &axis): (&usize, &usize)| size == 1 || size == shape[axis];
         if axes.len() != own.rank() || !are_axes(axes, shape.len()) || !own.shape.iter().zip(axes).all(fits) {
-            return self.reject("broadcast", shape);
+            return self.reject("broadcast", format!("to {shape:?}"));
         }
         let mut layout = Layout::uniform(shape, 0);
         for ((size, stride), &axis) in own.axes().zip(axes) {
@@ -118,7 +118,7 @@ impl<'b> Tensor<'b> {
         let shape = self.shape();
         let fits = |axis: usize| starts[axis].saturating_add(lengths[axis]) <= shape[axis] && strides[axis] > 0;
         if [starts.len(), lengths.len(), strides.len()] != [shape.len(); 3] || !(0..shape.len()).all(fits) {
-            return self.reject("slice", (starts, lengths, strides));
+            return self.reject("slice", format!("from {starts:?}, with lengths {lengths:?} and strides {strides:?}"));
         }
         self.view((0..shape.len()).fold(self.layout(), |layout, axis| {
             layout.narrowed(axis, starts[axis], lengths[axis].div_ceil(strides[axis]), strides[axis])
@@ -127,7 +127,7 @@ impl<'b> Tensor<'b> {
 
     pub fn slice_axis(self, axis: usize, start: usize, length: usize) -> Tensor<'b> {
         if self.shape().get(axis).is_none_or(|&size| start.saturating_add(length) > size) {
-            return self.reject("slice", (axis, start, length));
+            return self.reject("slice", format!("along axis {axis}, from {start} with length {length}"));
         }
         self.view(self.layout().narrowed(axis, start, length, 1))
     }
@@ -135,7 +135,7 @@ impl<'b> Tensor<'b> {
     pub fn reverse(self, axes: &[usize]) -> Tensor<'b> {
         let mut layout = self.layout();
         if !are_axes(axes, layout.rank()) {
-            return self.reject("reverse", axes);
+            return self.reject("reverse", format!("along the axes {axes:?}"));
         }
         for &axis in axes {
             layout.offset += layout.shape[axis].saturating_sub(1) * layout.strides[axis] as usize;
@@ -150,7 +150,8 @@ impl<'b> Tensor<'b> {
         let landings: Option<Vec<_>> = padding.iter().zip(&own).map(|(padding, &size)| padding.land(size)).collect();
         let fits = padding.len() == own.len() && fill.len() == 1 && fill.dtype() == self.dtype();
         let Some(landings) = landings.filter(|_| fits) else {
-            return self.reject("pad", (fill, padding));
+            let amounts: Vec<_> = padding.iter().map(|axis| [axis.low, axis.high, axis.interior as isize]).collect();
+            return self.reject("pad", format!("with {fill:?} by the low, high and interior amounts {amounts:?}"));
         };
         let shape: Dims = landings.iter().map(|landing| landing.padded_size).collect();
         let filled = |shape: &[usize]| fill.view(Layout::uniform(shape, 0));
@@ -183,7 +184,8 @@ impl<'b> Tensor<'b> {
         }
         let axes: Option<Vec<_>> = windows.iter().zip(self.layout().axes()).map(|(w, axis)| w.split(axis)).collect();
         let Some(axes) = axes.filter(|_| windows.len() == self.rank()) else {
-            return self.reject("take windows of", windows);
+            let steps: Vec<_> = windows.iter().map(|axis| [axis.size, axis.stride, axis.dilation]).collect();
+            return self.reject("take windows of", format!("with the sizes, strides and dilations {steps:?}"));
         };
         self.view(Layout::from_axes([0, 1].into_iter().flat_map(|half| axes.iter().map(move |axis| axis[half])), 0))
     }
