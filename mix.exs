@@ -6,7 +6,7 @@ defmodule ExCubecl.MixProject do
   @deps [
     {:nx, "~> 0.12 or ~> 1.0", []},
     {:telemetry, "~> 1.0", []},
-    {:kino, "~> 0.14", only: :test},
+    {:kino, "~> 0.14", optional: true},
     {:credo, "~> 1.7", only: :tools},
     {:ex_doc, "~> 0.36", only: :tools}
   ]
@@ -33,7 +33,7 @@ defmodule ExCubecl.MixProject do
     installed =
       for {app, _requirement, opts} <- @deps,
           nx_source() == :installed and opts[:only] in [nil, Mix.env()] and installed?(app),
-          do: app
+          do: if(opts[:optional], do: {app, :optional}, else: app)
 
     [mod: {ExCubecl.Application, []}, extra_applications: [:logger, :crypto | installed]]
   end
@@ -55,8 +55,8 @@ defmodule ExCubecl.MixProject do
     groups =
       for {group, pages} <- [
             Guides:
-              ~w(getting_started.md tour.livemd tensors.md quantization.md from_exla.md gpu.md buffers.md),
-            Deploying: ~w(production.md export.md mobile.md),
+              ~w(getting_started.md installing.md tour.livemd tensors.md profiling.md quantization.md from_exla.md gpu.md buffers.md),
+            Deploying: ~w(production.md export.md apps.md mobile.md),
             Reference: ~w(numerics.md performance.md format.md architecture.md)
           ],
           do: {group, Enum.map(pages, &"docs/#{&1}")}
@@ -69,7 +69,12 @@ defmodule ExCubecl.MixProject do
       groups_for_modules: [
         "Looking inside": [ExCubecl.Explanation, ExCubecl.Profile, ExCubecl.Telemetry],
         Buffers: [ExCubecl.Buffer, ExCubecl.Command, ExCubecl.Pipeline, ExCubecl.NIF],
-        "Programs as files": [ExCubecl.Export, ExCubecl.Program, ExCubecl.Recording]
+        "Programs as files": [
+          ExCubecl.Export,
+          ExCubecl.State,
+          ExCubecl.Program,
+          ExCubecl.Recording
+        ]
       ]
     ]
   end

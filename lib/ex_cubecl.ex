@@ -8,17 +8,24 @@ defmodule ExCubecl do
 
   ## Options
 
-    * `:device` - `:cpu`, `:gpu` or `{:gpu, index}`. See `ExCubecl.Device`.
+    * `:device` - `:cpu`, `:gpu` or `{:gpu, index}`. By default, the GPU that an argument is on, or else
+      the CPU. See `ExCubecl.Device`, also for EXLA's `:client` and `:device_id`.
     * `:optimize` - `false` turns rewriting and fusion off, for comparison.
     * `:precision` - `:bf16` lets products, convolutions and attention round their operands to bf16,
       where that is quicker; sums stay in f32. `:int8` also lets a product with quantised weights
       quantise its other operand. `:default`, `:high` and `:highest` are exact, as is no option.
+    * `:lazy_transfers` - `:always` keeps no copy of a host tensor on a GPU after the call.
+    * `:cache` - `false` traces the function on every call.
+    * `:debug` - `true` logs each compile and each run, with its time.
+
+  A name that is nearly one of these raises. Any other is ignored.
 
   ## Configuration
 
   | Key of `:ex_cubecl` | Default | Meaning |
   |---|---|---|
-  | `:device` | `:cpu` | The device when a call names none |
+  | `:device` | that of the arguments | The device when a call names none |
+  | `:recompile_warning` | `true` | `false` drops the warning about a function that keeps compiling |
   | `:threads` | the cores that the OS or container allows | CPU threads, read at start |
   | `:memory_limit` | on Linux, the container's or machine's memory | The most bytes of host tensors, read at start |
   | `:gpu` | `true` | `false` builds without GPU support, read when compiling |
@@ -49,7 +56,13 @@ defmodule ExCubecl do
             }
           },
           cache: %{entries: integer(), bytes: integer(), hits: integer(), misses: integer()},
-          shaders_compiled: integer()
+          shaders_compiled: integer(),
+          gpu: %{
+            dispatches: integer(),
+            submissions: integer(),
+            waits: integer(),
+            bind_groups: integer()
+          }
         }
 
   @doc "Whether the native library is loaded."
@@ -84,7 +97,8 @@ defmodule ExCubecl do
   `:cache` describes the cache from graphs to programs, and `:traces` the one in front of it, from
   closures and eager operations, which is there only with Nx. A hit in either counts in `:hits`, and a
   miss is a compilation.
-  `:shaders_compiled` counts those that GPU drivers have been given.
+  `:shaders_compiled` counts those that GPU drivers have been given, and `:gpu` the rest of what
+  the host has done for the open GPUs.
   """
   @spec stats() :: stats()
   if Code.ensure_loaded?(Nx) do
@@ -161,13 +175,23 @@ defmodule ExCubecl do
   @spec wait(Command.t()) :: outcome()
   defdelegate wait(id), to: Command
 
-  @doc "Makes an empty pipeline: a list of kernels that compile as one fused graph."
+  @doc "Makes an empty pipeline: a list of stages, whose kernels compile as one fused graph."
   @spec pipeline() :: outcome(Pipeline.t())
   defdelegate pipeline(), to: Pipeline, as: :new
 
-  @doc "Checks a stage as `run_kernel/4` would, and appends it."
-  @spec pipeline_add(Pipeline.t(), Command.name(), [Buffer.t()], Buffer.t(), Command.params()) ::
-          outcome()
+  @doc """
+  Checks a stage as `run_kernel/4` would, and appends it.
+
+  In place of a kernel's name it takes a program from `load/2`. Its inputs and outputs are then
+  buffers in a list, or in a map by name, and its one parameter is `:entry`.
+  """
+  @spec pipeline_add(
+          Pipeline.t(),
+          Command.name() | ExCubecl.Program.t(),
+          Pipeline.buffers(),
+          Pipeline.buffers(),
+          Command.params()
+        ) :: outcome()
   defdelegate pipeline_add(pipeline, name, inputs, output, params \\ %{}), to: Pipeline, as: :add
 
   @doc "Runs a pipeline on its buffers' present contents, and gives an id for each stage."
@@ -221,7 +245,10 @@ defmodule ExCubecl do
     @spec export(entries(), Path.t(), keyword()) :: outcome()
     @spec export(function(), list(), Path.t()) :: outcome()
     def export(entries, path, opts \\ [])
-    def export(fun, args, path) when is_function(fun), do: export(fun, args, path, [])
+
+    def export(fun, args, path) when is_function(fun) or (is_list(args) and is_binary(path)),
+      do: export(fun, args, path, [])
+
     def export(entries, path, opts), do: ExCubecl.AheadOfTime.export_entries(entries, path, opts)
 
     @doc """
@@ -305,7 +332,8 @@ defmodule ExCubecl do
     @doc """
     Shows how a function compiles for the given tensors or templates, without running it.
 
-    `fun` is the function itself, not what `jit/2` makes of it.
+    `fun` may be jitted, and its options then stand for any that are not given. One from `compile/3`
+    keeps its own.
 
         iex> explanation = ExCubecl.explain(&Nx.tanh(Nx.add(&1, 1)), [Nx.template({8}, :f32)])
         iex> length(explanation.kernels)
@@ -316,12 +344,44 @@ defmodule ExCubecl do
       do: ExCubecl.Program.explain(ExCubecl.Defn.program(fun, args, opts))
 
     @doc """
-    Runs a function once, and gives the time and bytes of each kernel.
+    Runs a function several times, and gives the median time of each kernel. See
+    [Finding what is slow](profiling.md).
 
-    A first run also pays for fresh memory and for compiling shaders, so profile twice.
+    It takes the functions and options that `explain/3` does, and `:runs`. By default there are five, or
+    as many as start within ten seconds. Hooks are called in each, and no argument is donated.
+
+        iex> profile = ExCubecl.profile(&Nx.dot/2, [Nx.iota({8, 64}), Nx.iota({64, 32})], runs: 3)
+        iex> hd(profile.groups).shapes
+        "s32[8, 64] × s32[64, 32]"
     """
     @spec profile(function(), list(), keyword()) :: ExCubecl.Profile.t()
     defdelegate profile(fun, args, opts \\ []), to: ExCubecl.Defn
+
+    @doc """
+    Calls `fun`, and profiles every compiled function, eager op and exported file that runs meanwhile,
+    in any process of this node.
+
+    With `runs: 3` it calls `fun` three times, and gives medians. The profile's `:result` is what `fun`
+    gave the last time.
+
+        iex> task = fn -> Nx.exp(Nx.tensor([0.0], backend: ExCubecl.Backend)) end
+        iex> profile = ExCubecl.profile_block(fn -> task |> Task.async() |> Task.await() end)
+        iex> {Nx.to_list(profile.result), Enum.any?(profile.functions, &(&1.function == "eager exp"))}
+        {[1.0], true}
+    """
+    @spec profile_block((-> term()), keyword()) :: ExCubecl.Profile.t()
+    defdelegate profile_block(fun, opts \\ []), to: ExCubecl.Profile.Recorder, as: :block
+
+    @doc """
+    Whether `jit/2` would find the function compiled for these tensors or templates, and these options.
+
+        iex> increment = &Nx.add(&1, 1)
+        iex> ExCubecl.jit_apply(increment, [Nx.iota({3})])
+        iex> {ExCubecl.cached?(increment, [Nx.iota({3})]), ExCubecl.cached?(increment, [Nx.iota({4})])}
+        {true, false}
+    """
+    @spec cached?(function(), list(), keyword()) :: boolean()
+    defdelegate cached?(fun, args, opts \\ []), to: ExCubecl.Defn
 
     defp with_compiler(opts), do: Keyword.put(Outcome.options!(opts), :compiler, __MODULE__)
 
@@ -341,7 +401,13 @@ defmodule ExCubecl do
       unless is_integer(count) and count > 0,
         do: Outcome.expected!(":max_concurrency to be a positive integer", count)
 
-      for device <- Device.partitions(opts), _ <- 1..count, do: Keyword.put(opts, :device, device)
+      # With no device named, each call still goes to that of its arguments.
+      placed =
+        if Device.chosen(opts),
+          do: for(device <- Device.partitions(opts), do: Keyword.put(opts, :device, device)),
+          else: [opts]
+
+      for opts <- placed, _ <- 1..count, do: opts
     end
 
     @impl true

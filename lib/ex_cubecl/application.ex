@@ -8,11 +8,12 @@ defmodule ExCubecl.Application do
   @impl true
   def start(_type, _args) do
     if ExCubecl.available?(), do: configure()
-    Supervisor.start_link(children(), strategy: :one_for_one, name: ExCubecl.Supervisor)
+    children = [ExCubecl.Profile.Recorder.registry() | children()]
+    Supervisor.start_link(children, strategy: :one_for_one, name: ExCubecl.Supervisor)
   end
 
   if Code.ensure_loaded?(Nx) do
-    defp children, do: ExCubecl.Cache.children()
+    defp children, do: [ExCubecl.Defn.Recompiles | ExCubecl.Cache.children()]
   else
     defp children, do: []
   end

@@ -2,6 +2,8 @@ defmodule ExCubecl.Format do
   @moduledoc false
   # The text forms that explanations and profiles share.
 
+  defguardp is_control(byte) when byte < 32 or byte == 127
+
   @spec bytes(non_neg_integer()) :: String.t()
   def bytes(count), do: scaled(count, ["B", "kB", "MB", "GB"])
 
@@ -22,6 +24,24 @@ defmodule ExCubecl.Format do
     counts = Enum.frequencies(names)
     names |> Enum.uniq() |> Enum.map_join(", ", &times(&1, counts[&1]))
   end
+
+  @doc "A user's text, with what would break a line or steer a terminal written as an escape."
+  @spec one_line(String.t()) :: String.t()
+  def one_line(text), do: if(plain?(text), do: text, else: escaped(text))
+
+  defp plain?(<<byte, rest::binary>>), do: not is_control(byte) and plain?(rest)
+  defp plain?(<<>>), do: true
+
+  defp escaped(text) do
+    for <<byte <- text>>, into: "" do
+      if is_control(byte), do: "\\x" <> Base.encode16(<<byte>>), else: <<byte>>
+    end
+  end
+
+  @doc "At most so many characters of it."
+  @spec cut(String.t(), pos_integer()) :: String.t()
+  def cut(text, most),
+    do: if(String.length(text) > most, do: String.slice(text, 0, most - 1) <> "…", else: text)
 
   @spec times(String.t(), pos_integer()) :: String.t()
   def times(name, 1), do: name

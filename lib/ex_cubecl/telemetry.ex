@@ -6,10 +6,16 @@ defmodule ExCubecl.Telemetry do
 
   | Event | When | Measurements | Metadata |
   |---|---|---|---|
-  | `[:ex_cubecl, :compile]` | A function was traced, and its program found or compiled | `:duration`, `:kernels` | `:device`, `:cached` |
-  | `[:ex_cubecl, :cache_miss]` | Its graph was new, and had to be compiled | `:duration`, `:kernels` | `:device` |
-  | `[:ex_cubecl, :fallback]` | A kernel of a program for a GPU was placed on the CPU | `:count` | `:device`, `:kind`, `:reason` |
-  | `[:ex_cubecl, :run]` | A program ran to its end | `:duration` | `:device` |
+  | `[:ex_cubecl, :compile]` | A function was traced, and its program found or compiled | `:duration`, `:kernels` | `:function`, `:changes`, `:device`, `:cached` |
+  | `[:ex_cubecl, :cache_miss]` | Its graph was new, and had to be compiled | `:duration`, `:kernels` | `:function`, `:changes`, `:device` |
+  | `[:ex_cubecl, :fallback]` | A kernel of a program for a GPU was placed on the CPU | `:count` | `:function`, `:device`, `:kind`, `:reason` |
+  | `[:ex_cubecl, :run]` | A program ran to its end | `:duration` | `:function`, `:device` |
+
+  `:function` is a name such as `"MyApp.Model.predict/2"` or `"eager add"`. It is `nil` for a named
+  kernel, a pipeline, a recording or an exported file.
+
+  `:changes` says what differed from the function's last compile, in sentences such as
+  `"input_ids went from s32[1, 12] to s32[1, 13]"`. It is empty for a first compile, and for an eager op.
   """
 
   @doc false

@@ -54,7 +54,7 @@ defmodule ExCubecl.ExplanationTest do
       Program.profile(compile(callback(4)), [floats([1, 2, 3, 4])], fn _id, inputs -> inputs end)
 
     assert [%{calls: 1, bytes: 32}, %{calls: 1}] = profile.kernels
-    assert inspect(profile) =~ ~r/kernel +calls +time +share +bytes +ops/
+    assert inspect(profile) =~ ~r/share +time +calls +kernel +shapes +GFLOP\/s +GB\/s +where/
 
     path = Path.join(folder, "trace.json")
     Profile.write_trace(profile, path)

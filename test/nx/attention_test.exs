@@ -82,7 +82,7 @@ for device <- ExCubecl.TestDevices.all() do
     end
 
     defp length_of(type),
-      do: ~r/\[(\d+)\]/ |> Regex.run(type) |> List.last() |> String.to_integer()
+      do: Enum.product(for [size] <- Regex.scan(~r/\b\d+/, type), do: String.to_integer(size))
 
     @lowest -(2 - 2 ** -23) * 2 ** 127
 
@@ -206,7 +206,10 @@ for device <- ExCubecl.TestDevices.all() do
     test "a token's rotary embedding reads the query once" do
       args = [noise({9, 64}, 1), noise({64}, 2), noise({64}, 3)]
       kernels = ExCubecl.explain(&rotate/3, args, device: @device).kernels
-      assert [_] = Enum.filter(kernels, &("f32[576]" in &1.inputs))
+
+      assert [_] =
+               Enum.filter(kernels, &(576 in Enum.map(&1.inputs, fn type -> length_of(type) end)))
+
       compiled = ExCubecl.jit_apply(&rotate/3, args, device: @device)
       assert_close(compiled, apply(&rotate/3, args), if(@device == :cpu, do: 0, else: 1.0e-6))
     end

@@ -10,7 +10,6 @@ defmodule ExCubecl.GuidesTest do
   @moduletag :capture_log
 
   @notebook "docs/tour.livemd"
-  @kino? Code.ensure_loaded?(Kino)
   @include Path.expand("native/ffi/include")
   @c_library System.get_env("EXCUBECL_C_LIBRARY")
 
@@ -29,14 +28,8 @@ defmodule ExCubecl.GuidesTest do
     end
   end
 
-  test "the notebook runs#{unless @kino?, do: ", but for the cells that need Kino"}", %{
-    tmp_dir: folder
-  } do
-    cells =
-      for {code, _line} = cell <- Guide.blocks(@notebook, "elixir"),
-          @kino? or not (code =~ "Kino."),
-          do: cell
-
+  test "the notebook runs", %{tmp_dir: folder} do
+    cells = Guide.blocks(@notebook, "elixir")
     assert capture_io(fn -> Guide.run(cells, @notebook, folder) end) =~ "== Kernel 1"
   end
 
@@ -48,6 +41,7 @@ defmodule ExCubecl.GuidesTest do
     assert System.cmd(Path.join(folder, "guide"), [], cd: folder) == {"19", 0}
   end
 
+  @tag :unix
   test "the C of docs/mobile.md fits the header", %{tmp_dir: folder} do
     of_the_app = """
     extern void *instance, *physical_device, *device, *camera_image, *screen_image;
@@ -55,6 +49,11 @@ defmodule ExCubecl.GuidesTest do
     """
 
     compile_c("docs/mobile.md", of_the_app, "", ["-fsyntax-only"], folder)
+  end
+
+  @tag :unix
+  test "the C of docs/apps.md fits the header", %{tmp_dir: folder} do
+    compile_c("docs/apps.md", "", "", ["-fsyntax-only"], folder)
   end
 
   defp compile_c(path, declarations, ending, flags, folder) do
@@ -72,7 +71,7 @@ defmodule ExCubecl.GuidesTest do
   end
 
   defp system_libraries({:unix, :darwin}),
-    do: Enum.flat_map(~w(CoreGraphics Foundation Metal QuartzCore), &["-framework", &1])
+    do: Enum.flat_map(~w(CoreGraphics Foundation IOKit Metal QuartzCore), &["-framework", &1])
 
   defp system_libraries(_other), do: ~w(-lpthread -ldl -lm)
 end

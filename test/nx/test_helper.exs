@@ -1,2 +1,6 @@
 ExCubecl.TestDevices.report_missing_gpu("test/nx")
-ExUnit.start(exclude: [:soak])
+
+# Many tests compile one function for many shapes.
+Application.put_env(:ex_cubecl, :recompile_warning, false)
+
+ExUnit.start(exclude: [:soak | ExCubecl.TestSystem.excluded_tags()])

@@ -10,7 +10,7 @@ defmodule ExCubecl.Backend do
   elementwise one gives the very bits that it gives under `compiler: ExCubecl`. It runs on a GPU if any
   operand is there, and else on the CPU.
 
-  The one option is `:device`, as in `{ExCubecl.Backend, device: :gpu}`. See `ExCubecl.Device`.
+  Its options choose the device, as in `{ExCubecl.Backend, device: :gpu}`. See `ExCubecl.Device`.
 
   With `config :ex_cubecl, inspect_device: true`, inspecting a tensor also shows where it is.
   """
@@ -57,7 +57,7 @@ defmodule ExCubecl.Backend do
 
   @impl true
   def init(opts) do
-    if opts[:device], do: Device.resolve(opts)
+    if opts != [], do: Device.resolve(opts)
     opts
   end
 
@@ -147,6 +147,8 @@ defmodule ExCubecl.Backend do
   @impl true
   def backend_transfer(%T{data: %{ref: ref, device: device}} = tensor, backend, opts) do
     if backend == __MODULE__ and node(ref) == node() and Device.resolve(opts) == device do
+      # Raises if its data is gone, as any other transfer would.
+      Storage.info(ref)
       tensor
     else
       tap(backend_copy(tensor, backend, opts), fn _copy -> backend_deallocate(tensor) end)
@@ -183,7 +185,7 @@ defmodule ExCubecl.Backend do
               "expected: #{size}, got: #{Kernel.inspect(pointer.data_size)}"
     end
 
-    if Device.resolve(Keyword.put_new(backend_opts, :device, :cpu)) != :cpu do
+    if Device.resolve(backend_opts ++ [client: :host]) != :cpu do
       raise ArgumentError, "ExCubecl supports pointers only to host memory, with device: :cpu"
     end
 
@@ -387,7 +389,8 @@ defmodule ExCubecl.Backend do
     program =
       Cache.fetch(Cache.Ops, {op, inputs, outputs, device, forms}, fn ->
         trace = Quantized.taking(Tracer.single(op, inputs, outputs), forms)
-        program = Program.compile(trace, device, :eager)
+        about = %{function: "eager #{label(name)}", changes: []}
+        program = Program.compile(trace, device, :eager, :exact, about)
         {program, program.bytes}
       end)
 
@@ -410,12 +413,15 @@ defmodule ExCubecl.Backend do
   defp signatures([tensor | rest]), do: [{tensor.type, Elements.shape(tensor)} | signatures(rest)]
   defp signatures([]), do: []
 
-  defp device([%T{data: %__MODULE__{device: {:gpu, _index} = gpu, ref: ref}} | _rest])
-       when node(ref) == node(),
-       do: gpu
+  @doc false
+  # The first GPU of this node that any of the operands is on, or else the CPU.
+  @spec device([term()]) :: Device.t()
+  def device([%T{data: %__MODULE__{device: {:gpu, _index} = gpu, ref: ref}} | _rest])
+      when node(ref) == node(),
+      do: gpu
 
-  defp device([_other | rest]), do: device(rest)
-  defp device([]), do: :cpu
+  def device([_other | rest]), do: device(rest)
+  def device([]), do: :cpu
 
   defp jit(fun, tensors), do: jit(fun, tensors, device(tensors))
 

@@ -31,15 +31,23 @@ defmodule ExCubecl.Cache do
     end
   end
 
-  @doc "The value for `key`. On a miss, `build` gives it and the native bytes that it keeps alive."
-  @spec fetch(name(), term(), (-> {value, non_neg_integer()})) :: value when value: term()
+  @doc """
+  The value for `key`. On a miss, `build` gives it and the native bytes that it keeps alive, and may add
+  what this caller is to get in its place.
+  """
+  @spec fetch(name(), term(), (-> {value, bytes} | {value, bytes, own})) :: value | own
+        when value: term(), bytes: non_neg_integer(), own: term()
   def fetch(name, key, build) do
     case lookup(name, key) do
       nil -> miss(name, key, build)
-      :stopped -> elem(build.(), 0)
+      :stopped -> elem(built(build.()), 2)
       value -> hit(value)
     end
   end
+
+  @doc "The value for `key` if there is one, without counting a hit."
+  @spec peek(name(), term()) :: term() | nil
+  def peek(name, key), do: with(:stopped <- lookup(name, key), do: nil)
 
   @doc """
   A key for a closure that is quick to look up, and keeps nothing that it captured alive.
@@ -107,15 +115,18 @@ defmodule ExCubecl.Cache do
   end
 
   defp build_claimed(name, key, build) do
-    {value, bytes} = build.()
+    {value, bytes, own} = built(build.())
     bytes = bytes + :erlang.external_size({key, value})
     GenServer.call(name, {:put, key, value, bytes}, :infinity)
-    value
+    own
   catch
     kind, reason ->
       GenServer.cast(name, {:release, key})
       :erlang.raise(kind, reason, __STACKTRACE__)
   end
+
+  defp built({value, bytes}), do: {value, bytes, value}
+  defp built({_value, _bytes, _own} = built), do: built
 
   @impl true
   def init(name) do

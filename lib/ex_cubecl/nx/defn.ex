@@ -3,61 +3,106 @@ defmodule ExCubecl.Defn do
   # The `Nx.Defn.Compiler` behind `ExCubecl`: from a closure and its argument types to a program, through
   # a cache, and from arguments to results.
 
-  alias ExCubecl.{Backend, Cache, Device, Program, Quantized, Storage, Versions}
-  alias ExCubecl.Defn.{Callbacks, Capture, Tracer}
+  require Logger
+
+  alias ExCubecl.{Backend, Cache, Format, OptionNames, Outcome, Program, Storage, Versions}
+  alias ExCubecl.Defn.{Callbacks, Capture, Changes, Closure, Compiled, Options, Recompiles}
   alias Nx.Tensor, as: T
 
-  @typedoc """
-  See `t:ExCubecl.Defn.Tracer.traced/0`. `:source` is what another node needs to compile it again, as a
-  binary, which is not copied out of the cache.
-  """
-  @type compiled :: %{
-          program: Program.t(),
-          source: binary(),
-          positions: [non_neg_integer()],
-          output: Nx.Container.t(),
-          callbacks: tuple()
-        }
+  @spec jit(function(), [term()], function(), [list()], keyword()) :: [Nx.Container.t()]
+  def jit(closure, vars, fun, args_list, opts) do
+    options = Options.read(opts)
 
-  @spec jit(term(), [term()], function(), [list()], keyword()) :: [Nx.Container.t()]
-  def jit(key, vars, fun, args_list, opts) do
-    compiled = fetch(key, vars, fun, opts)
-    Enum.map(args_list, &run(compiled, &1, hooks(opts)))
+    Enum.map(args_list, fn arguments ->
+      case fetch(closure, vars, fun, arguments, options) do
+        {compiled, tensors} -> run(compiled, tensors, options)
+        compiled -> run(compiled, Compiled.tensors(compiled, arguments), options)
+      end
+    end)
   end
 
-  @spec compile(term(), [term()], function(), keyword()) :: ([list()] -> [Nx.Container.t()])
-  def compile(key, vars, fun, opts) do
-    {compiled, hooks} = {fetch(key, vars, fun, opts), hooks(opts)}
-    fn args_list -> Enum.map(args_list, &run(on_this_node(compiled), &1, hooks)) end
+  @spec compile(function(), [term()], function(), keyword()) :: function()
+  def compile(closure, vars, fun, opts) do
+    options = Options.read(opts)
+    compiled = with {compiled, []} <- fetch(closure, vars, fun, nil, options), do: compiled
+    types = :erlang.phash2(signature(vars))
+
+    fn
+      :contents -> {compiled, options, types}
+      args_list -> Enum.map(args_list, &run(compiled, Compiled.tensors(compiled, &1), options))
+    end
   end
 
   @doc "Compiles `fun` for tensors or templates, with every one of them as an input, in order."
   @spec program(function(), list(), keyword()) :: Program.t()
   def program(fun, args, opts) do
-    {vars, fun, arguments, opts} = Capture.call(fun, args, opts)
-    {device, optimize?, precision, hook_names} = settings(opts)
-    %{trace: trace} = Tracer.trace(fun, vars, hooks: hook_names, all_inputs: true)
-    forms = arguments |> Enum.map(& &1.()) |> Quantized.among()
-    Program.compile(Quantized.taking(trace, forms), device, optimize?, precision)
+    {compiled, _tensors, _options} = prepare(fun, args, opts, all_inputs: true, echoes: false)
+    compiled.program
   end
 
   @spec profile(function(), list(), keyword()) :: ExCubecl.Profile.t()
   def profile(fun, args, opts) do
-    {vars, fun, arguments, opts} = Capture.call(fun, args, opts)
-    compiled = build(vars, fun, settings(opts))
-    {profile, _echoes} = execute(compiled, arguments, hooks(opts), &Program.profile/3)
-    profile
+    OptionNames.check!(Outcome.options!(opts), [:runs])
+    {own, opts} = Keyword.split(opts, [:runs])
+    {%{program: program} = compiled, tensors, options} = prepare(fun, args, opts, [])
+    callback = Callbacks.bind(compiled.callbacks, options.hooks, program.device)
+    inputs = inputs(Enum.map(tensors, &Versions.keep/1), program.device, options)
+    Program.profile(program, inputs, callback, own)
   end
 
-  defp fetch(key, vars, fun, opts) do
-    settings = settings(opts)
-    key = {Cache.identify(key), signature(vars), settings}
+  @spec cached?(function(), list(), keyword()) :: boolean()
+  def cached?(fun, args, opts) do
+    {closure, {vars, _fun, arguments, opts}} = Capture.keyed_call(fun, args, opts)
+    options = Options.read(opts)
 
-    Cache.fetch(Cache.Functions, key, fn ->
-      compiled = build(vars, fun, settings)
-      {compiled, compiled.program.bytes}
-    end)
+    case Cache.peek(Cache.Functions, key(closure, vars, options)) do
+      nil -> false
+      found -> Compiled.fitted?(found, Compiled.tensors(found, arguments), options.device)
+    end
   end
+
+  # Compiles outside the cache, unless the function is from `compile/4`.
+  defp prepare(fun, args, opts, how) do
+    {closure, {vars, fun, arguments, opts}} = Capture.keyed_call(fun, args, opts)
+
+    case Closure.unwrap(closure) do
+      {:compiled, inner} ->
+        {compiled, options} = contents!(inner, vars)
+        tensors = Compiled.tensors(compiled, arguments)
+        {Compiled.fit(compiled, tensors, options.device), tensors, options}
+
+      _traceable ->
+        {options, about} = {Options.read(opts), %{function: Closure.name(closure), changes: []}}
+
+        {compiled, source} =
+          Compiled.trace(fun, vars, Compiled.named(closure, vars), options, how)
+
+        tensors = Compiled.tensors(compiled, arguments)
+        {Compiled.place(compiled, source, tensors, options.device, about, how), tensors, options}
+    end
+  end
+
+  defp contents!(inner, vars) do
+    if Function.info(inner, :module) != {:module, __MODULE__},
+      do: raise(ArgumentError, "the function was compiled by another compiler than ExCubecl")
+
+    {compiled, options, types} = inner.(:contents)
+
+    if types != :erlang.phash2(signature(vars)),
+      do: raise(ArgumentError, "expected arguments like those that the function was compiled for")
+
+    {compiled, options}
+  end
+
+  # A caller that compiles has made its arguments to do so, and gets them too.
+  defp fetch(closure, vars, fun, arguments, options) do
+    key = key(closure, vars, options)
+    build = fn -> build(closure, key, vars, fun, arguments, options) end
+    if options.cache, do: Cache.fetch(Cache.Functions, key, build), else: elem(build.(), 2)
+  end
+
+  defp key(closure, vars, options),
+    do: {Cache.identify(closure), signature(vars), Options.settings(options)}
 
   defp signature(%T{} = tensor) do
     %{type: type, shape: shape, names: names, vectorized_axes: vectorized_axes} = tensor
@@ -74,86 +119,63 @@ defmodule ExCubecl.Defn do
 
   defp signature(%{} = map), do: {:maps.keys(map), signature(:maps.values(map))}
 
-  # The options that the program depends on.
-  defp settings(opts) do
-    optimize? = Keyword.get(opts, :optimize, true)
+  # With no arguments, it is for `compile/4`.
+  defp build(closure, key, vars, fun, arguments, options) do
+    {started, named} = {System.monotonic_time(), Compiled.named(closure, vars)}
+    {compiled, source} = Compiled.trace(fun, vars, named, options)
+    tensors = if arguments, do: Compiled.tensors(compiled, arguments), else: []
 
-    unless is_boolean(optimize?) do
-      raise ArgumentError, "expected :optimize to be a boolean, got: #{inspect(optimize?)}"
-    end
+    how = if arguments && options.cache, do: :implied, else: :asked
+    changes = Recompiles.note(closure, Changes.outline(closure, key, named), how)
+    about = %{function: Closure.name(closure), changes: changes}
+    compiled = Compiled.place(compiled, source, tensors, options.device, about)
 
-    {Device.resolve(opts), optimize?, Program.precision(opts), Map.keys(hooks(opts))}
+    if options.debug, do: debug("traced and compiled", compiled.program, started, changes)
+    {compiled, compiled.program.bytes, {compiled, tensors}}
   end
 
-  defp hooks(opts), do: Keyword.get(opts, :hooks, %{})
+  defp run(compiled, tensors, %{debug: true} = options) do
+    {started, compiled} =
+      {System.monotonic_time(), Compiled.fit(compiled, tensors, options.device)}
 
-  defp build(vars, fun, {device, optimize?, precision, hook_names}) do
-    {trace, traced} = Map.pop!(Tracer.trace(fun, vars, hooks: hook_names), :trace)
-    program = Program.compile(trace, device, optimize?, precision)
-    source = :erlang.term_to_binary({trace, optimize?, precision})
-    Map.merge(traced, %{program: program, source: source})
+    results = run(compiled, tensors, %{options | debug: false})
+    debug("ran", compiled.program, started, [])
+    results
   end
 
-  defp on_this_node(%{program: %{ref: ref}} = compiled) when node(ref) == node(), do: compiled
+  defp run(compiled, tensors, options) do
+    %{program: %{device: device} = program} =
+      compiled = Compiled.fit(compiled, tensors, options.device)
 
-  defp on_this_node(%{program: remote, source: source} = compiled) do
-    program =
-      Cache.fetch(Cache.Functions, remote.ref, fn ->
-        {trace, optimize?, precision} = :erlang.binary_to_term(source)
-        device = Device.resolve(device: remote.device)
-        program = Program.compile(trace, device, optimize?, precision)
-        {program, program.bytes}
-      end)
-
-    %{compiled | program: program}
+    callback = Callbacks.bind(compiled.callbacks, options.hooks, device)
+    results = Program.run(program, inputs(tensors, device, options), callback)
+    Backend.fill(compiled.output, with_echoes(compiled.echoes, results, tensors, device), device)
   end
 
-  defp run(%{program: %{device: device}} = compiled, arguments, hooks) do
-    {results, echoes} = execute(compiled, arguments, hooks, &Program.run/3)
-
-    results =
-      Enum.reduce(echoes, results, fn {index, %T{data: data}}, results ->
-        List.insert_at(results, index, %{
-          data
-          | ref: Storage.copy(data.ref, device),
-            device: device
-        })
-      end)
-
-    Backend.fill(compiled.output, results, device)
+  defp with_echoes([{index, input} | echoes], results, tensors, device) do
+    %T{data: data} = Enum.at(tensors, input)
+    echo = %{data | ref: Storage.copy(data.ref, device), device: device}
+    with_echoes(echoes, List.insert_at(results, index, echo), tensors, device)
   end
 
-  # Also gives the quantised arguments that are results too, each with its place among those.
-  defp execute(compiled, arguments, hooks, run) do
-    tensors = tensors(compiled.positions, List.to_tuple(arguments))
-    {program, echoes} = in_forms(compiled, Quantized.among(tensors))
-    callback = Callbacks.bind(compiled.callbacks, hooks, program.device)
-    outcome = run.(program, :lists.map(&input/1, tensors), callback)
-    {outcome, for({index, input} <- echoes, do: {index, Enum.at(tensors, input)})}
-  end
+  defp with_echoes([], results, _tensors, _device), do: results
 
-  # Nx shows a compiler only types and shapes, so the forms are not known before the call.
-  defp in_forms(%{program: program}, []), do: {program, []}
+  defp inputs(tensors, {:gpu, _index}, %{lazy: true}), do: :lists.map(&lazy_input/1, tensors)
+  defp inputs(tensors, _device, _options), do: :lists.map(&input/1, tensors)
 
-  defp in_forms(%{program: dense, source: source}, forms) do
-    Cache.fetch(Cache.Functions, {dense.ref, forms}, fn ->
-      {trace, optimize?, precision} = :erlang.binary_to_term(source)
-      {trace, echoes} = Quantized.without_echoes(trace, forms)
+  defp lazy_input(%T{data: %Backend{device: :cpu}} = tensor),
+    do: with(ref when is_reference(ref) <- input(tensor), do: Storage.transient(ref))
 
-      program =
-        Program.compile(Quantized.taking(trace, forms), dense.device, optimize?, precision)
-
-      {{program, echoes}, program.bytes}
-    end)
-  end
-
-  defp tensors([position | rest], arguments),
-    do: [elem(arguments, position).() | tensors(rest, arguments)]
-
-  defp tensors([], _arguments), do: []
+  defp lazy_input(tensor), do: input(tensor)
 
   defp input(%T{data: %Backend{ref: ref, quantized: nil}} = tensor),
     do: if(Versions.donatable?(tensor), do: {:donate, ref}, else: ref)
 
   defp input(tensor), do: Backend.argument(tensor)
+
+  defp debug(deed, program, started, changes) do
+    time = System.convert_time_unit(System.monotonic_time() - started, :native, :nanosecond)
+    line = "ExCubecl #{deed} #{program.function} on #{Format.device(program.device)}"
+    Logger.debug(Enum.join(["#{line} in #{Format.nanoseconds(time)}" | changes], "; "))
+  end
 end

@@ -67,10 +67,13 @@ fn profile(executable: &Arc<Executable>, inputs: Vec<Buffer>, out: &mut dyn Writ
     run.finish()?;
     let program = executable.program();
     let mut totals: Vec<_> = (0..program.kernels.len()).map(|kernel| (Duration::ZERO, 0, kernel)).collect();
+    let mut in_loops = Duration::ZERO;
     for (step, total) in program.steps.iter().zip(run.take_profile().map_or(Vec::new(), |profile| profile.totals)) {
         if let Step::Launch { kernel, .. } = *step {
             totals[kernel].0 += total.time;
             totals[kernel].1 += total.calls;
+        } else {
+            in_loops += total.time;
         }
     }
     totals.sort_by(|a, b| b.cmp(a));
@@ -78,6 +81,9 @@ fn profile(executable: &Arc<Executable>, inputs: Vec<Buffer>, out: &mut dyn Writ
     for (time, calls, kernel) in totals {
         let text = program.kernels[kernel].to_string();
         writeln!(out, "{time:>10.2?}{calls:>10}  {kernel}: {}", text.lines().next().unwrap_or_default())?;
+    }
+    if !in_loops.is_zero() {
+        writeln!(out, "{in_loops:>10.2?}{:>10}  loops, with the kernels that they do not launch", "")?;
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ mod commands;
 mod error;
 mod export;
 mod numbers;
+mod profile;
 mod program;
 mod run;
 mod state;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use excubecl_ir::{Function, Precision, Step, Type};
+use excubecl_ir::{Function, Precision, Step, TensorType, Type};
 use excubecl_runtime::file::{Loaded, Port};
-use excubecl_runtime::jit::{self, Compiled, Launch, Options};
+use excubecl_runtime::jit::{self, Compiled, Labels, Launch, Options};
 use excubecl_runtime::{Buffer, Device, Executable, recording};
 use rustler::{Binary, Encoder, Env, Resource, ResourceArc, Term};
 
@@ -13,7 +13,14 @@ use crate::error::{Error, Result};
 use crate::terms::{atom, decode, decode_device, encode_device, resource, unexpected};
 use crate::{export, storage, trace};
 
-export!(program_compile / 4, program_load / 4, program_record / 1, program_signature / 1, program_explain / 1);
+export!(
+    program_compile / 4,
+    program_load / 4,
+    program_record / 1,
+    program_signature / 1,
+    program_explain / 2,
+    program_launches / 1
+);
 
 /// Freeing more than this could hold a scheduler for a millisecond.
 const MAX_FREED_INLINE: usize = 256 << 10;
@@ -142,9 +149,14 @@ fn program_signature<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<
     })
 }
 
-fn program_explain<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
+/// The labels are `nil`, or `{trace, input_names, layers}`.
+fn program_explain<'a>(env: Env<'a>, [program, labels]: [Term<'a>; 2]) -> Result<Term<'a>> {
     require(Device::Cpu)?;
-    let explanation = Program::decode(program)?.compiled()?.explain()?;
+    let labels = match decode(labels, "a trace with its labels")? {
+        Some((trace, inputs, layers)) => Some(Labels::new(trace::decode(trace)?, inputs, layers)),
+        None => None,
+    };
+    let explanation = Program::decode(program)?.compiled()?.explain(labels.as_ref())?;
     let drawing = explanation.drawing;
     Ok(map!(env, {
         __struct__: atom(env, "Elixir.ExCubecl.Explanation"),
@@ -160,10 +172,23 @@ fn program_explain<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a
     }))
 }
 
+/// As much of an explanation's kernels as is known without a graph.
+fn program_launches<'a>(env: Env<'a>, [program]: [Term<'a>; 1]) -> Result<Term<'a>> {
+    require(Device::Cpu)?;
+    let launches = match Program::decode(program)? {
+        Program::Compiled(compiled) => compiled.explain(None)?.launches,
+        Program::Loaded(loaded) => {
+            loaded.entry().map(|entry| Launch::all(&entry.executable, &entry.inputs, &entry.outputs))?
+        }
+    };
+    Ok(launches.iter().map(|launch| encode_launch(env, launch)).collect::<Vec<_>>().encode(env))
+}
+
 fn encode_launch<'a>(env: Env<'a>, launch: &Launch) -> Term<'a> {
-    let names = |types: &[Type]| types.iter().map(Type::to_string).collect::<Vec<_>>().encode(env);
+    let names = |types: &[TensorType]| types.iter().map(TensorType::to_string).collect::<Vec<_>>().encode(env);
     map!(env, {
         step: launch.step,
+        loop_step: launch.loop_step,
         kind: launch.kind,
         device: encode_device(env, launch.device),
         fallback: launch.fallback,
@@ -171,7 +196,11 @@ fn encode_launch<'a>(env: Env<'a>, launch: &Launch) -> Term<'a> {
         boundary: launch.boundary,
         inputs: names(&launch.inputs),
         outputs: names(&launch.outputs),
-        bytes: total_size(launch.inputs.iter().chain(&launch.outputs).copied()),
+        shapes: launch.shapes,
+        layers: launch.layers,
+        reads: launch.reads,
+        flops: launch.flops,
+        bytes: launch.bytes,
         code: launch.code,
         wgsl: launch.wgsl,
     })

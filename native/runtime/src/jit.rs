@@ -2,6 +2,9 @@
 
 mod drawing;
 mod explanation;
+mod labels;
+mod launches;
+mod work;
 
 use std::cell::Cell;
 use std::hash::{BuildHasher, Hash, Hasher};
@@ -15,7 +18,9 @@ use rustc_hash::FxBuildHasher;
 
 use crate::{Device, Error, Executable, Result};
 pub use drawing::Drawing;
-pub use explanation::{Explanation, Launch};
+pub use explanation::Explanation;
+pub use labels::Labels;
+pub use launches::Launch;
 
 /// A large model's entry is under a megabyte, so only literals fill this.
 pub const MAX_CACHE_BYTES: u64 = 64 << 20;
@@ -156,7 +161,9 @@ impl Compiled {
 }
 
 fn plan(graph: &Graph, Options { device, optimize, precision, .. }: Options) -> Result<excubecl_compiler::Compiled> {
-    Ok(excubecl_compiler::compile(graph, excubecl_compiler::Options { target: device.target()?, optimize, precision }))
+    let has_native_loops = cfg!(feature = "codegen") && device == Device::Cpu;
+    let options = excubecl_compiler::Options { target: device.target()?, optimize, precision, has_native_loops };
+    Ok(excubecl_compiler::compile(graph, options))
 }
 
 pub(crate) fn check_nesting(graph: &Graph) -> Result<()> {

@@ -107,7 +107,7 @@ fn a_loop_gives_the_bits_of_its_launches_on_the_gpu() {
         let executable = compile(GPU, |b| churn(b, history));
         let run = || start(&executable, &[&[150], &numbers, &numbers[..12]]);
         let mut launching = run();
-        launching.start_profile();
+        launching.avoid_loop_kernels();
         let ((expected, _), before) = (finish(launching), GpuStats::total().dispatches);
         let (found, _) = finish(run());
         let dispatches = GpuStats::total().dispatches - before;

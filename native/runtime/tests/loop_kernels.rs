@@ -44,13 +44,12 @@ fn looped(case: &Case, body: Body) -> Arc<Executable> {
     repeated(slots, vec![kernel], vec![launch], outputs.collect())
 }
 
-/// A profiled run launches each kernel.
-fn run(executable: &Arc<Executable>, case: &Case, is_profiled: bool) -> Vec<Vec<u8>> {
+fn run(executable: &Arc<Executable>, case: &Case, launches_each_kernel: bool) -> Vec<Vec<u8>> {
     let data = case.data[..case.inputs.len()].iter().cloned().chain(case.blank_outputs());
     let arguments = executable.parameter_types().zip(data).map(|(ty, bytes)| buffer(ty, &bytes));
     let mut run = Run::new(executable.clone(), arguments.chain([trips(2)])).unwrap();
-    if is_profiled {
-        run.start_profile();
+    if launches_each_kernel {
+        run.avoid_loop_kernels();
     }
     run.finish().unwrap().iter().map(|result| result.host_bytes().unwrap().to_vec()).collect()
 }

@@ -16,13 +16,15 @@ defmodule ExCubecl.Defn.Tracer do
 
   @typedoc """
   `:positions` gives the argument that each input is, `:output` is the result with templates for
-  tensors, and `:callbacks` holds each callback at its number.
+  tensors, and `:callbacks` holds each callback at its number. `:layers` has the value that each Axon
+  layer gives, with the layer's kind.
   """
   @type traced :: %{
           trace: trace(),
           positions: [non_neg_integer()],
           output: Nx.Container.t(),
-          callbacks: tuple()
+          callbacks: tuple(),
+          layers: [{non_neg_integer(), String.t()}]
         }
 
   # `scope` is `:function`, `:body` in a loop or fold, or the arguments of an inlined block.
@@ -36,6 +38,7 @@ defmodule ExCubecl.Defn.Tracer do
     nodes: [],
     count: 0,
     callbacks: %{},
+    layers: [],
     twinned: [],
     originals: []
   ]
@@ -66,7 +69,8 @@ defmodule ExCubecl.Defn.Tracer do
       trace: {types, Enum.reverse(state.nodes), results},
       positions: positions,
       output: template(expr),
-      callbacks: state.callbacks |> Enum.sort() |> Enum.map(&elem(&1, 1)) |> List.to_tuple()
+      callbacks: state.callbacks |> Enum.sort() |> Enum.map(&elem(&1, 1)) |> List.to_tuple(),
+      layers: Enum.reverse(state.layers)
     }
   end
 
@@ -138,6 +142,12 @@ defmodule ExCubecl.Defn.Tracer do
   defp visit(:tensor, [literal], tensor, state) do
     bytes = Elements.to_stored(Nx.to_binary(literal), literal.type)
     emit({:literal, bytes}, [], tensor, state)
+  end
+
+  defp visit(:metadata, [%T{} = expr, %{axon_layer: layer}], _tensor, state)
+       when is_atom(layer) do
+    with {value, state} when is_integer(value) <- value(expr, state),
+         do: {value, %{state | layers: [{value, Atom.to_string(layer)} | state.layers]}}
   end
 
   defp visit(:metadata, [expr, _metadata], _tensor, state), do: value(expr, state)

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use excubecl_ir::{Access, Body, Function, Fused, Instruction, Kernel, Op, Program, Slot, Step, variant_name};
+use excubecl_ir::{Access, Body, Fused, Instruction, Kernel, Op, Program, Slot, Step, variant_name};
+
+use crate::file::Port;
 
 #[derive(Clone, Debug, Default)]
 pub struct Drawing {
@@ -19,11 +21,11 @@ type Sources = Vec<usize>;
 const MAX_SOURCES: usize = 16;
 
 impl Drawing {
-    pub(super) fn new(function: &Function, program: &Program) -> Drawing {
+    pub(super) fn new(inputs: &[Port], outputs: &[Port], program: &Program) -> Drawing {
         let mut drawing = Drawing::default();
         let mut slots = vec![Sources::new(); program.slots.len()];
-        for (index, (&slot, ty)) in program.parameters.iter().zip(&function.inputs).enumerate() {
-            slots[slot] = drawing.add(format!("input {index}: {ty}"), None, &[]);
+        for (&slot, Port { name, ty, .. }) in program.parameters.iter().zip(inputs) {
+            slots[slot] = drawing.add(format!("{name}: {ty}"), None, &[]);
         }
         let joins = drawing.add_joins(program);
         let mut launches = 0..;
@@ -62,8 +64,8 @@ impl Drawing {
                 }
             }
         }
-        for (index, (&slot, ty)) in program.results.iter().zip(&function.outputs).enumerate() {
-            drawing.add(format!("output {index}: {ty}"), None, &slots[slot]);
+        for (&slot, Port { name, ty, .. }) in program.results.iter().zip(outputs) {
+            drawing.add(format!("output {name}: {ty}"), None, &slots[slot]);
         }
         drawing
     }

@@ -1,9 +1,10 @@
 //! What the compiler made of a function, as data for a front end to show.
 
-use excubecl_ir::{Op, Step, Type};
+use excubecl_ir::Op;
 
-use super::{Compiled, Drawing, nodes, on_large_stack, plan};
-use crate::{Device, Result};
+use super::{Compiled, Drawing, Labels, Launch, nodes, on_large_stack, plan};
+use crate::file::Port;
+use crate::{Device, Error, Result};
 
 #[derive(Clone, Debug)]
 pub struct Explanation {
@@ -22,47 +23,26 @@ pub struct Explanation {
     pub drawing: Drawing,
 }
 
-#[derive(Clone, Debug)]
-pub struct Launch {
-    pub step: usize,
-    pub kind: String,
-    pub device: Device,
-    /// Why a program for a GPU runs it on the CPU.
-    pub fallback: Option<String>,
-    /// The graph's ops that it stands for.
-    pub ops: Vec<String>,
-    /// Why it was not fused with what follows.
-    pub boundary: String,
-    pub inputs: Vec<Type>,
-    pub outputs: Vec<Type>,
-    /// The kernel as text.
-    pub code: String,
-    pub wgsl: Option<String>,
-}
-
 impl Compiled {
     /// The compiler is deterministic, so this asks it again, and the cache need not keep its report.
-    pub fn explain(&self) -> Result<Explanation> {
+    pub fn explain(&self, labels: Option<&Labels>) -> Result<Explanation> {
         on_large_stack(|| {
-            let graph = &self.function.graph;
+            // Different traces may share a program, whose graph has the origins of only the first.
+            let lowered = labels.map(|labels| excubecl_frontend::lower(&labels.trace)).transpose()?;
+            if lowered.as_ref().is_some_and(|lowered| *lowered != *self.function) {
+                return Err(Error::invalid("the program was not compiled from this trace"));
+            }
+            let (function, unlabelled) = (lowered.as_ref().unwrap_or(&self.function), Labels::default());
+            let (graph, labels) = (&function.graph, labels.unwrap_or(&unlabelled));
             let report = plan(graph, self.options)?.report;
             let program = self.executable.program();
-            let launches = report.launches.into_iter().filter_map(|launch| {
-                let Step::Launch { kernel: index, .. } = program.steps[launch.step] else { return None };
-                let (kernel, placement) = (&program.kernels[index], self.executable.placement(index));
-                Some(Launch {
-                    step: launch.step,
-                    kind: kernel.kind(),
-                    device: placement.device,
-                    fallback: placement.fallback.map(String::from),
-                    ops: launch.ops,
-                    boundary: launch.boundary,
-                    inputs: kernel.inputs.clone(),
-                    outputs: kernel.outputs.clone(),
-                    code: kernel.to_string(),
-                    wgsl: self.executable.wgsl(index),
-                })
-            });
+            let mut inputs = Port::numbered(&function.inputs);
+            for (index, port) in inputs.iter_mut().enumerate() {
+                port.name = labels.inputs.get(index).cloned().unwrap_or_else(|| format!("input {index}"));
+                // A quantised matrix is shown as what it decodes to.
+                port.ty = labels.trace.inputs.get(index).unwrap_or(&port.ty).clone();
+            }
+            let outputs = Port::numbered(&function.outputs);
             let is_op = |op: &Op| !matches!(op, Op::Parameter(_) | Op::Constant(_) | Op::Literal(_) | Op::Result(_));
             Ok(Explanation {
                 device: self.options.device,
@@ -70,10 +50,10 @@ impl Compiled {
                 rewritten: report.graph.to_string(),
                 op_count: nodes(graph).filter(|node| is_op(&node.op)).count(),
                 rules: report.rules,
-                launches: launches.collect(),
+                launches: Launch::reported(&self.executable, &inputs, &outputs, report.launches, labels),
                 steps: program.to_string(),
                 peak_bytes: report.peak_bytes,
-                drawing: Drawing::new(&self.function, program),
+                drawing: Drawing::new(&inputs, &outputs, program),
             })
         })
     }

@@ -1,11 +1,13 @@
 //! A run's way through a loop kernel: entering it, serving its requests and launches, and leaving it.
 
+use std::time::Instant;
+
 use excubecl_cpu::{Context, Frame, Handle, Home, Input, LoopKernel, Output, Request, Server, Stop};
 use excubecl_ir::Slot;
 use smallvec::SmallVec;
 
-use super::Budget;
 use super::slots::{Slots, empty};
+use super::{Budget, Profile};
 use crate::executable::{BYTES_PER_NANOSECOND, Code, STEP_COST};
 use crate::{Error, Executable, Result};
 
@@ -55,6 +57,24 @@ impl Looping {
         context: &Context,
         budget: &mut Budget,
         next: &mut usize,
+        mut profile: Option<&mut Profile>,
+    ) -> Result<bool> {
+        let mark = profile.as_deref().map(Profile::mark);
+        let is_over = self.take_trips(executable, slots, context, budget, next, profile.as_deref_mut())?;
+        if let Some((profile, mark)) = profile.zip(mark) {
+            profile.record_loop(executable.loops[self.index].steps.end - 1, mark, is_over);
+        }
+        Ok(is_over)
+    }
+
+    fn take_trips(
+        &mut self,
+        executable: &Executable,
+        slots: &mut Slots,
+        context: &Context,
+        budget: &mut Budget,
+        next: &mut usize,
+        mut profile: Option<&mut Profile>,
     ) -> Result<bool> {
         let kernel = &executable.loops[self.index];
         let mut buffers = Buffers { executable, slots, error: None };
@@ -72,7 +92,11 @@ impl Looping {
                 return Ok(false);
             }
             if let Stop::Launch { kernel, inputs, outputs, .. } = stop {
+                let timed = profile.as_deref_mut().map(|profile| (profile, Instant::now()));
                 self.launch(&mut buffers, context, *kernel, inputs, outputs)?;
+                if let Some((profile, started)) = timed {
+                    profile.record(*next, started);
+                }
             }
             // SAFETY: the frame is this kernel's, and only `Buffers` has touched the slots since it was made.
             if !unsafe { self.frame.run(kernel, context.level, &mut buffers, &mut budget.left) } {

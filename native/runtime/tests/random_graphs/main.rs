@@ -135,8 +135,9 @@ fn read(buffer: &Buffer) -> Result<Vec<u8>> {
 fn observe(executable: &Arc<Executable>, arguments: Vec<Buffer>, context: Context) -> Result<Vec<Observation>> {
     let mut run = Run::new(executable.clone(), arguments)?;
     run.set_context(context);
-    // A profiled run takes every step in the ordinary way, and the others check their short cuts against it.
+    // One run takes every step in the ordinary way, and the others check their short cuts against it.
     if context.threads == 1 {
+        run.avoid_loop_kernels();
         run.start_profile();
     }
     let observation = |callback, buffer: &Buffer| Ok(Observation { callback, ty: buffer.ty(), bytes: read(buffer)? });
