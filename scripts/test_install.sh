@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the committed tree in each way that a user can, outside the checkout, and runs the README's example.
-# It builds without the GPU, which changes nothing else about installing and takes far less time.
+# It builds without the GPU, which changes nothing else about installing and takes far less time. Like any
+# project, it takes a library from the user's cache if this commit has been built before.
 source "$(dirname "$0")/setup.sh"
 
 need_mix_project
@@ -26,6 +27,9 @@ new_project() {
   mix run -e "$check"
 }
 
+# Fails if cargo built anything under this folder.
+took_from_cache() { [ -z "$(find "$1" -name ex_cubecl_cargo)" ] || fail "It built the library again."; }
+
 echo "== A git dependency"
 new_project from_git "git: \"file://$root\""
 
@@ -35,18 +39,29 @@ time mix compile
 echo "== A release, with no cargo and no Elixir"
 MIX_ENV=prod mix release --quiet --path "$work/release"
 wc -c "$work"/release/lib/ex_cubecl-*/priv/*
-# The builds that follow share what this one compiled.
-mv _build/ex_cubecl_cargo "$work/cargo"
-export CARGO_TARGET_DIR=$work/cargo
-rm -rf _build
 mkdir "$work/bin"
 for tool in sh basename cat cut date dd dirname grep od awk readlink sed; do ln -s "$(command -v "$tool")" "$work/bin"; done
 env -i LANG=C.UTF-8 PATH="$work/bin" "$work/release/bin/from_git" eval \
   "{:ok, _} = Application.ensure_all_started(:from_git); $check"
 
+if has aarch64-linux-gnu-gcc && [ -d "$(rustc --print target-libdir --target aarch64-unknown-linux-gnu)" ]; then
+  echo "== A release for 64-bit Arm, with the variables that Nerves sets"
+  CROSSCOMPILE=aarch64-linux-gnu CC=aarch64-linux-gnu-gcc MIX_TARGET=rpi4 MIX_ENV=prod \
+    mix release --quiet --path "$work/firmware"
+  aarch64-linux-gnu-readelf --file-header "$work"/firmware/lib/ex_cubecl-*/priv/* | grep 'Machine: *AArch64' ||
+    fail "The release's library is not for Arm."
+else
+  leave_out "A release for Arm, which needs aarch64-linux-gnu-gcc and Rust's target aarch64-unknown-linux-gnu."
+fi
+
+echo "== A second project"
+time new_project second "git: \"file://$root\""
+took_from_cache .
+
 echo "== Mix.install"
 cd "$work"
-elixir -e "Mix.install([{:ex_cubecl, path: \"from_git/deps/ex_cubecl\"}], config: [ex_cubecl: [gpu: false]])" -e "$check"
+time elixir -e "Mix.install([{:ex_cubecl, path: \"from_git/deps/ex_cubecl\"}], config: [ex_cubecl: [gpu: false]])" -e "$check"
+took_from_cache "$MIX_INSTALL_DIR"
 
 if mix help hex.build >/dev/null 2>&1; then
   echo "== The Hex package"
@@ -55,6 +70,7 @@ if mix help hex.build >/dev/null 2>&1; then
     grep -qF "{<<\"name\">>,<<\"$name\">>}" package/hex_metadata.config || fail "The package does not list $name."
   done
   new_project from_package 'path: "../package"'
+  took_from_cache .
 else
   leave_out "The Hex package: Hex is not installed."
 fi
