@@ -22,9 +22,9 @@ android() {
     target=${abi#*:}-linux-android
     build_library "$target" staticlib "$features"
     mkdir -p "$out/jniLibs/${abi%:*}"
-    # Android 15 needs libraries that load with pages of 16 KiB.
+    # Android 15 needs libraries that load with pages of 16 KiB. CubeCL turns on wgpu's OpenGL, which calls libandroid.
     "${tools[0]}/clang" --target="${target}24" -O2 -fPIC -shared -s -I "$include" mobile/android/ex_cubecl_jni.c \
-      "$CARGO_TARGET_DIR/$target/library/libex_cubecl.a" -ldl -llog -lm \
+      "$CARGO_TARGET_DIR/$target/library/libex_cubecl.a" -landroid -ldl -llog -lm \
       -Wl,--no-undefined,--gc-sections,--exclude-libs,ALL,-z,max-page-size=16384 \
       -o "$out/jniLibs/${abi%:*}/libex_cubecl_jni.so"
   done

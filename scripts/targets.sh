@@ -39,6 +39,8 @@ build_library() {
   local compact=(-Cllvm-args=-{unroll-runtime,unroll-allow-partial,unroll-allow-peeling}=false
     -Cllvm-args=-{enable-epilogue-vectorization,tail-dup-placement}=false
     -Cllvm-args=-{force-vector-interleave=1,inline-threshold=50,unswitch-threshold=0})
+  # Cargo.toml says why Apple's libraries are not stripped.
+  [[ $1 == *-apple-* ]] || compact+=(-Cstrip=debuginfo)
   cargo_for "$1" rustc --package excubecl-ffi --profile library --crate-type "$2" --no-default-features \
     --features "$3" -- "${compact[@]}"
 }
