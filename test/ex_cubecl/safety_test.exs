@@ -63,6 +63,7 @@ defmodule ExCubecl.SafetyTest do
     assert outcomes.invalid > 1000
   end
 
+  @tag :linux
   test "so do malformed traces" do
     outcomes = Peer.run(RuntimeScenarios, :fuzz_traces, [5000], memory_cap: 4 * 2 ** 30)
     assert Map.keys(outcomes) -- [:out_of_memory] == [:invalid, :ok]

@@ -1,2 +1,2 @@
 ExCubecl.TestDevices.report_missing_gpu("test/ex_cubecl")
-ExUnit.start(exclude: [:soak])
+ExUnit.start(exclude: [:soak | ExCubecl.TestSystem.excluded_tags()])

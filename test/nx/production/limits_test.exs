@@ -10,6 +10,7 @@ defmodule ExCubecl.Production.LimitsTest do
     describe "on #{inspect(device)}" do
       @describetag device: device
 
+      @tag :linux
       test "what is too large raises, under a cap on memory", %{device: device} do
         assert Peer.run(Limits, :too_large, [device], memory_cap: 3 * 2 ** 30) == %{
                  terabyte: :invalid,
