@@ -16,15 +16,22 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
     end
 
     # As Bumblebee generates: each trip shows a token, and whether it goes on depends on the data.
+    # As its logits processors do, it also branches and loops on how far it has come.
     defn collatz(start) do
-      {_value, steps} =
-        while {value = start, steps = 0}, Nx.any(value != 1) do
+      {_value, steps, scores} =
+        while {value = start, steps = 0, scores = Nx.iota({50_000})}, Nx.any(value != 1) do
+          scores = if rem(steps, 3) == 1, do: Nx.cumulative_max(Nx.reverse(scores)), else: scores
+
+          {_at, _steps, scores} =
+            while({at = 1, steps, scores}, at * at < steps, do: {at + 1, steps, scores + at})
+
           value = Nx.select(Nx.remainder(value, 2) == 0, Nx.quotient(value, 2), 3 * value + 1)
-          %{value: value, steps: steps} = show(%{value: value, steps: steps + 1})
-          {value, steps}
+          steps = steps + Nx.all(scores >= 0)
+          %{value: value, steps: steps} = show(%{value: value, steps: steps})
+          {value, steps, scores}
         end
 
-      steps
+      {steps, Nx.reduce_min(scores)}
     end
 
     deftransformp(show(data), do: ExCubecl.Test.Hooks.named(data, :token, nil))
@@ -72,24 +79,22 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
     test "eager ops share submissions" do
       x = Nx.broadcast(Nx.tensor(0, backend: @backend), {8})
 
-      {sum, counts} =
-        counting(fn -> 1..50 |> Enum.reduce(x, &Nx.add(&2, &1)) |> Nx.sum() |> Nx.to_number() end)
-
-      assert sum == 8 * 1275
-      assert %{submissions: 1, waits: 1} = counts
+      add_up = fn -> 1..50 |> Enum.reduce(x, &Nx.add(&2, &1)) |> Nx.sum() |> Nx.to_number() end
+      assert add_up.() == 8 * 1275
+      assert {_sum, %{submissions: 1, waits: 1}} = counting(add_up)
     end
 
     test "a loop that streams what it makes waits once a trip" do
       owner = self()
-      hook = &send(owner, {Nx.to_number(&1.steps), Nx.to_number(Nx.sum(&1.value))})
+      hook = &send(owner, {Nx.to_number(&1.steps), Nx.to_number(Nx.reduce_max(&1.value))})
       run = Nx.Defn.jit(&collatz/1, [hooks: %{token: hook}] ++ @opts)
-      start = Nx.tensor([6], backend: @backend)
-      {steps, counts} = counting(fn -> run.(start) end)
+      start = Nx.tensor([6, 6], backend: @backend)
+      {{steps, least}, counts} = counting(fn -> run.(start) end)
 
       assert ExCubecl.Test.Hooks.reports() == Enum.zip(1..8, [3, 10, 5, 16, 8, 4, 2, 1])
 
       # One more tests the condition before the first trip.
-      assert {Nx.to_number(steps), counts.waits} == {8, 9}
+      assert {Nx.to_number(steps), Nx.to_number(least), counts.waits} == {8, 50_011, 9}
     end
 
     test "inspecting a tensor reads back only what it shows" do

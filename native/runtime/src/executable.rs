@@ -8,7 +8,7 @@ use excubecl_ir::{Kernel, Precision, Program, Slot, Step, Type};
 use rustc_hash::FxHashMap;
 
 use crate::buffer::{Lifetime, check_size};
-use crate::run::is_fetched;
+use crate::run::{Steering, is_fetched};
 use crate::{Buffer, Device, Error, Result, Run, gpu};
 
 /// Filling fresh pages, or copying a shared output, goes at about this many bytes a nanosecond.
@@ -33,6 +33,7 @@ pub struct Executable {
     pub(crate) nests: Vec<excubecl_gpu::Nest>,
     /// For each slot. Empty on the CPU, where it does not matter.
     lifetimes: Vec<Lifetime>,
+    pub(crate) steering: Steering,
     cost: u64,
     /// For a caller that chooses a thread by how long the last run took.
     pub was_quick: AtomicBool,
@@ -103,15 +104,16 @@ impl Executable {
             let literals: Option<Vec<_>> = literals.iter().map(Buffer::host_bytes).collect();
             loops = LoopKernel::find_all(&program, &literals.expect("literals are in host memory"));
         }
-        let mut lifetimes = vec![];
+        let (mut lifetimes, mut steering) = (vec![], Steering::default());
         if let Device::Gpu(index) = device {
             gpu::Kernel::compile_shaders(index, kernels.iter().filter_map(Placed::for_gpu))?;
-            lifetimes = slot_lifetimes(&program);
+            (lifetimes, steering) = (slot_lifetimes(&program), Steering::of(&program)?);
         }
         Ok(Arc::new(Executable {
             #[cfg(feature = "gpu")]
             nests: if let Device::Gpu(index) = device { gpu::nests(index, &program)? } else { vec![] },
             lifetimes,
+            steering,
             program,
             device,
             kernels,
@@ -204,6 +206,15 @@ impl Executable {
             None => Ok(Some(result)),
         };
         deliveries.map(deliver).collect()
+    }
+
+    /// The last step of the loop that runs as one kernel and has this step.
+    #[cfg(any(feature = "jit", feature = "gpu"))]
+    pub(crate) fn loop_end(&self, step: usize) -> Option<usize> {
+        let loops = self.loops.iter().map(|kernel| &kernel.steps);
+        #[cfg(feature = "gpu")]
+        let loops = loops.chain(self.nests.iter().map(|nest| &nest.steps));
+        { loops }.find(|steps| steps.contains(&step)).map(|steps| steps.end - 1)
     }
 
     /// Makes native code of its loops now, instead of when they are hot. Gives whether all have some.

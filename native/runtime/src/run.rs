@@ -10,6 +10,7 @@ mod looping;
 mod nesting;
 mod profile;
 mod slots;
+mod steering;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,6 +28,7 @@ use counts::Counts;
 use looping::Looping;
 pub use profile::{Event, Profile, Total};
 use slots::Slots;
+pub(crate) use steering::Steering;
 
 pub struct Run {
     executable: Arc<Executable>,
@@ -215,14 +217,19 @@ impl State {
                 continue;
             }
             #[cfg(feature = "gpu")]
-            if !executable.nests.is_empty() && self.profile.is_none() && self.postponed.is_none() {
+            if !executable.nests.is_empty() && self.enters_loop_kernels && self.postponed.is_none() {
                 if self.nesting.is_none() {
                     self.nesting = nesting::Nesting::enter(executable, self.next, &self.slots).map(Box::new);
                 }
                 if let Some(nesting) = &mut self.nesting {
-                    let Some(after) = nesting.advance(executable, &mut self.slots, budget)? else {
-                        return Ok(Status::Paused);
-                    };
+                    let mark = self.profile.as_deref().map(Profile::mark);
+                    let after = nesting.advance(executable, &mut self.slots, budget)?;
+                    if let (Some(profile), Some(mark), Some(last)) =
+                        (&mut self.profile, mark, executable.loop_end(self.next))
+                    {
+                        profile.record_loop(last, mark, after.is_some());
+                    }
+                    let Some(after) = after else { return Ok(Status::Paused) };
                     (self.next, self.nesting) = (after, None);
                     continue;
                 }
@@ -248,26 +255,26 @@ impl State {
                     return Ok(Status::Paused);
                 }
                 Step::Jump(to) => following = *to,
-                Step::JumpIfZero { predicate, .. } if let Some(postponed) = &mut self.postponed => {
-                    return postponed.call(executable, &mut self.slots, Some(*predicate));
+                Step::JumpIfZero { .. } | Step::Callback { .. } if let Some(postponed) = &mut self.postponed => {
+                    return postponed.call(executable, &mut self.slots);
                 }
                 Step::JumpIfZero { predicate, to } => {
-                    if self.slots.inspect(*predicate, |bytes| bytes == [0])? {
+                    if self.slots.inspect(executable, *predicate, |bytes| bytes == [0])? {
                         following = *to;
                     }
                 }
                 Step::StartCount(trips) => {
-                    self.slots.inspect(*trips, |bytes| self.counts.start(bytes, executable))??
+                    self.slots.inspect(executable, *trips, |bytes| self.counts.start(bytes, executable))??
                 }
                 Step::CountDown(_) if self.counts.count_down() => {}
                 Step::CountDown(to) => following = *to,
-                Step::Callback { .. } if let Some(postponed) = &mut self.postponed => {
-                    return postponed.call(executable, &mut self.slots, None);
-                }
                 Step::Callback { callback, inputs, .. } => {
-                    let (callback, inputs) = (callback.clone(), self.slots.share(inputs)?);
+                    let (callback, mut inputs) = (callback.clone(), self.slots.share(inputs)?);
                     if !calling::is_postponed(executable, self.next) {
-                        return Ok(Status::Callback { callback, inputs: calling::deliver(executable, inputs)? });
+                        return Ok(Status::Callback {
+                            callback,
+                            inputs: calling::deliver(executable, &mut self.slots, &mut inputs)?,
+                        });
                     }
                     self.postponed = Some(Box::new(Postponed::new(callback, inputs)));
                 }
@@ -275,7 +282,7 @@ impl State {
             self.next = following;
         }
         if let Some(postponed) = &mut self.postponed {
-            return postponed.call(executable, &mut self.slots, None);
+            return postponed.call(executable, &mut self.slots);
         }
         let results = self.slots.hand_out(executable, &program.results)?;
         self.slots.clear();
@@ -294,6 +301,14 @@ impl State {
         let started = Instant::now();
         let device = match &kernel.code {
             Code::Cpu { prepared, .. } => {
+                self.slots.launch_on_cpu(executable, prepared, &self.context, inputs, outputs).map(|()| Device::Cpu)?
+            }
+            Code::Gpu(_)
+                if let Some(prepared) = executable.steering.launch_at(self.next)
+                    && inputs.iter().all(|&slot| self.slots.input(slot).is_some()) =>
+            {
+                // It writes all of each output, so one that is on the device need not be read back first.
+                outputs.iter().for_each(|&slot| self.slots.release(executable, slot));
                 self.slots.launch_on_cpu(executable, prepared, &self.context, inputs, outputs).map(|()| Device::Cpu)?
             }
             Code::Gpu(kernel) => {

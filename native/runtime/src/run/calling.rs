@@ -1,12 +1,12 @@
 //! How a run on a GPU comes to a callback with as few waits as it can.
 //!
 //! A callback's small inputs are read back together, and it gets them in host memory. If it gives nothing back, and a
-//! branch is close behind, it is put off until that branch, whose predicate joins the read-back. So a loop that
+//! branch is close behind, it is put off until that branch, whose predicate then joins the read-back. So a loop that
 //! streams its tokens waits once a trip.
 
 use std::sync::Arc;
 
-use excubecl_ir::{Callback, Slot, Step, Type};
+use excubecl_ir::{Callback, Step, Type};
 
 use super::Status;
 use super::slots::Slots;
@@ -46,9 +46,12 @@ pub(super) fn is_postponed(executable: &Executable, at: usize) -> bool {
 }
 
 /// A callback's inputs: the small ones in host memory, and the others on the executable's device.
-pub(super) fn deliver(executable: &Executable, mut inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
+pub(super) fn deliver(executable: &Executable, slots: &mut Slots, inputs: &mut [Buffer]) -> Result<Vec<Buffer>> {
     let device = executable.device();
-    fetch(device, &mut inputs)?;
+    let is_wanted = |input: &Buffer| device != Device::Cpu && input.device() == device && is_fetched(input.ty());
+    if inputs.iter().any(is_wanted) {
+        slots.fetch_counters(executable, inputs.iter_mut().filter(|input| is_wanted(input)))?;
+    }
     let place = |input: &Buffer| input.to_device(if is_fetched(input.ty()) { Device::Cpu } else { device });
     let inputs = inputs.iter().map(place).collect();
     device.start_long_work().and(inputs)
@@ -64,18 +67,9 @@ impl Postponed {
         self.is_called.then_some(&self.callback)
     }
 
-    pub fn call(&mut self, executable: &Executable, slots: &mut Slots, predicate: Option<Slot>) -> Result<Status> {
-        let predicate = predicate.and_then(|slot| slots.get_mut(slot));
-        fetch(executable.device(), self.inputs.iter_mut().chain(predicate))?;
+    pub fn call(&mut self, executable: &Executable, slots: &mut Slots) -> Result<Status> {
+        let inputs = deliver(executable, slots, &mut self.inputs)?;
         self.is_called = true;
-        Ok(Status::Callback { callback: self.callback.clone(), inputs: deliver(executable, self.inputs.clone())? })
+        Ok(Status::Callback { callback: self.callback.clone(), inputs })
     }
-}
-
-fn fetch<'a>(device: Device, buffers: impl IntoIterator<Item = &'a mut Buffer>) -> Result<()> {
-    if device == Device::Cpu {
-        return Ok(());
-    }
-    let is_wanted = |buffer: &&mut Buffer| buffer.device() == device && is_fetched(buffer.ty());
-    Buffer::download_together(&mut Vec::from_iter(buffers.into_iter().filter(is_wanted)))
 }

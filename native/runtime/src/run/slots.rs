@@ -136,18 +136,30 @@ impl Slots {
         Ok(())
     }
 
-    /// Looks at a slot's bytes, wherever they are.
+    /// Looks at a counter's bytes, wherever they are.
     #[inline]
-    pub fn inspect<T>(&self, slot: Slot, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
+    pub fn inspect<T>(&mut self, executable: &Executable, slot: Slot, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let buffer = self.get(slot)?;
-        match buffer.host_bytes() {
-            Some(bytes) => Ok(look(bytes)),
-            None => Ok(look(buffer.to_device(Device::Cpu)?.host_bytes().unwrap_or_default())),
+        if let Some(bytes) = buffer.host_bytes() {
+            return Ok(look(bytes));
         }
+        if buffer.device() == executable.device() {
+            self.fetch_counters(executable, [])?;
+        }
+        Ok(look(self.get(slot)?.to_device(Device::Cpu)?.host_bytes().unwrap_or_default()))
     }
 
-    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut Buffer> {
-        self.held[slot].as_mut()
+    /// Brings the counters that are on the executable's GPU to host memory, and these other buffers of it, in one wait.
+    #[cold]
+    pub fn fetch_counters<'a>(
+        &'a mut self,
+        executable: &Executable,
+        others: impl IntoIterator<Item = &'a mut Buffer>,
+    ) -> Result<()> {
+        let counters = self.held.iter_mut().enumerate().filter(|&(slot, _)| executable.steering.is_counter(slot));
+        let counters =
+            counters.filter_map(|(_, held)| held.as_mut().filter(|held| held.device() == executable.device()));
+        Buffer::download_together(&mut Vec::from_iter(counters.chain(others)))
     }
 
     pub fn take(&mut self, slot: Slot) -> Option<Buffer> {
@@ -207,15 +219,21 @@ impl Slots {
     ) -> Result<()> {
         let device = executable.device();
         outputs.iter().try_for_each(|&slot| self.make_writable(executable, slot, device))?;
+        let mut counters = SmallVec::<[_; 2]>::new();
         for &slot in inputs {
             if self.get(slot)?.device() != device {
-                self.held[slot] = Some(self.get(slot)?.cached_on(device, executable.lifetime(slot))?);
+                let copy = self.get(slot)?.cached_on(device, executable.lifetime(slot))?;
+                let original = self.held[slot].replace(copy);
+                counters.extend(executable.steering.is_counter(slot).then_some((slot, original)));
             }
         }
         let memories = |slots: &[Slot]| -> SmallVec<[_; 8]> {
             slots.iter().filter_map(|&slot| self.held[slot].as_ref()?.gpu_memory()).collect()
         };
-        kernel.launch(&memories(inputs), &memories(outputs))
+        kernel.launch(&memories(inputs), &memories(outputs))?;
+        // Counters stay in host memory.
+        counters.into_iter().for_each(|(slot, original)| self.held[slot] = original);
+        Ok(())
     }
 
     /// A program for a GPU keeps the originals, which its other kernels will want.
