@@ -18,12 +18,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the system's allocator has the same contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the pointer came from the system's allocator, with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -126,7 +126,7 @@ fn only_an_argument_that_nothing_else_holds_is_written_in_place() {
 }
 
 #[test]
-fn nothing_packed_outlives_a_change_to_its_source() {
+fn a_product_sees_every_change_to_its_weights() {
     const SIZE: usize = 96;
     let product = compile(function(&[&[SIZE, SIZE], &[SIZE, SIZE]], |inputs| vec![inputs[0].matmul(inputs[1])]));
     let ones = floats(&[1.0; SIZE * SIZE]);

@@ -25,7 +25,7 @@ struct Watched;
 unsafe impl GlobalAlloc for Watched {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         LARGEST.fetch_max(layout.size(), Relaxed);
-        // SAFETY: the caller's promises are the same.
+        // SAFETY: the system's allocator has the same contract.
         unsafe { System.alloc(layout) }
     }
 

@@ -47,6 +47,8 @@ defmodule ExCubecl.Test.EdgeCases do
       {"reduce_max keeps NaN", &Nx.reduce_max/1, [nan], [:nan]},
       {"reduce_min keeps NaN", &Nx.reduce_min/1, [nan], [:nan]},
       {"window_max keeps NaN", &Nx.window_max(&1, {2}), [t([1.0, 2.0, :nan])], [2.0, :nan]},
+      {"cumulative_max orders the zeros as max does", &Nx.divide(1, Nx.cumulative_max(&1)),
+       [t([-0.0, 0.0, -0.0])], [:neg_infinity, :infinity, :infinity]},
       {"cumulative_max keeps NaN", &Nx.cumulative_max/1, [t([1.0, :nan, 2.0])],
        [1.0, :nan, :nan]},
       {"argmax of 1, NaN, 2", &Nx.argmax/1, [t([1.0, :nan, 2.0])], [1]},

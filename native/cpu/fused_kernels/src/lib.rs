@@ -18,7 +18,8 @@ use excubecl_ir::{DType, Fused, Type};
 use fearless_simd::prelude::*;
 
 pub use epilogue::{Block, Epilogue, EpiloguePlan};
-pub use operation::{Operation, WordFunction};
+pub use operation::Operation;
+pub use scalar::Number;
 
 pub struct FusedPlan {
     plan: plan::Plan,

@@ -22,24 +22,6 @@ pub enum Operation {
     Decode(DType),
 }
 
-/// [`Operation::apply`], in a form that machine code can call.
-pub type WordFunction = extern "C" fn(u64, u64, u64, &Operation, &Level) -> u64;
-
-/// Returns a function with the operation built in, if it is one of these.
-macro_rules! specialise {
-    ($operation:expr, $($kind:ident($($op:expr),*) in $lanes:tt;)*) => {
-        $($(specialise!(@lanes $operation, $kind, $op, $lanes);)*)*
-    };
-    (@lanes $operation:expr, $kind:ident, $op:expr, [$($lane:ident),*]) => {$(
-        if $operation == Operation::$kind($op, Lane::$lane) {
-            extern "C" fn built_in(a: u64, b: u64, c: u64, _: &Operation, level: &Level) -> u64 {
-                Operation::$kind($op, Lane::$lane).apply(*level, [a, b, c])
-            }
-            return built_in;
-        }
-    )*};
-}
-
 impl Operation {
     /// Whether its last bits depend on the instruction set.
     #[inline(always)]
@@ -69,20 +51,6 @@ impl Operation {
             Operation::Encode(dtype) => dtype.encode(f32::from_word(a)).into(),
             Operation::Decode(dtype) => dtype.decode(a as u32 & (u32::MAX >> (32 - dtype.bits()))).to_word(),
         }
-    }
-
-    /// The quick operations have functions of their own, which spare an interpreter three more jumps.
-    pub fn function(self) -> WordFunction {
-        use {Binary::*, Compare::*};
-        extern "C" fn any(a: u64, b: u64, c: u64, operation: &Operation, level: &Level) -> u64 {
-            operation.apply(*level, [a, b, c])
-        }
-        specialise!(self,
-            Binary(Add, Subtract, Multiply, Divide, Min, Max) in [F32, F64, S32, S64, U32, U64];
-            Binary(BitwiseAnd, BitwiseOr, BitwiseXor, LeftShift, RightShift) in [S32, S64, U32, U64];
-            Compare(Equal, NotEqual, Less, LessEqual) in [F32, F64, S32, S64, U32, U64];
-        );
-        any
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! The meaning of each op on one element.
 
+use std::hint::select_unpredictable;
+
 use excubecl_ir::{Binary, Compare, Lane, Unary};
 
 /// The Rust type of a lane.
@@ -77,11 +79,17 @@ macro_rules! floats {
                     Binary::Subtract => self - other,
                     Binary::Multiply => self * other,
                     Binary::Divide => self / other,
-                    // Equal values differ only in the sign of a zero, and -0.0 is the lesser.
-                    Binary::Min if self == other => Self::from_bits(self.to_bits() | other.to_bits()),
-                    Binary::Max if self == other => Self::from_bits(self.to_bits() & other.to_bits()),
-                    Binary::Min => if self < other || self.is_nan() { self } else { other },
-                    Binary::Max => if self > other || self.is_nan() { self } else { other },
+                    Binary::Min | Binary::Max => {
+                        // A choice between floats, unlike one between their bits, would be a branch.
+                        let (own, others) = (self.to_bits(), other.to_bits());
+                        // Equal values differ only in the sign of a zero, and -0.0 is the lesser.
+                        let (wins, tie) = match op {
+                            Binary::Min => (self < other, own | others),
+                            _ => (self > other, own & others),
+                        };
+                        let winner = select_unpredictable(wins | self.is_nan(), own, others);
+                        Self::from_bits(select_unpredictable(self == other, tie, winner))
+                    }
                     _ => library_binary(op, self.into(), other.into()) as Self,
                 }
             }

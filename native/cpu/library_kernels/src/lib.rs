@@ -2,7 +2,6 @@
 //!
 //! No result depends on the thread count, and memory that grows with the input is allocated fallibly.
 
-mod arithmetic;
 mod fft;
 mod linear_algebra;
 mod quantize;

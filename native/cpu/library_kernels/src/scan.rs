@@ -6,10 +6,10 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use excubecl_fused_kernels::Number;
 use excubecl_host::{Context, Input, Output};
-use excubecl_ir::{Axis, Lane, Reduction};
+use excubecl_ir::{Axis, Binary, Lane, Reduction};
 
-use crate::arithmetic::Arithmetic;
 use crate::work::{Done, Shared, elements, for_ranges};
 
 /// Elements scanned among themselves before the carry joins them, which shortens the chain as many times.
@@ -25,22 +25,25 @@ pub struct ScanPlan {
 
 impl ScanPlan {
     pub fn new(reduction: Reduction, axis: Axis, reverse: bool, lane: Lane) -> ScanPlan {
-        fn arithmetic<T: Arithmetic>(reduction: Reduction) -> fn(&ScanPlan, &Context, &Input, &Output) -> Done {
-            if reduction == Reduction::Sum { scan::<Sum<T>> } else { scan::<Product<T>> }
-        }
-        fn extreme<T: Pod + PartialOrd + Sync>(
+        fn arithmetic<T: Number + Pod + Sync>(
             reduction: Reduction,
         ) -> fn(&ScanPlan, &Context, &Input, &Output) -> Done {
+            if reduction == Reduction::Sum { scan::<Sum<T>> } else { scan::<Product<T>> }
+        }
+        fn extreme<T: Number + Pod + Sync>(reduction: Reduction) -> fn(&ScanPlan, &Context, &Input, &Output) -> Done {
             if reduction == Reduction::Max { scan::<Extreme<T, true>> } else { scan::<Extreme<T, false>> }
         }
+        // Integers wrap, so unsigned sums and products serve for the signed ones too.
         let scan = match (reduction, lane) {
             (Reduction::Sum, Lane::F32) => scan::<InF64<Sum<f64>>>,
             (Reduction::Product, Lane::F32) => scan::<InF64<Product<f64>>>,
             (Reduction::Sum | Reduction::Product, Lane::F64) => arithmetic::<f64>(reduction),
             (Reduction::Sum | Reduction::Product, Lane::S32 | Lane::U32) => arithmetic::<u32>(reduction),
             (Reduction::Sum | Reduction::Product, Lane::S64 | Lane::U64) => arithmetic::<u64>(reduction),
-            (_, Lane::F32) => extreme::<f32>(reduction),
-            (_, Lane::F64) => extreme::<f64>(reduction),
+            (Reduction::Max, Lane::F32) => scan::<Ranked<f32, true>>,
+            (Reduction::Min, Lane::F32) => scan::<Ranked<f32, false>>,
+            (Reduction::Max, Lane::F64) => scan::<Ranked<f64, true>>,
+            (Reduction::Min, Lane::F64) => scan::<Ranked<f64, false>>,
             (_, Lane::S32) => extreme::<i32>(reduction),
             (_, Lane::S64) => extreme::<i64>(reduction),
             (_, Lane::U32) => extreme::<u32>(reduction),
@@ -85,33 +88,63 @@ macro_rules! totals_are_elements {
 struct Sum<T>(PhantomData<T>);
 struct Product<T>(PhantomData<T>);
 struct Extreme<T, const GREATEST: bool>(PhantomData<T>);
+/// An [`Extreme`] of floats as one of integers in the same order, which compare sooner.
+struct Ranked<T, const GREATEST: bool>(PhantomData<T>);
 struct InF64<O>(PhantomData<O>);
 
-impl<T: Arithmetic> Operation for Sum<T> {
+impl<T: Number + Pod + Sync> Operation for Sum<T> {
     totals_are_elements!();
 
     fn combine(earlier: T, later: T) -> T {
-        earlier.plus(later)
+        earlier.binary(Binary::Add, later)
     }
 }
 
-impl<T: Arithmetic> Operation for Product<T> {
+impl<T: Number + Pod + Sync> Operation for Product<T> {
     totals_are_elements!();
 
     fn combine(earlier: T, later: T) -> T {
-        earlier.times(later)
+        earlier.binary(Binary::Multiply, later)
     }
 }
 
-impl<T: Pod + PartialOrd + Sync, const GREATEST: bool> Operation for Extreme<T, GREATEST> {
+impl<T: Number + Pod + Sync, const GREATEST: bool> Operation for Extreme<T, GREATEST> {
     totals_are_elements!();
 
     fn combine(earlier: T, later: T) -> T {
-        let is_nan = later.partial_cmp(&later).is_none();
-        let wins = if GREATEST { later > earlier } else { later < earlier };
-        std::hint::select_unpredictable(wins | is_nan, later, earlier)
+        later.binary(if GREATEST { Binary::Max } else { Binary::Min }, earlier)
     }
 }
+
+macro_rules! ranked {
+    ($float:ty, $rank:ty) => {
+        impl<const GREATEST: bool> Operation for Ranked<$float, GREATEST> {
+            type Element = $float;
+            type Total = $rank;
+
+            /// A NaN gets the rank that always wins, which is a NaN's too.
+            fn widen(element: $float) -> $rank {
+                let (bits, winner) = (element.to_bits() as $rank, if GREATEST { <$rank>::MAX } else { <$rank>::MIN });
+                std::hint::select_unpredictable(
+                    element.is_nan(),
+                    winner,
+                    bits ^ (bits >> (<$rank>::BITS - 1) & <$rank>::MAX),
+                )
+            }
+
+            fn narrow(rank: $rank) -> $float {
+                bytemuck::cast(rank ^ (rank >> (<$rank>::BITS - 1) & <$rank>::MAX))
+            }
+
+            fn combine(earlier: $rank, later: $rank) -> $rank {
+                Extreme::<$rank, GREATEST>::combine(earlier, later)
+            }
+        }
+    };
+}
+
+ranked!(f32, i32);
+ranked!(f64, i64);
 
 impl<O: Operation<Total = f64>> Operation for InF64<O> {
     type Element = f32;

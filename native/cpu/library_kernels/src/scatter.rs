@@ -4,11 +4,11 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use excubecl_fused_kernels::Number;
 use excubecl_host::{Context, Input, Output, dispatch, dispatch_narrow};
-use excubecl_ir::{DType, DynamicAxis, Layout, Scatter, Type};
+use excubecl_ir::{Binary, DType, DynamicAxis, Layout, Scatter, Type};
 use parking_lot::Mutex;
 
-use crate::arithmetic::Arithmetic;
 use crate::work::{Done, GROUP, Room, Shared, TASK_COST, elements, for_ranges, keep_loop_as_written};
 
 /// How many slices are located at a time. Their offsets stay in L1.
@@ -109,10 +109,13 @@ impl ScatterPlan {
     }
 }
 
-fn merge<T: Arithmetic>(target: &Output, table: &[u8]) {
+fn merge<T: Number + Pod>(target: &Output, table: &[u8]) {
     // SAFETY: the caller has locked the target.
     let target = unsafe { Shared::<T>::new(target).whole() };
-    target.iter_mut().zip(bytemuck::cast_slice(table)).for_each(|(total, &sum)| *total = total.plus(sum));
+    target
+        .iter_mut()
+        .zip(bytemuck::cast_slice(table))
+        .for_each(|(total, &sum)| *total = total.binary(Binary::Add, sum));
 }
 
 /// The task that writes the slice at this offset. A hash, because indices often crowd into a small range.
@@ -162,7 +165,7 @@ fn put<T: Pod>(plan: &ScatterPlan, _: &Context, updates: &Input, first: usize, o
     write(plan, updates, first, offsets, target, |_, new: T| new);
 }
 
-fn add<T: Arithmetic>(
+fn add<T: Number + Pod>(
     plan: &ScatterPlan,
     context: &Context,
     updates: &Input,
@@ -170,7 +173,7 @@ fn add<T: Arithmetic>(
     offsets: &[usize],
     target: &Output,
 ) {
-    dispatch_narrow!(context.level, _simd => write(plan, updates, first, offsets, target, T::plus));
+    dispatch_narrow!(context.level, _simd => write(plan, updates, first, offsets, target, |old: T, new| old.binary(Binary::Add, new)));
 }
 
 #[inline(always)]

@@ -51,7 +51,7 @@ impl<'a, T: Pod> Shared<'a, T> {
     /// # Safety
     /// As for [`Shared::part`].
     pub unsafe fn whole(&self) -> &'a mut [T] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the part is the whole output, which only this thread uses.
         unsafe { self.part(0, self.output.size() / size_of::<T>()) }
     }
 }

@@ -123,7 +123,7 @@ impl AttentionPlan {
     pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         let (mut threads, batch) = (threads_for(context, self.cost()), self.query.batch.len);
         self.check_room(threads)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: verification keeps each mask inside its input.
         let mut masks = unsafe { Masks::new(context.level, &self.masks, inputs, self.key.lines.len) };
         let result = Shared(outputs[0].as_ptr());
         if self.is_few && 2 * batch <= MAX_PIECES {
@@ -132,7 +132,7 @@ impl AttentionPlan {
             let longest = spans.iter().map(|span| span.keys.len()).max().unwrap_or(0);
             threads = threads_for(context, self.cost_of(longest));
             if longest > PIECE_KEYS {
-                // SAFETY: the caller's promise.
+                // SAFETY: the result and the inputs have the types that the plan was verified for.
                 return unsafe { self.run_in_pieces(&Context { threads, ..*context }, inputs, &masks, &spans, result) };
             }
         }

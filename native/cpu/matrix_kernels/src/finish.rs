@@ -66,13 +66,13 @@ impl Finisher<'_> {
     pub unsafe fn apply(&mut self, block: Block) {
         let Block { product, row_stride, first, rows, columns, pitch } = block;
         if let Some(epilogue) = &mut self.epilogue {
-            // SAFETY: the caller's promise.
+            // SAFETY: the epilogue stores only this block's elements, which no other thread has.
             return unsafe { epilogue.apply(block) };
         }
         let (runs, len) = if row_stride == columns && pitch == columns { (1, rows * columns) } else { (rows, columns) };
         for run in 0..runs {
             let size = self.element_size;
-            // SAFETY: the caller's promise; the output was verified to hold every result.
+            // SAFETY: each run lies in the block, and the output was verified to hold every result.
             unsafe {
                 product.add(run * row_stride * size).copy_to(self.target.add((first + run * pitch) * size), len * size)
             };

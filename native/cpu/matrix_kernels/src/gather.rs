@@ -30,7 +30,7 @@ impl<'a, T: Real> From<Lines<'a, T>> for Source<'a> {
 /// Every element of `source` can be read, and `to` has room for them in whole vectors.
 pub unsafe fn gather<T: Real>(level: Level, widths: Widths, source: Source, to: Panels<T>) {
     use DType::*;
-    // SAFETY: the caller's promise, with each element read as the type that it is stored as.
+    // SAFETY: each arm reads the source as the type that it is stored as.
     unsafe {
         match source.dtype {
             dtype if is_readable(dtype, T::DTYPE) => T::run_loop(level, dtype, &ByVectors(source, to)),
@@ -89,7 +89,7 @@ impl<T: Real> Loop<T> for ByVectors<'_, T> {
         let panel_len = panel_vectors::<S>() * lanes;
         if columns.len() >= panel_len && is_run(columns, columns.len()) {
             let (from, panels) = (source.start.cast::<E>().wrapping_offset(columns[0]), columns.len() / panel_len);
-            // SAFETY: these panels are part of what the caller vouches for.
+            // SAFETY: the columns are neighbours, and fill this many panels.
             unsafe { copy_panels::<S, T, E>(simd, from, rows, panels, to) };
             (columns, to) = (&columns[panels * panel_len..], to.skip(0, panels));
         }
@@ -103,7 +103,7 @@ impl<T: Real> Loop<T> for ByVectors<'_, T> {
                 let columns = &columns[across * lanes..columns.len().min((across + 1) * lanes)];
                 let panel = to.skip(down * lanes, across / panel_vectors::<S>()).start;
                 let first = panel.wrapping_add(across % panel_vectors::<S>() * lanes);
-                // SAFETY: the block is part of what the caller vouches for.
+                // SAFETY: the rows and columns are some of the source's, and `first` is their place in the panels.
                 unsafe { copy_block::<S, T, E>(simd, source.start.cast(), rows, columns, first, to.step) };
             }
         }

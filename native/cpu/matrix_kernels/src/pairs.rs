@@ -47,12 +47,12 @@ impl Halves {
             let to = Halves { start: self.start.wrapping_add(run.start - range.start), columns: run.len(), ..self };
             #[cfg(target_arch = "x86_64")]
             if terms == Terms::Bf16Pairs {
-                // SAFETY: the run is part of what the caller vouches for.
+                // SAFETY: the run lies inside `range`, and `to` starts at its column.
                 unsafe { f32::run_loop(level, dtype, &ToHalves { from, rows, stride: axes.stride, to }) };
                 continue;
             }
             debug_assert!(terms.are_integers());
-            // SAFETY: the run is part of what the caller vouches for.
+            // SAFETY: the run lies inside `range`, `to` starts at its column, and each arm reads the stored type.
             dispatch_narrow!(level, simd => unsafe {
                 match dtype.size() {
                     1 if dtype.is_signed_integer() => to.fill_run::<_, i8>(simd, from.cast(), rows, axes.stride),
@@ -118,7 +118,7 @@ impl Halves {
 #[inline(always)]
 unsafe fn store_pairs<S: Simd>(low: u16x8<S>, high: u16x8<S>, to: *mut u16) {
     let (before, after) = low.interleave(high);
-    // SAFETY: the caller's promise.
+    // SAFETY: the two chunks follow one another in the room at `to`.
     unsafe {
         store(before, to);
         store(after, to.add(CHUNK));
@@ -135,7 +135,7 @@ trait Half: Copy + Into<i32> {
 impl Half for u16 {
     #[inline(always)]
     unsafe fn load<S: Simd>(simd: S, from: *const u16) -> u16x8<S> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a chunk of `u16` is one vector.
         unsafe { load(simd, from) }
     }
 }
@@ -143,7 +143,7 @@ impl Half for u16 {
 impl Half for u8 {
     #[inline(always)]
     unsafe fn load<S: Simd>(simd: S, from: *const u8) -> u16x8<S> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a chunk of bytes is one word.
         let bytes = u64x2::splat(simd, unsafe { from.cast::<u64>().read_unaligned() });
         simd.widen_u8x16(bytes.bitcast()).0
     }
@@ -152,7 +152,7 @@ impl Half for u8 {
 impl Half for i8 {
     #[inline(always)]
     unsafe fn load<S: Simd>(simd: S, from: *const i8) -> u16x8<S> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a chunk of bytes is one word.
         let bytes = u64x2::splat(simd, unsafe { from.cast::<u64>().read_unaligned() });
         simd.widen_i8x16(bytes.bitcast()).0.bitcast()
     }

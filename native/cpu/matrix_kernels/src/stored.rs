@@ -35,7 +35,7 @@ pub trait RunLoop {
 impl RunLoop for f32 {
     #[inline]
     unsafe fn run_loop(level: Level, dtype: DType, inner: &impl Loop<f32>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: each arm names the type that stores `dtype`.
         unsafe {
             match dtype {
                 DType::F32 => dispatch!(level, simd => inner.run::<_, f32>(simd)),
@@ -51,7 +51,7 @@ impl RunLoop for f32 {
 impl RunLoop for f64 {
     #[inline]
     unsafe fn run_loop(level: Level, _: DType, inner: &impl Loop<f64>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: f64 is the only type that is readable as f64.
         dispatch!(level, simd => unsafe { inner.run::<_, f64>(simd) })
     }
 }

@@ -37,7 +37,7 @@ impl<T: Real> Loop<T> for Stream<'_, T> {
     unsafe fn run<S: Simd, E: Stored<T>>(&self, simd: S) {
         let Sums { start, stride, columns, .. } = self.sums;
         let depth = self.left.depth.len();
-        // SAFETY: the caller's promise.
+        // SAFETY: each row of the sums has `columns` elements, and every step is inside the depth.
         unsafe {
             (0..self.left.lines.len()).for_each(|row| start.add(row * stride).write_bytes(0, columns));
             for group in 0..depth / GROUP {

@@ -190,7 +190,7 @@ mod x86 {
 /// Both are vectors of one size.
 #[inline(always)]
 pub unsafe fn recast<A, B>(vector: A) -> B {
-    // SAFETY: the caller's promise; any bits are a valid vector.
+    // SAFETY: the sizes are equal, and any bits are a valid vector.
     unsafe { std::mem::transmute_copy(&vector) }
 }
 

@@ -92,14 +92,14 @@ pub unsafe fn multiply<T: Real>(level: Level, left: Lines<T>, right: Panels<T>, 
         0 => Ahead::NOTHING,
         _ => next.ahead(left.depth.len(), Widths::of::<T>(level).panels(sums.columns)),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the strip is the three operands as given, and `ahead` is only prefetched.
     unsafe { multiply_floats(level, Strip::new(left, right, ahead, sums)) }
 }
 
 /// # Safety
 /// As for [`multiply`], for each of the strip's repeats.
 unsafe fn multiply_floats<T: Real>(level: Level, strip: Strip<T>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: floats are terms that every instruction set has.
     dispatch!(level, simd => unsafe { multiply_strips::<_, T, Floats>(simd, strip) })
 }
 
@@ -117,7 +117,7 @@ pub unsafe fn multiply_each<T: Real>(
 ) {
     let repeats = Repeats { count, steps, sums: left.lines.len() * sums.stride };
     let strip = Strip { repeats, ..Strip::new(left, right, Ahead::NOTHING, sums) };
-    // SAFETY: the caller's promise.
+    // SAFETY: the repeats are the `count` products whose elements are valid.
     unsafe { multiply_floats(level, strip) }
 }
 
@@ -145,11 +145,11 @@ pub unsafe fn multiply_terms<T: Real>(
     sums: Sums<T>,
 ) {
     if const { size_of::<T>() != size_of::<u32>() } || terms == Terms::Floats {
-        // SAFETY: the caller's promise.
+        // SAFETY: the strip is the three operands as given, and every instruction set has floats.
         unsafe { multiply_floats(level, Strip::new(left, right, ahead, sums)) }
     } else if const { size_of::<T>() == size_of::<u32>() } {
         let strip = Strip { converts: terms == Terms::BytePairs, ..Strip::new(left, right, ahead, sums) };
-        // SAFETY: the caller's promise.
+        // SAFETY: the strip is the three operands as given, and `level` has the instructions for these terms.
         unsafe {
             match terms {
                 #[cfg(target_arch = "x86_64")]
@@ -201,7 +201,7 @@ unsafe fn multiply_strips<S: Simd, T: Real, M: MultiplyAdd>(simd: S, mut strip: 
             _ => TILE_ROWS,
         };
         (strip.left.lines, lines) = lines.split_at(rows);
-        // SAFETY: the strip is part of what the caller vouches for.
+        // SAFETY: the strip has the next `rows` lines, and its sums start at the first of them.
         unsafe {
             match rows {
                 1 => multiply_strip::<S, T, M, 1>(simd, &mut strip),
@@ -228,7 +228,7 @@ unsafe fn multiply_strip<S: Simd, T: Real, M: MultiplyAdd, const ROWS: usize>(si
             if M::IS_COMMON && strip.repeats.count > 1 {
                 let (mut strip, mut rows, Repeats { count, steps, sums }) = (*strip, rows, strip.repeats);
                 for _ in 0..count {
-                    // SAFETY: the caller vouches for each repeat.
+                    // SAFETY: the operands and the sums have moved on to this repeat.
                     unsafe { multiply_tile::<S, T, M, ROWS, 1>(simd, &mut strip, rows, 0) };
                     rows = rows.map(|row| row.wrapping_offset(steps[0]));
                     strip.right.start = strip.right.start.wrapping_offset(steps[1]);

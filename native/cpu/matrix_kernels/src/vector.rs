@@ -94,7 +94,7 @@ impl Widths {
 /// A whole vector can be read at `from`.
 #[inline(always)]
 pub unsafe fn load<S: Simd, V: SimdBase<S>>(simd: S, from: *const V::Element) -> V {
-    // SAFETY: the caller's promise.
+    // SAFETY: the read is of one vector, and needs no alignment.
     V::load_array(simd, unsafe { from.cast::<V::Array>().read_unaligned() })
 }
 
@@ -102,7 +102,7 @@ pub unsafe fn load<S: Simd, V: SimdBase<S>>(simd: S, from: *const V::Element) ->
 /// A whole vector can be written at `to`.
 #[inline(always)]
 pub unsafe fn store<S: Simd, V: SimdBase<S>>(vector: V, to: *mut V::Element) {
-    // SAFETY: the caller's promise; a vector is its lanes, in order.
+    // SAFETY: the write is of one vector, whose lanes are in order, and needs no alignment.
     unsafe { to.cast::<V::Array>().write_unaligned(vector.to_array()) }
 }
 

@@ -228,7 +228,7 @@ pub fn untangle<T: Float>(
 unsafe fn load_rows<S: Simd, T: Float>(simd: S, from: *const Complex<T>, step: usize, rows: &mut [Vector<S, T>]) {
     let mut from = from.cast_mut();
     for row in rows {
-        // SAFETY: the caller's promise.
+        // SAFETY: `from` has moved on by one step for each earlier row.
         *row = unsafe { load(simd, from.cast()) };
         from = opaque(from.wrapping_add(step));
     }
@@ -239,7 +239,7 @@ unsafe fn load_rows<S: Simd, T: Float>(simd: S, from: *const Complex<T>, step: u
 #[inline(always)]
 unsafe fn store_rows<S: Simd, T: Float>(rows: &[Vector<S, T>], mut to: *mut Complex<T>, step: usize) {
     for &row in rows {
-        // SAFETY: the caller's promise.
+        // SAFETY: `to` has moved on by one step for each earlier row.
         unsafe { store(row, to.cast()) };
         to = opaque(to.wrapping_add(step));
     }

@@ -126,7 +126,7 @@ impl Operands<'_, '_> {
     #[inline(always)]
     unsafe fn destination(&self, output: usize, reals: Range<usize>) -> Destination<'_> {
         let output = &self.outputs[output];
-        // SAFETY: the caller's promise.
+        // SAFETY: the reals are of the output's type, and only this thread uses them.
         unsafe {
             match self.double {
                 true => Destination::Double(Shared::new(output).part(reals.start, reals.len())),

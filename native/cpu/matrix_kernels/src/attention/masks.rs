@@ -314,7 +314,7 @@ impl<'a> Masks<'a> {
     ) -> f32 {
         let is_clear =
             self.last_clear.as_ref().is_some_and(|(known, clear)| clear == keys && self.are_alike(known, rows));
-        // SAFETY: the caller's promise.
+        // SAFETY: the keys, the scores and the room go on unchanged.
         if self.plans.is_empty() || is_clear || unsafe { !self.change(rows, keys, scores, scale, room) } {
             self.last_clear = Some((rows.clone(), keys.clone()));
             return scale;
@@ -329,7 +329,7 @@ impl<'a> Masks<'a> {
     unsafe fn change(&self, rows: &Rows, keys: &Range<usize>, scores: Sums<f32>, scale: f32, room: *mut u32) -> bool {
         let mut is_changed = false;
         for mask in self.plans {
-            // SAFETY: the caller's promise.
+            // SAFETY: `room` has that many words, which nothing else uses during this call.
             let mut rooms =
                 unsafe { std::slice::from_raw_parts_mut(room, self.room()) }.chunks_mut(GROUP_QUERIES * RUN_ROOM);
             // Gives nothing if no element would change a score.
@@ -367,7 +367,7 @@ impl<'a> Masks<'a> {
             let count = rows.queries.len();
             let is_limited = tile.allowed[..count].iter().any(|&allowed| allowed != [0, keys.len()]);
             if is_limited || !tile.tests.is_empty() || !tile.biases.is_empty() {
-                // SAFETY: the caller's promise, and the room after each run has whole vectors.
+                // SAFETY: the scores have `count` padded rows, and the room after each run has whole vectors.
                 dispatch!(self.level, simd => unsafe { tile.apply(simd, scores, count, if is_changed { 1.0 } else { scale }) });
                 is_changed = true;
             }
@@ -400,7 +400,7 @@ impl Words {
     /// A vector can be read from this column of this row.
     #[inline(always)]
     unsafe fn load<S: Simd>(self, simd: S, row: usize, column: usize) -> S::u32s {
-        // SAFETY: the caller's promise.
+        // SAFETY: the address is that of this row and column.
         unsafe { load(simd, self.start.offset(row as isize * self.step).add(column)) }
     }
 }
@@ -425,7 +425,7 @@ impl Tile {
         for (row, &[start, end]) in self.allowed[..rows].iter().enumerate() {
             let mut columns = S::f32s::from_fn(simd, |lane| lane as f32);
             for column in (0..scores.columns).step_by(S::f32s::LEN) {
-                // SAFETY: the caller's promise.
+                // SAFETY: `row` and `column` stay inside the padded rows.
                 unsafe {
                     let place = scores.start.add(row * scores.stride + column);
                     let score = load::<S, S::f32s>(simd, place) * scale;

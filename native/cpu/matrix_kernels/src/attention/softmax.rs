@@ -52,7 +52,7 @@ impl Partial {
     /// # Safety
     /// It has so many rows, and nothing else uses them meanwhile.
     pub unsafe fn running<'a>(self, rows: usize) -> &'a mut [Running] {
-        // SAFETY: the caller's promise. Working memory is initialised, and any bits are a pair of floats.
+        // SAFETY: the rows are its own, working memory is initialised, and any bits are a pair of floats.
         unsafe { std::slice::from_raw_parts_mut(self.running, rows) }
     }
 
@@ -61,7 +61,7 @@ impl Partial {
     /// # Safety
     /// As for [`Partial::running`].
     pub unsafe fn start(self, rows: usize, clears: bool) {
-        // SAFETY: the caller's promise.
+        // SAFETY: it has this many rows of totals and of sums, and nothing else uses them.
         unsafe {
             self.running(rows).fill(Running::START);
             if clears {
@@ -74,7 +74,7 @@ impl Partial {
     /// It has both rows.
     pub unsafe fn copy_row(self, from: usize, to: usize) {
         let (from, to) = (self.skip(from), self.skip(to));
-        // SAFETY: the caller's promise.
+        // SAFETY: both rows exist, and each has `stride` sums.
         unsafe {
             *to.running = *from.running;
             to.sums.copy_from(from.sums, self.stride);
@@ -88,7 +88,7 @@ impl Partial {
 /// Each has so many rows of its own.
 pub unsafe fn merge(level: Level, whole: Partial, part: Partial, rows: usize) {
     dispatch!(level, simd => for row in 0..rows {
-        // SAFETY: the caller's promise.
+        // SAFETY: both have this row, and they share no memory.
         unsafe { merge_row(simd, whole.skip(row), part.skip(row)) };
     })
 }
@@ -114,7 +114,7 @@ unsafe fn merge_row<S: Simd>(simd: S, whole: Partial, part: Partial) {
 /// # Safety
 /// The scores and the sums have a row for each of `running`.
 pub unsafe fn weigh(level: Level, scores: Sums<f32>, scale: f32, running: &mut [Running], sums: Sums<f32>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `weigh_rows` visits one row of each for each of `running`.
     dispatch!(level, simd => unsafe { weigh_rows(simd, scores, scale, running, sums) })
 }
 
@@ -201,7 +201,7 @@ unsafe fn scale_row<S: Simd>(simd: S, row: *mut f32, len: usize, scale: f32) -> 
 /// The sums have a row for each of `running`.
 pub unsafe fn normalize(level: Level, running: &[Running], sums: Sums<f32>) {
     dispatch!(level, simd => for (row, running) in running.iter().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the sums have a row for this total.
         unsafe { normalize_row(simd, sums.start.add(row * sums.stride), sums.columns, running.total) };
     })
 }

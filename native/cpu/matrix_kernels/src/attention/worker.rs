@@ -100,7 +100,7 @@ impl<'a> Worker<'a> {
                 unsafe { partial.skip(first).start(group.queries.len(), keys.is_empty()) };
             }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: each group's keys exist, and `partial` has a row for each query.
         unsafe {
             match keys {
                 [Some(keys)] if self.plan.is_few => self.visit_in_place(rows, keys, partial),
@@ -226,7 +226,7 @@ impl<'a> Worker<'a> {
         result: *mut u8,
     ) -> Result<(), OutOfMemory> {
         let (plan, count) = (self.plan, rows.queries.len());
-        // SAFETY: the caller's promise.
+        // SAFETY: `partial` holds every query's sums, and `result` has a row for each.
         unsafe {
             if spans.iter().any(Span::is_guess) {
                 self.mend_guesses(rows, spans, partial)?;
@@ -264,7 +264,7 @@ impl<'a> Worker<'a> {
             again.push((!is_done).then_some(0..self.plan.key.lines.len));
         }
         if again.iter().any(Option::is_some) {
-            // SAFETY: the caller's promise, and the flat rows are among the queries.
+            // SAFETY: `partial` has a row for each query, and the flat rows are among them.
             unsafe {
                 self.visit(rows, &again, partial)?;
                 flat.iter().skip(1).cloned().flatten().for_each(|row| partial.copy_row(flat[0].start, row));
@@ -317,7 +317,7 @@ fn largest(reader: &mut Reader<f32>, batch: usize, lines: Range<usize>, depth: u
 unsafe fn score(level: Level, terms: Terms, queries: Lines<f32>, keys: Panels<f32>, mut scores: Sums<f32>) {
     for part in Parts::within(queries.depth.len(), MAX_LANES, MAX_TERMS).from(0) {
         let queries = Lines { depth: &queries.depth[part.clone()], ..queries };
-        // SAFETY: the caller's promise.
+        // SAFETY: the part lies inside the depth of both operands.
         unsafe { tile::multiply_terms(level, terms, queries, keys.skip(part.start, 0), Ahead::NOTHING, scores) };
         scores.add = true;
     }

@@ -246,7 +246,7 @@ impl<T: Real> Run<'_, T> {
         let pitch = self.plan.factors.right.lines.len;
         let first = rows.start * pitch + columns.start;
         let (rows, columns) = (rows.len(), columns.len());
-        // SAFETY: the caller's promise; the outputs were verified to hold every result.
+        // SAFETY: the gaps close inside the block, and the outputs were verified to hold every result.
         unsafe {
             if columns == pitch && columns < row_stride && columns < SHORT_ROW {
                 close_gaps(start, rows, columns, row_stride);

@@ -65,7 +65,7 @@ impl<T: Real> Summer<'_, T> {
     pub unsafe fn sum(&mut self, piece: &Piece, to: *mut T, stride: usize) -> Result<(), OutOfMemory> {
         let (per_call, max_depth) = self.limits();
         let sums = Sums { start: to, stride, columns: piece.columns.len(), add: false };
-        // SAFETY: the caller's promise.
+        // SAFETY: both ways read only the piece, and write only its padded rows.
         unsafe {
             match piece.depth.len() <= max_depth {
                 true => self.sum_short(piece, &piece.depth, per_call, sums),
@@ -87,7 +87,7 @@ impl<T: Real> Summer<'_, T> {
         stride: usize,
     ) -> Result<(), OutOfMemory> {
         let matrix_len = piece.rows.len() * stride;
-        // SAFETY: the caller's promise.
+        // SAFETY: each matrix's rows take `matrix_len` elements of the room.
         unsafe {
             if batches.len() > 1 && self.sum_small(&batches, piece, to, stride)? {
                 return Ok(());

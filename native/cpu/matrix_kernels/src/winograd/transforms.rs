@@ -39,7 +39,7 @@ impl Fill {
     pub unsafe fn of<S: Simd>(simd: S, pixel: *const f32, vectors: usize) -> Fill {
         let (mut sum, mut greatest) = (S::f32s::splat(simd, 0.0), S::f32s::splat(simd, 0.0));
         for vector in 0..vectors {
-            // SAFETY: the caller's promise.
+            // SAFETY: `vector` is below the pixel's count.
             let magnitudes = unsafe { load::<S, S::f32s>(simd, pixel.add(vector * S::f32s::LEN)) }.abs();
             (sum, greatest) = (sum + magnitudes, greatest.max(magnitudes));
         }
@@ -79,7 +79,7 @@ pub unsafe fn transform_pixels<S: Simd>(
         let mut square = [[S::f32s::splat(simd, 0.0); 4]; 4];
         for (y, row) in square.iter_mut().enumerate() {
             for (x, vector) in row.iter_mut().enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: each of the 16 pixels has `vectors` vectors.
                 *vector = unsafe { load(simd, pixels[4 * y + x].add(at)) };
             }
             *row = line::<S>(*row);
@@ -87,7 +87,7 @@ pub unsafe fn transform_pixels<S: Simd>(
         let [a, b, c, d] = square;
         for x in 0..4 {
             for (y, &point) in line::<S>([a[x], b[x], c[x], d[x]]).iter().enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: `to` has 16 points of `vectors` vectors, `step` apart.
                 unsafe { store(point, to.add((4 * y + x) * step + at)) };
             }
         }
@@ -110,7 +110,7 @@ pub unsafe fn transform_sums<S: Simd>(simd: S, sums: *const f32, step: usize, re
         for (y, half) in halves.iter_mut().enumerate() {
             let mut row = [zero; 4];
             for (x, vector) in row.iter_mut().enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: `sums` has 16 points of `vectors` vectors, `step` apart.
                 *vector = unsafe { load(simd, sums.add((4 * y + x) * step + at)) };
             }
             *half = line::<S>(row);
@@ -118,7 +118,7 @@ pub unsafe fn transform_sums<S: Simd>(simd: S, sums: *const f32, step: usize, re
         let [a, b, c, d] = halves;
         for x in 0..2 {
             for (y, &result) in line::<S>([a[x], b[x], c[x], d[x]]).iter().enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: each of the four results has room for `vectors` vectors.
                 unsafe { store(result, results[2 * y + x].add(at)) };
             }
         }

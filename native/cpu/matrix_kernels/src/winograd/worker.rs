@@ -179,13 +179,13 @@ impl<'a> Worker<'a> {
         let (vectors, width) = (points.step / S::f32s::LEN, self.pixels.len() / 4);
         self.fills.clear();
         for &pixel in &self.pixels {
-            // SAFETY: the caller's promise.
+            // SAFETY: the offset is of a pixel of the band, which has this many vectors.
             self.fills.push(unsafe { Fill::of(simd, start.offset(pixel), vectors) });
         }
         for square in 0..band.squares {
             let pixels =
                 std::array::from_fn(|at| start.wrapping_offset(self.pixels[at / 4 * width + 2 * square + at % 4]));
-            // SAFETY: the caller's promise.
+            // SAFETY: the pixels are the band's, and `points` has a place for each of its squares.
             unsafe { transform_pixels(simd, &pixels, points.at(band.skipped + square, 0), points.step, vectors) };
         }
         let row = |at: usize| Fill::join([self.fills[at], self.fills[at + 1], self.fills[at + 2]]);
