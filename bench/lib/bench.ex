@@ -1,7 +1,7 @@
 defmodule Bench do
   @moduledoc """
   Times ExCubecl beside its peers: `make bench`, or `make bench ONLY="fused matmul"`.
-  `EAGER=1` runs both sides op by op, and `LARGE=1` gives `scholar` and `media` ten times the data.
+  `EAGER=1` runs both sides op by op, and `LARGE=1` gives the libraries ten times the data.
 
   To add a program, give it an entry in a module under `Bench.Programs`. XLA's side is made from
   its recorded graph.
@@ -44,7 +44,9 @@ defmodule Bench do
   def programs,
     do: for(module <- @modules, Code.ensure_loaded?(module), p <- module.programs(), do: p)
 
-  defp select(filters) do
+  @doc "The programs whose class is one of `filters` or whose name contains one."
+  @spec select([String.t()]) :: [Program.t()]
+  def select(filters) do
     all = programs()
 
     case Enum.filter(all, &Program.matches?(&1, filters)) do

@@ -24,7 +24,7 @@ defmodule Bench.Measurement do
           failure: String.t() | nil,
           ours: side() | nil,
           peers: [{String.t(), side()}],
-          memory: float() | nil,
+          memory: {ours :: non_neg_integer(), xla :: pos_integer()} | nil,
           bytes: non_neg_integer(),
           flops: number()
         }
@@ -109,10 +109,10 @@ defmodule Bench.Measurement do
     end
   end
 
-  # Our planned peak as a share of XLA's.
+  # Our planned peak, and XLA's.
   defp memory(%Call{options: options} = call, %{"peak_bytes" => theirs})
        when is_list(options) and theirs > 0,
-       do: ExCubecl.explain(call.fun, call.args, options).peak_bytes / theirs
+       do: {ExCubecl.explain(call.fun, call.args, options).peak_bytes, theirs}
 
   defp memory(_call, _figures), do: nil
 

@@ -21,7 +21,7 @@ defmodule Bench.Report do
       Elixir #{System.version()}, Nx #{Application.spec(:nx, :vsn)}, \
       #{Enum.map_join(versions, ", ", fn {name, version} -> "#{name} #{version}" end)}.
       Times are medians. A ratio above 1 means that ExCubecl is faster. \
-      Memory is its planned peak as a share of XLA's.
+      Memory is its planned peak as a share of XLA's, with its size where that is over twice.
       #{busy_warning()}
       """,
       head(~w(Class Program Inputs ExCubecl Peer Time Ratio Limit Memory), @program_widths)
@@ -67,8 +67,6 @@ defmodule Bench.Report do
   end
 
   defp outcomes(%Measurement{failure: nil} = measurement, limits) do
-    memory = if measurement.memory, do: "#{round(measurement.memory * 100)}%", else: ""
-
     for {peer, %{time: time}} <- measurement.peers do
       [
         duration(measurement.ours.time),
@@ -76,7 +74,7 @@ defmodule Bench.Report do
         duration(time),
         ratio(time / measurement.ours.time),
         share(measurement, limits),
-        memory
+        memory(measurement.memory)
       ]
     end
   end
@@ -192,4 +190,8 @@ defmodule Bench.Report do
       _unknown -> "#{:erlang.system_info(:system_architecture)}"
     end
   end
+
+  defp memory(nil), do: ""
+  defp memory({ours, xla}) when ours <= 2 * xla, do: "#{round(100 * ours / xla)}%"
+  defp memory({ours, xla}), do: "#{round(100 * ours / xla)}% (#{ceil(ours / 1000)} kB)"
 end
