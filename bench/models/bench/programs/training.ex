@@ -57,11 +57,12 @@ defmodule Bench.Programs.Training do
     end
   end
 
+  # Among this many values, some lie so near 0 that ReLU's slope would depend on their rounding.
   defp residual(x) do
     normalised = &(&1 |> conv(32, use_bias: false) |> Axon.batch_norm())
-    x = x |> normalised.() |> Axon.relu()
-    block = x |> normalised.() |> Axon.relu() |> normalised.()
-    x |> Axon.add(block) |> Axon.relu() |> Axon.global_avg_pool()
+    x = x |> normalised.() |> Axon.silu()
+    block = x |> normalised.() |> Axon.silu() |> normalised.()
+    x |> Axon.add(block) |> Axon.silu() |> Axon.global_avg_pool()
   end
 
   defp separable(x) do
