@@ -19,6 +19,9 @@ pub fn check(options: &Options, out: &mut dyn Write) -> Result {
         None => samples::all()?.into_iter().map(|(name, function)| (name, Source::Recorded(function.into()))).collect(),
     };
     writeln!(out, "{} against {}", describe(device)?, describe(Device::Cpu)?)?;
+    for feature in device.failed_features()? {
+        writeln!(out, "unused {feature}: the device failed its self-check of them")?;
+    }
     let mut failures = 0;
     for (name, source) in &programs {
         let (passes, detail) = compare(source, device, options).unwrap_or_else(|error| (false, error.to_string()));

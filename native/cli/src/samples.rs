@@ -45,6 +45,15 @@ const SAMPLES: &[(&str, Sample)] = &[
         let product = builder.parameter(F32, &[131, 259]).matmul(builder.parameter(F32, &[259, 77]));
         vec![(product + builder.parameter(F32, &[77])).max(0.0)]
     }),
+    ("f16 and bf16 matmuls, on any matrix units", |builder| {
+        let multiply = |dtype, [rows, depth, columns]: [usize; 3]| {
+            builder
+                .parameter(dtype, &[rows, depth])
+                .cast(F32)
+                .matmul(builder.parameter(dtype, &[depth, columns]).cast(F32))
+        };
+        vec![multiply(F16, [131, 259, 77]), multiply(BF16, [131, 520, 72])]
+    }),
     ("vector by matrix", |builder| vec![builder.parameter(F32, &[1, 515]).matmul(builder.parameter(F32, &[515, 301]))]),
     ("attention", |builder| {
         let [query, key, value] = [(); 3].map(|()| builder.parameter(F32, &[3, 70, 32]));

@@ -26,6 +26,9 @@ const MAX_ELEMENTS: usize = 1 << 15;
 const MAX_WORKGROUPS: [usize; 2] = [8, 96];
 /// In simple operations. A driver takes seconds to compile a longer shader.
 const MAX_CODE: usize = 30_000;
+const MAX_STEPS: usize = 1024;
+/// By all its moves. Exchanging buffers between dispatches is quicker for more.
+const MAX_COPIED_WORDS: usize = 1 << 16;
 /// What the nest only reads is copied there too, each time that it is entered.
 const MAX_ARENA_WORDS: usize = 1 << 20;
 /// What a slow device could do in the time of one dispatch, as [`GpuKernel::cost`] counts it.
@@ -68,7 +71,10 @@ impl Nest {
 
     fn plan(program: &Program, survey: &Survey, steps: Range<usize>, limits: Limits) -> Option<Nest> {
         let own = &program.steps[steps.clone()];
-        if !own.iter().all(|step| is_small(program, step)) || !steps::is_closed(program, &steps) {
+        if own.len() > MAX_STEPS
+            || !own.iter().all(|step| is_small(program, step))
+            || !steps::is_closed(program, &steps)
+        {
             return None;
         }
         let mut launches = Vec::new();
@@ -85,7 +91,7 @@ impl Nest {
             launches.push(inlined);
         }
         let homes = Homes::new(program, survey, steps.clone(), &launches);
-        if homes.words > MAX_ARENA_WORDS.min(limits.buffer_words()) {
+        if homes.copied > MAX_COPIED_WORDS || homes.words > MAX_ARENA_WORDS.min(limits.buffer_words()) {
             return None;
         }
         let dispatches = machine::dispatches(program, steps.clone(), &homes, &launches)?;

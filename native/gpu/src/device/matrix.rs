@@ -16,10 +16,14 @@ pub(super) const SHARED_BYTES: u32 = 32 << 10;
 
 /// For [`crate::Limits::matrix_sizes`].
 pub(super) fn sizes(adapter: &wgpu::Adapter) -> usize {
-    let is_capable = adapter.features().contains(FEATURES)
+    let info = adapter.get_info();
+    // Mesa's software driver can be given wider subgroups than its matrices' rows, and then crashes on them.
+    let crashes = info.device_type == wgpu::DeviceType::Cpu && info.subgroup_max_size > 8;
+    let is_capable = !crashes
+        && adapter.features().contains(FEATURES)
         && is_enabled(adapter)
         && adapter.limits().max_compute_workgroup_storage_size >= SHARED_BYTES
-        && adapter.get_info().subgroup_max_size as usize <= THREADS / matrix::SUBGROUPS;
+        && info.subgroup_max_size as usize <= THREADS / matrix::SUBGROUPS;
     let offered = adapter.cooperative_matrix_properties().into_iter().filter(|shape| {
         is_capable && (shape.ab_type, shape.cr_type) == (F16, F32) && [shape.n_size, shape.k_size] == [shape.m_size; 2]
     });

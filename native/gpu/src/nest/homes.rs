@@ -28,6 +28,8 @@ pub struct Homes {
     pub scratch: Vec<Vec<usize>>,
     /// Room for all that any one step copies.
     pub staging: usize,
+    /// The words that all its steps copy.
+    pub copied: usize,
     of_slots: BTreeMap<Slot, usize>,
     of_literals: BTreeMap<usize, usize>,
 }
@@ -55,10 +57,14 @@ impl Homes {
         let mut most_copied = 0;
         for (at, step) in steps.zip(own) {
             match step {
-                Step::Literal { literal, .. } if !homes.literals.contains(literal) => {
-                    let home = homes.reserve(padded_words(program.literals[*literal].ty));
-                    homes.literals.push(*literal);
-                    homes.of_literals.insert(*literal, home);
+                Step::Literal { literal, .. } => {
+                    let words = padded_words(program.literals[*literal].ty);
+                    homes.copied = homes.copied.saturating_add(words);
+                    if !homes.literals.contains(literal) {
+                        let home = homes.reserve(words);
+                        homes.literals.push(*literal);
+                        homes.of_literals.insert(*literal, home);
+                    }
                 }
                 Step::StartCount(_) => {
                     let home = homes.reserve(2);
@@ -66,7 +72,9 @@ impl Homes {
                 }
                 Step::Assign(moves) => {
                     let copied = moves.iter().filter(|moved| homes.of_slot(moved.from) != homes.of_slot(moved.to));
-                    most_copied = most_copied.max(copied.map(|moved| padded_words(program.slots[moved.to])).sum());
+                    let words =
+                        copied.map(|moved| padded_words(program.slots[moved.to])).fold(0, usize::saturating_add);
+                    (homes.copied, most_copied) = (homes.copied.saturating_add(words), most_copied.max(words));
                 }
                 _ => {}
             }
@@ -89,7 +97,7 @@ impl Homes {
 
     fn reserve(&mut self, words: usize) -> usize {
         let home = self.words;
-        self.words = home.saturating_add(words.next_multiple_of(4));
+        self.words = home.saturating_add(words);
         home
     }
 }

@@ -8,7 +8,6 @@ use std::ops::Range;
 
 use excubecl_ir::{DType, Program, Slot, Step, Type};
 
-use super::MAX_ELEMENTS;
 use super::homes::Homes;
 use super::steps::start_of_count;
 use crate::kernel::{Command, MAX_ARGUMENTS, Span, padded_words};
@@ -66,7 +65,7 @@ pub fn dispatches(program: &Program, steps: Range<usize>, homes: &Homes, launche
             .collect(),
     };
     machine.mirror(stored, arena);
-    machine.run(steps.clone(), launches)?;
+    machine.run(steps.clone(), launches);
     machine.save(steps.len());
     machine.mirror(arena, stored);
 
@@ -83,12 +82,11 @@ pub fn dispatches(program: &Program, steps: Range<usize>, homes: &Homes, launche
 }
 
 impl<'a> Machine<'a> {
-    /// `None` if a step copies too much.
-    fn run(&self, steps: Range<usize>, launches: &[Inlined]) -> Option<()> {
+    fn run(&self, steps: Range<usize>, launches: &[Inlined]) {
         let (code, all) = (self.code, &self.program.steps);
         let jumps = steps.clone().filter_map(|at| all[at].target().map(|to| [at + 1, to]));
         let starts = Vec::from_iter(jumps.flatten().chain([steps.start]).collect::<BTreeSet<_>>());
-        let (mut launches, mut fits) = (launches.iter().zip(&self.homes.scratch), true);
+        let mut launches = launches.iter().zip(&self.homes.scratch);
 
         let pause = code.shared_atomics(1).at(0);
         pause.atomic(Atomic::Exchange, code.literal(0));
@@ -102,18 +100,16 @@ impl<'a> Machine<'a> {
             for block in starts.windows(2) {
                 code.when(self.next.get().equals(block[0] - steps.start), || {
                     self.go_to(block[1]);
-                    (block[0]..block[1]).for_each(|at| fits &= self.step(at, &mut launches));
+                    (block[0]..block[1]).for_each(|at| self.step(at, &mut launches));
                 });
             }
             // The software driver counts an iteration even for a loop that a branch leaves out.
             self.linker.spend(ITERATION * (self.linker.loops() + steps.len()));
             code.when(!self.linker.spent().less(WORK), || _ = pause.atomic(Atomic::Or, code.literal(1)));
         });
-        fits.then_some(())
     }
 
-    /// Gives false if it copies too much.
-    fn step<'k>(&self, at: usize, launches: &mut impl Iterator<Item = (&'k Inlined, &'k Vec<usize>)>) -> bool {
+    fn step<'k>(&self, at: usize, launches: &mut impl Iterator<Item = (&'k Inlined, &'k Vec<usize>)>) {
         let (code, homes) = (self.code, self.homes);
         let words = |slot: Slot| self.program.slots[slot].size().div_ceil(4);
         match self.program.steps[at] {
@@ -123,12 +119,12 @@ impl<'a> Machine<'a> {
                 self.launch(launch, &slots.chain(scratch.iter().copied()).collect::<Vec<_>>());
             }
             Step::Literal { literal, to } => {
-                return self.copy(&[[homes.of_literal(literal), homes.of_slot(to), words(to)]]);
+                self.copy(&[[homes.of_literal(literal), homes.of_slot(to), words(to)]]);
             }
             Step::Assign(ref moves) => {
                 let copies =
                     moves.iter().map(|moved| [homes.of_slot(moved.from), homes.of_slot(moved.to), words(moved.to)]);
-                return self.copy(&copies.filter(|[from, to, _]| from != to).collect::<Vec<_>>());
+                self.copy(&copies.filter(|[from, to, _]| from != to).collect::<Vec<_>>());
             }
             Step::Jump(to) => self.go_to(to),
             Step::JumpIfZero { predicate, to } => {
@@ -146,7 +142,6 @@ impl<'a> Machine<'a> {
             }
             Step::Release(_) | Step::Callback { .. } => {}
         }
-        true
     }
 
     fn launch(&self, launch: &Inlined, operands: &[usize]) {
@@ -168,8 +163,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Each is from a home, to a home, of so many words. Every source is read before any destination is written.
-    /// Gives false if they are too large.
-    fn copy(&self, copies: &[[usize; 3]]) -> bool {
+    fn copy(&self, copies: &[[usize; 3]]) {
         let is_overwritten = |&[from, ..]: &[usize; 3]| copies.iter().any(|&[_, to, _]| to == from);
         let (mut early, mut late, mut staging) = (Vec::new(), copies.to_vec(), self.homes.staging);
         for copy in late.iter_mut().filter(|copy| is_overwritten(copy)) {
@@ -185,7 +179,6 @@ impl<'a> Machine<'a> {
             }
             self.barrier();
         }
-        copies.iter().map(|[_, _, words]| words).sum::<usize>() <= MAX_ELEMENTS
     }
 
     /// Copies the arena to or from shared memory, if that is where it is used.

@@ -2,8 +2,8 @@
 //! greatest score grows, so that the scores never reach memory. A few queries take three plain kernels instead.
 
 use excubecl_ir::{
-    Attention, Binary, Compare, DType, Fused, Instruction, KeyTest, Lane, Layout, Mask, Product, Reduction, Register,
-    Scalar, Store, Unary,
+    Attention, Binary, Compare, Fused, Instruction, KeyTest, Lane, Layout, Mask, Product, Reduction, Register, Scalar,
+    Store, Unary,
 };
 
 use super::evaluate::position;
@@ -31,13 +31,13 @@ pub fn plan(plan: &mut Plan, attention: &Attention, output: usize) -> Planned {
         return plan_in_steps(plan, attention, output);
     }
     let tiles = attention.batch().iter().product::<usize>() * queries.div_ceil(TILE) * width.div_ceil(TILE);
-    let [query, key, value] = [QUERY, KEY, VALUE].map(|operand| plan.operands[operand].dtype);
-    // The weights are f32, so they go to the matrix units only where they may be rounded.
+    let [query, key, value, result] = [QUERY, KEY, VALUE, output].map(|operand| plan.operands[operand].dtype);
+    // A narrow result comes of weights of its type, so they may be rounded as far.
     let fits = [
         units::fits(plan, [query, key], [queries, keys, depth]),
-        units::fits(plan, [DType::F32, value], [queries, width, keys]),
+        units::fits(plan, [result, value], [queries, width, keys]),
     ];
-    let stores_whole_words = stored_width(width) * plan.operands[output].dtype.size() >= 4;
+    let stores_whole_words = stored_width(width) * result.size() >= 4;
     let fits = fits.map(|fits| fits.filter(|_| stores_whole_words));
     plan.dispatch(tiles, |frame, workgroup| run_tile(frame, attention, fits, workgroup, output))
 }

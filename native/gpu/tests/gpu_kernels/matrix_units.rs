@@ -5,6 +5,7 @@ use excubecl_gpu::{GpuKernel, Limits};
 use excubecl_ir::DType::{BF16, F16, F32, S8};
 use excubecl_ir::{Body, DType, Kernel, Precision, Reduction, Scalar, Unary};
 use fastrand::Rng;
+use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use crate::harness::{Check, Tolerance, download, floats, open, program, stored, upload};
 
@@ -19,7 +20,12 @@ fn products_on_units(kernels: &[Kernel], precision: Precision) -> usize {
     let count = |kernel| {
         let planned = GpuKernel::new(kernel, Limits::WIDEST, precision).unwrap();
         let on_units: Vec<_> = planned.wgsl().filter(|wgsl| wgsl.contains("coopMultiplyAdd")).collect();
-        assert!(on_units.iter().all(|wgsl| !wgsl.contains("= atomic")));
+        for wgsl in &on_units {
+            // These are for matrices of 16 x 16, which no software driver has.
+            let module = naga::front::wgsl::parse_str(wgsl).unwrap();
+            Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module).unwrap();
+            assert!(wgsl.contains("coop_mat16x16") && !wgsl.contains("= atomic"));
+        }
         on_units.iter().map(|wgsl| wgsl.matches("= matrix_multiply").count()).sum::<usize>()
     };
     kernels.iter().map(count).sum()
@@ -176,8 +182,8 @@ fn wider_operands_stay_within_their_bound_beyond_the_range_of_f16() {
 #[test]
 fn attention_matches() {
     for (dtype, precision, [queries, keys, depth], products) in [
-        (F16, Precision::Exact, [70, 150, 72], 1),
-        (BF16, Precision::Exact, [33, 70, 36], 1),
+        (F16, Precision::Exact, [70, 150, 72], 2),
+        (BF16, Precision::Exact, [70, 70, 36], 2),
         (BF16, Precision::Exact, [33, 70, 35], 0),
         (F32, Precision::Bf16, [70, 150, 35], 2),
     ] {
@@ -188,10 +194,8 @@ fn attention_matches() {
             _ => 0.0,
         });
         let mut check = check(format!("{dtype:?} attention, {precision:?}"), precision).with(vec![floats(mask)]);
-        if precision == Precision::Bf16 {
-            // Values are at most 1, and they and their weights may each be rounded.
-            check.tolerance = Tolerance::Function(2.0 / 256.0);
-        }
+        // Values are at most 1. A weight may be rounded, and so may a narrow result or an f32 value.
+        check.tolerance = Tolerance::Function(if dtype == F16 { 2.0 / 1024.0 } else { 2.0 / 256.0 });
         let kernels = check.run(|b| {
             let mask = b.parameter(dtype, &[queries, keys]);
             let [query, key, value] =
