@@ -114,6 +114,25 @@ want_gpu_adapter() {
   leave_out "The GPU tests: there is no Vulkan driver. On Debian or Ubuntu, install mesa-vulkan-drivers."
 }
 
+# Mesa 26, which has matrix units, and Vulkan's validation layer. Sets $vulkan to their folder and $mesa to the
+# driver's manifest, or says that they are left out and fails.
+want_recent_mesa() {
+  [ "$(uname)" = Linux ] || return 1
+  vulkan=$cache/vulkan
+  local layer=VkLayer_khronos_validation
+  if [ ! -f "$vulkan/layers/$layer.json" ]; then
+    if ! conda_create vulkan mesa-lavapipe=26 vulkan-validation-layers; then
+      leave_out "The GPU tests on Mesa 26 and under the validation layer, which micromamba installs from conda-forge."
+      return 1
+    fi
+    # The layer's own manifest gives no folder for its library.
+    mkdir "$vulkan/layers"
+    sed "s|\"lib$layer.so\"|\"../lib/lib$layer.so\"|" "$vulkan/share/vulkan/explicit_layer.d/$layer.json" \
+      >"$vulkan/layers/$layer.json"
+  fi
+  mesa=$(echo "$vulkan"/share/vulkan/icd.d/lvp_icd*.json)
+}
+
 # The Python packages that the benchmarks and model checks compare with.
 need_peers() {
   local peers=$cache/peers requirements=$PWD/peer/requirements.txt

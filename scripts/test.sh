@@ -8,15 +8,18 @@ want_gpu_adapter
 
 status=0
 if [ "$1" = all ]; then
+  # The library keeps there each shader that a driver is given.
+  export EXCUBECL_GPU_SHADERS=$cache/shaders
+  rm -rf "$EXCUBECL_GPU_SHADERS"
+  mkdir "$EXCUBECL_GPU_SHADERS"
   cargo test --release --workspace --no-fail-fast || status=1
   scripts/test_c.sh || status=1
   export EXCUBECL_C_LIBRARY=$CARGO_TARGET_DIR/release/libex_cubecl.a
 fi
 mix test "${@:2}" || status=1
 if [ "$1" = all ]; then
-  echo "The GPU tests again, held to wgpu's portable limits"
-  export EXCUBECL_GPU_LIMITS=portable
-  cargo test --release --workspace --test random_graphs on_the_gpu || status=1
-  [ "$nx" = none ] || mix test test/nx/gpu_test.exs || status=1
+  scripts/test_gpu.sh || status=1
+  echo "== Every shader of those tests, translated to MSL and HLSL"
+  cargo test --release --workspace --test gpu_kernels translation -- --ignored || status=1
 fi
 exit "$status"
