@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs what lives in the Mix project bench/, which has Bumblebee, Axon and Scholar.
 # bench.sh bench [classes or names] | check [arguments for mix test] | example NAME [arguments]
-#        | kit | export
+#        | kit [classes or names] | export | chat FILE PROGRAM COMMAND_ON_ARM | gpu-host
 source "$(dirname "$0")/setup.sh"
 
 # Bumblebee 0.7 needs Nx 0.12, so installed copies of those have a folder of their own.
@@ -30,14 +30,19 @@ case $1 in
     mix test "${@:2}"
     ;;
   kit)
+    need_peers
+    has_models || leave_out "The models. $why_no_models"
     kit=$root/_build/kit
     rm -rf "$kit"
     mkdir -p "$kit/programs" "$kit/peer"
     cp "$root/_build/excubecl" "$kit"
-    cp peer/{graph,ops,recorded,tensors,timing}.py "$kit/peer"
+    cp kit.md "$kit/README.md"
+    cp peer/{comparison,graph,ops,recorded,tensors,timing}.py "$kit/peer"
     grep -E '^(jax|numpy)' peer/requirements.txt >"$kit/peer/requirements.txt"
-    mix run -e 'Bench.Kit.main(System.argv())' -- "$kit/programs"
-    echo "In $kit, with peer/requirements.txt installed, run: python -m peer.recorded --device gpu"
+    mix run -e 'Bench.Kit.main(System.argv())' -- "$kit/programs" "${@:2}"
+    megabytes=$(($(tar -C "$kit" -cf - . | wc -c) / 1000000))
+    ((megabytes < 60)) || fail "The kit has $megabytes MB, and must stay under 60."
+    echo "$kit has $megabytes MB. Its README.md says what to install and run."
     ;;
   export)
     has_models || fail "This needs Bumblebee. $why_no_models"
@@ -53,6 +58,18 @@ case $1 in
         -Wl,--gc-sections -Wl,--wrap={malloc,calloc,realloc,posix_memalign,mmap64} -o "$cache/exported/run_on_${runner%%:*}"
     done
     VK_ICD_FILENAMES=none mix run -e 'Bench.Exported.main(System.argv())' -- "$cache/exported"
+    ;;
+  chat)
+    has_models || fail "This needs Bumblebee. $why_no_models"
+    need_peers
+    mix run -e 'Bench.ExportedChat.main(System.argv())' -- "${@:2}"
+    ;;
+  gpu-host)
+    has_models || fail "This needs Bumblebee. $why_no_models"
+    need_peers
+    want_gpu_adapter
+    # A scheduler that spins while it has nothing to do would count as work.
+    elixir --erl '+sbwt none +sbwtdcpu none +sbwtdio none' -S mix run -e 'Bench.GpuHost.main()'
     ;;
   example)
     has_models || fail "This example needs Bumblebee and Axon. $why_no_models"
