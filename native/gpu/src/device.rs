@@ -26,6 +26,7 @@ pub use buffer::GpuBuffer;
 pub use check::Probe;
 use excubecl_ir::{Kernel, Precision, Target};
 use parking_lot::Mutex;
+pub use pipeline::COMPILATION;
 use smallvec::SmallVec;
 pub use texture::*;
 pub use transfer::Read;

@@ -18,7 +18,9 @@ mod shader;
 
 #[cfg(not(target_vendor = "apple"))]
 pub use device::VulkanDevice;
-pub use device::{Adapter, Gpu, GpuBuffer, PixelFormat, Probe, Read, Texture, Usage, adapter_count, enumerations};
+pub use device::{
+    Adapter, COMPILATION, Gpu, GpuBuffer, PixelFormat, Probe, Read, Texture, Usage, adapter_count, enumerations,
+};
 pub use error::{Error, Unsupported};
 pub use kernel::{Command, GpuKernel};
 pub use limits::Limits;

@@ -15,7 +15,7 @@ const MAX_PIPELINES: usize = 1024;
 
 /// Shaders write shared memory before they read it. For Metal, DirectX and Vulkan 1.1, naga would have one thread clear
 /// it all while the others wait.
-const COMPILATION: wgpu::PipelineCompilationOptions =
+pub const COMPILATION: wgpu::PipelineCompilationOptions =
     wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: false };
 
 pub(super) struct Pipelines {

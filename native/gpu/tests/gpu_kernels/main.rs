@@ -16,3 +16,4 @@ mod rounding;
 mod routines;
 mod shapes;
 mod stored;
+mod translation;
