@@ -25,6 +25,28 @@ defmodule Bench.GpuTest do
     assert_like_cpu(generate, [model.params, prompt, Nx.s64([0])], 0)
   end
 
+  test "SmolLM2 takes as much memory on the GPU as on the host, in bf16" do
+    %{params: params} = Pretrained.load(:smollm2, type: :bf16)
+    on_host = params |> Peer.leaves() |> Enum.map(&Nx.byte_size/1) |> Enum.sum()
+    live_bytes = fn -> get_in(ExCubecl.stats().memory, [{:gpu, 0}, :live_bytes]) || 0 end
+
+    before = live_bytes.()
+    on_gpu = Nx.backend_copy(params, {ExCubecl.Backend, device: :gpu})
+    # Buffers come in sixteen sizes to an octave.
+    assert live_bytes.() - before <= on_host * 17 / 16
+    Nx.backend_deallocate(on_gpu)
+  end
+
+  test "a token of SmolLM2 in 4 bits is the CPU's, and decodes no matrix" do
+    {model, _opts} = Pretrained.load_as(:smollm2, {:bits, 4})
+    args = [model.params, Nx.u32([[504]]), Nx.u32([[1]])]
+    assert_like_cpu(Pretrained.text_logits(model), args, 1.0e-4)
+
+    # The smallest matrix is 576 x 192.
+    explanation = ExCubecl.explain(Pretrained.text_logits(model), args, device: :gpu)
+    assert explanation.peak_bytes < 576 * 192 * 4
+  end
+
   test "a CNN's training step, with batch norm, dropout and Adam, is the CPU's" do
     model =
       Axon.input("x")

@@ -43,6 +43,7 @@ fn products_match_for_few_rows_and_many_along_either_axis() {
         (matrix(4, 20, 130, F16), 7),
         (matrix(4, 70, 200, BF16), 20),
         (matrix(8, 260, 1100, F32), 70),
+        (matrix(4, 192, 320, F16), 128),
         (Quantized { is_depth_last: true, ..matrix(4, 300, 260, F32) }, 1),
         (Quantized { is_depth_last: true, ..matrix(8, 50, 70, F32) }, 9),
     ];

@@ -97,6 +97,28 @@ fn it_runs_with_every_kernel_on_a_gpu() {
     assert_as_kept(&executable.run(inputs()).unwrap());
 }
 
+/// `version1_narrow.excubecl` has only a GPU plan, whose shader gives each element four bytes. It multiplies seven bf16
+/// by f16 weights, and adds whether each product is positive to seven u8 in reverse.
+#[cfg(feature = "gpu")]
+#[test]
+fn its_narrow_elements_are_read_and_written_at_their_own_size_on_a_gpu() {
+    if !crate::adapter::is_present(Device::gpu_count()) {
+        return;
+    }
+    let device = Device::best_gpu().unwrap();
+    let file = Exported::open(&kept("version1_narrow.excubecl")).unwrap();
+    let executable = file.load(device).unwrap().entries()[0].executable.clone();
+    assert_eq!((file.version(), executable.placement(0).device), (1, device));
+
+    let halves =
+        |dtype: DType, values: [f32; 7]| values.map(|value| (dtype.encode(value) as u16).to_le_bytes()).concat();
+    let buffer = |dtype, bytes: &[u8]| Buffer::from_bytes(Device::Cpu, Type::new(dtype, 7), bytes).unwrap();
+    let x = buffer(DType::BF16, &halves(DType::BF16, [1.0, 2.0, 3.0, -4.0, -5.0, 6.0, -7.0]));
+    let results = executable.run(vec![x, buffer(DType::U8, &[10, 20, 30, 40, 50, 60, 255])]).unwrap();
+    assert_eq!(bytes_of(&results[0]), halves(DType::F16, [0.5, -2.0, 6.0, -1.0, 20.0, 48.0, -7.0]));
+    assert_eq!(bytes_of(&results[1]), [0, 60, 51, 40, 31, 21, 10]);
+}
+
 #[test]
 fn the_kept_outputs_are_those_of_the_unoptimised_graph() {
     let compiled = jit::compile(model(), jit::Options { optimize: false, ..Default::default() }).unwrap();
