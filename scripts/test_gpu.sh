@@ -8,7 +8,7 @@ want_gpu_adapter
 kernels() { cargo test --release --workspace --test gpu_kernels -- "$@"; }
 programs() {
   cargo test --release --workspace --test random_graphs --test gpu_loops on_the_gpu &&
-    { [ "$nx" = none ] || mix test test/nx/gpu_test.exs; }
+    { [ "$nx" = none ] || mix test test/nx/gpu_test.exs "$@"; }
 }
 
 # Runs a command under Vulkan's validation layer, and fails if that says anything but that it is active.
@@ -37,13 +37,16 @@ check() {
 EXCUBECL_GPU_LIMITS=portable check "programs, held to wgpu's portable limits" programs
 
 if want_recent_mesa; then
-  export VK_DRIVER_FILES=$mesa VK_ICD_FILENAMES=$mesa
+  # Every loader knows the older name, and tests set it to hide the adapter.
+  unset VK_DRIVER_FILES
+  export VK_ICD_FILENAMES=$mesa
   # A subgroup of llvmpipe is one vector of 32-bit lanes. Its matrix units work only in subgroups of 8.
   LP_NATIVE_VECTOR_WIDTH=128 check "kernels on Mesa 26, in subgroups of 4" kernels
   LP_NATIVE_VECTOR_WIDTH=512 check "reductions on Mesa 26, in subgroups of 16" kernels fused::
   export LP_NATIVE_VECTOR_WIDTH=256 EXCUBECL_EXPECT_MATRIX_UNITS=1
   check "kernels on Mesa 26, in subgroups of 8, validated" validated kernels
-  check "programs on Mesa 26, in subgroups of 8, validated" validated programs
+  # A cap on a process's data does not hold this driver's buffers.
+  check "programs on Mesa 26, in subgroups of 8, validated" validated programs --exclude capped_gpu
 fi
 
 [ -z "$failed" ] || fail "These GPU tests failed:$failed"

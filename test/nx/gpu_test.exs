@@ -100,6 +100,7 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
 
     # Only a software adapter's memory can be capped.
     if ExCubecl.Device.info(device).software and :os.type() == {:unix, :linux} do
+      @tag :capped_gpu
       test "running out of memory raises, and the GPU goes on working" do
         peer = ExCubecl.Peer.start(memory_cap: 2 ** 31)
         count = &ExCubecl.Peer.call(peer, Nx, :iota, [{&1}, [backend: @backend]])
