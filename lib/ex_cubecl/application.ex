@@ -4,11 +4,12 @@ defmodule ExCubecl.Application do
   use Application
 
   alias ExCubecl.Native
+  alias ExCubecl.Profile.Recorder
 
   @impl true
   def start(_type, _args) do
     if ExCubecl.available?(), do: configure()
-    children = [ExCubecl.Profile.Recorder.registry() | children()]
+    children = [Recorder.registry() | children()]
     Supervisor.start_link(children, strategy: :one_for_one, name: ExCubecl.Supervisor)
   end
 

@@ -78,21 +78,23 @@ if Code.ensure_loaded?(Kino.Render) do
       end
     end
 
+    defp part(_subject, count, kernels) when count >= length(kernels), do: nil
+
     defp part(subject, count, kernels),
-      do:
-        if(count < length(kernels),
-          do: "#{subject} the first #{count} of #{length(kernels)} kernels."
-        )
+      do: "#{subject} the first #{count} of #{length(kernels)} kernels."
 
     defp table(columns, rows) do
       {names, alignments} = Enum.unzip(columns)
       rules = Enum.map(alignments, &if(&1 == :left, do: "---", else: "--:"))
 
       cells =
-        for row <- rows, do: for(name <- names, do: String.replace(row[name], "|", "\\|"))
+        for row <- rows, do: for(name <- names, do: cell(row[name]))
 
       Enum.map_join([names, rules | cells], "\n", &"| #{Enum.join(&1, " | ")} |")
     end
+
+    # Neither a bar nor the backslashes before it may end the cell.
+    defp cell(text), do: String.replace(text, ~r/(\\*)\|/, ~S"\1\1\\|")
 
     # A narrow column would break a line inside these.
     defp shapes(text), do: code(String.replace(text, ", ", ","))

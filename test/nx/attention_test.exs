@@ -195,7 +195,10 @@ for device <- ExCubecl.TestDevices.all() do
       kernels = ExCubecl.profile(&decode/3, args, device: @device).kernels
 
       in_loop =
-        for kernel <- kernels, kernel.calls > 1, output <- kernel.outputs, do: length_of(output)
+        for kernel <- kernels,
+            kernel.calls > 1 or kernel.loop_step != nil,
+            output <- kernel.outputs,
+            do: length_of(output)
 
       assert in_loop |> Enum.sort(:desc) |> Enum.take(2) == [40 * 2 * 16, 6 * 40]
     end

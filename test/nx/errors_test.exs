@@ -60,7 +60,7 @@ defmodule ExCubecl.ErrorsTest do
     saved = Task.await(Task.async(save))
     gone? = fn -> inspect(:erlang.binary_to_term(saved), limit: 1) =~ "unreachable" end
 
-    Enum.find(Stream.interval(5), fn _tick -> Task.await(Task.async(gone?)) end)
+    assert Enum.any?(Stream.interval(5), fn _tick -> Task.await(Task.async(gone?)) end)
     :erlang.binary_to_term(saved)
   end
 
@@ -142,7 +142,8 @@ defmodule ExCubecl.ErrorsTest do
   end
 
   test "a closure may capture a tensor of Nx.BinaryBackend, but Nx refuses one of ours", %{x: x} do
-    assert_raise Nx.Defn.IncompatibleBackendsError, fn -> ExCubecl.jit(&Nx.add(&1, x)).(1) end
+    refusal = catch_error(ExCubecl.jit(&Nx.add(&1, x)).(1))
+    assert Exception.message(refusal) =~ "two incompatible tensor implementations"
     copy = Nx.backend_copy(x, Nx.BinaryBackend)
     assert Nx.to_list(ExCubecl.jit(&Nx.add(&1, copy)).(1)) == [[1, 2, 3], [4, 5, 6]]
   end

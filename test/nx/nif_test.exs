@@ -16,8 +16,7 @@ defmodule ExCubecl.NIFTest do
 
   for device <- ExCubecl.TestDevices.all() do
     test "every function agrees with the reference on #{inspect(device)}" do
-      before = Application.get_env(:ex_cubecl, :device, :cpu)
-      on_exit(fn -> Application.put_env(:ex_cubecl, :device, before) end)
+      on_exit(fn -> Application.delete_env(:ex_cubecl, :device) end)
       Application.put_env(:ex_cubecl, :device, unquote(device))
       for row <- OpTable.rows(), do: assert(OpTable.check!(row) == :ok)
     end

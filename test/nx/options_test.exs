@@ -5,6 +5,7 @@ defmodule ExCubecl.OptionsTest do
   import ExUnit.CaptureLog
 
   alias ExCubecl.{Backend, Cache, TestDevices}
+  alias Nx.Defn.Expr
 
   @moduletag :capture_log
 
@@ -139,7 +140,7 @@ defmodule ExCubecl.OptionsTest do
   test "a lazy argument is made once, in a first call too" do
     test = self()
     lazy = fn -> tap(on(:cpu), fn _tensor -> send(test, :made) end) end
-    vars = [Nx.Defn.Expr.parameter(on(:cpu), :root, 0)]
+    vars = [Expr.parameter(on(:cpu), :root, 0)]
 
     for _call <- 1..2 do
       ExCubecl.__jit__(&Nx.exp/1, vars, &Nx.exp(hd(&1)), [[lazy]], [])

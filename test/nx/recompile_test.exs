@@ -99,6 +99,29 @@ defmodule ExCubecl.RecompileTest do
            end) == ""
   end
 
+  test "nor does a function whose module keeps being reloaded, or that captures an unloaded one" do
+    module = Module.concat(__MODULE__, "Edited")
+
+    log =
+      capture_log(fn ->
+        for step <- 1..12 do
+          [{^module, _code}] =
+            Code.compile_string(
+              "defmodule #{inspect(module)}, do: def(fun, do: &Nx.add(&1, #{step}))"
+            )
+
+          old = module.fun()
+          assert changes(old, [0]) == []
+          true = :code.delete(module)
+          :code.purge(module)
+          ExCubecl.compile(fn x, _old -> x end, [0, old])
+          assert_received {[_, :compile], _, _, _}
+        end
+      end)
+
+    assert log == ""
+  end
+
   test "what is remembered is bounded" do
     for {count, captured} <- [{1100, "small"}, {60, :binary.copy("x", 100_000)}],
         index <- 1..count do

@@ -18,7 +18,8 @@ defmodule ExCubecl.Peer do
       |> distribute(opts[:distributed])
 
     {:ok, peer, _node} = :peer.start_link(options)
-    :ok = call(peer, Application, :put_all_env, [[ex_cubecl: opts[:config] || []]])
+    config = Keyword.merge([recompile_warning: false], opts[:config] || [])
+    :ok = call(peer, Application, :put_all_env, [[ex_cubecl: config]])
     {:ok, _started} = call(peer, Application, :ensure_all_started, [:ex_cubecl])
     peer
   end

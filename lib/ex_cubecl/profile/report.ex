@@ -113,7 +113,7 @@ defmodule ExCubecl.Profile.Report do
 
   defp some(names) do
     case Enum.split(names, @listed) do
-      {first, []} -> Enum.map_join(first, ", ", &Format.cut(&1, 100))
+      {first, []} -> Enum.map_join(first, ", ", &Format.cut(Format.one_line(&1), 100))
       {first, _rest} -> some(first) <> ", …"
     end
   end

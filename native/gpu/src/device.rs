@@ -86,7 +86,9 @@ impl Gpu {
             on_deep_stack(|| adapter::request_device(index, limits)).map_err(Error::Driver)??;
         let gpu = Gpu::new(device, queue, limits)?;
         let lost = gpu.lost.clone();
-        gpu.device.set_device_lost_callback(move |reason, message| _ = lost.set(format!("{reason:?} {message}")));
+        gpu.device.set_device_lost_callback(move |_, message| {
+            _ = lost.set(if message.is_empty() { "the driver gave no reason".into() } else { message })
+        });
         gpu.checked(probes)
     }
 

@@ -104,7 +104,10 @@ defmodule ExCubecl.Defn.Changes do
 
   # Shows only numbers and atoms, as anything else may be large, or not for a log.
   defp brief(term, _depth) when is_number(term) or is_atom(term), do: inspect(term)
-  defp brief(%T{} = tensor, _depth), do: "a tensor of #{describe(tensor)}"
+
+  defp brief(%T{type: {kind, _bits}} = tensor, _depth) when kind != :tuple,
+    do: "a tensor of #{describe(tensor)}"
+
   defp brief(%module{}, _depth), do: "a #{inspect(module)}"
   defp brief(map, _depth) when is_map(map), do: "a map of #{map_size(map)}"
   defp brief(binary, _depth) when is_binary(binary), do: "a binary of #{byte_size(binary)} bytes"
@@ -115,7 +118,7 @@ defmodule ExCubecl.Defn.Changes do
   defp brief(list, depth) when depth > 0 and length(list) <= @max_items,
     do: "[#{Enum.map_join(list, ", ", &item(&1, depth - 1))}]"
 
-  defp brief(list, _depth) when length(list) >= 0, do: "a list of #{length(list)}"
+  defp brief(list, _depth) when length(list) > @max_items, do: "a list of #{length(list)}"
   defp brief(_other, _depth), do: "a term"
 
   defp item({key, value}, depth) when is_atom(key), do: "#{key}: #{brief(value, depth)}"

@@ -65,12 +65,12 @@ defmodule ExCubecl.Defn.Closure do
   @spec eager?(function()) :: boolean()
   def eager?(fun) do
     case parts(innermost(fun)) do
-      {module, "__defn:" <> _, _env} -> hd(Module.split(module)) == "Nx"
+      {module, "__defn:" <> _, _env} -> String.starts_with?(inspect(module), "Nx.")
       {module, _name, _env} -> module in [ExCubecl.Backend, ExCubecl.Quantizer]
     end
   end
 
-  @doc "The same for every closure of one piece of code, and over the same functions."
+  @doc "The same for every closure of one version of a piece of code, over the same functions."
   @spec code(function()) :: term()
   def code(fun), do: code(fun, 2)
 
@@ -102,12 +102,13 @@ defmodule ExCubecl.Defn.Closure do
     over =
       for value <- captured(fun), depth > 0 and is_function(value), do: code(value, depth - 1)
 
-    {module, name, Function.info(inner, :arity), clauses, over}
+    {module, name, Function.info(inner, :arity), Function.info(inner, :new_uniq), clauses, over}
   end
 
+  # The name is an empty list if the function's code is not loaded.
   defp parts(fun) do
     info = Function.info(fun)
-    {info[:module], Atom.to_string(info[:name]), info[:env]}
+    {info[:module], to_string(info[:name]), info[:env]}
   end
 
   # A function that was typed into IEx or a notebook carries its own code.

@@ -7,7 +7,7 @@ defmodule ExCubecl.Defn.Tracer do
   # scope; the frontend decides which branch each node belongs to.
 
   alias ExCubecl.Defn.{Callbacks, Twins}
-  alias ExCubecl.{Elements, Ops, Versions}
+  alias ExCubecl.{Elements, Format, Ops, Versions}
   alias Nx.Defn.{Composite, Expr}
   alias Nx.Tensor, as: T
 
@@ -147,7 +147,7 @@ defmodule ExCubecl.Defn.Tracer do
   defp visit(:metadata, [%T{} = expr, %{axon_layer: layer}], _tensor, state)
        when is_atom(layer) do
     with {value, state} when is_integer(value) <- value(expr, state),
-         do: {value, %{state | layers: [{value, Atom.to_string(layer)} | state.layers]}}
+         do: {value, %{state | layers: [{value, Format.one_line("#{layer}")} | state.layers]}}
   end
 
   defp visit(:metadata, [expr, _metadata], _tensor, state), do: value(expr, state)

@@ -1,6 +1,7 @@
 //! Each launch of a program, with the shapes and names of the tensors that it works on.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use excubecl_compiler::LaunchReport;
 use excubecl_ir::{Body, Kernel, Program, Slot, Step, TensorType};
@@ -68,7 +69,8 @@ impl Launch {
         for (index, (&slot, port)) in program.parameters.iter().zip(inputs).enumerate() {
             slots[slot] = Contents { shaped: Some(port.ty.clone()), input: Some(index) };
         }
-        let (mut reports, mut launches) = (reports.into_iter(), Vec::new());
+        let mut reports: BTreeMap<_, _> = reports.into_iter().map(|report| (report.step, report)).collect();
+        let mut launches = Vec::new();
         for (step, action) in program.steps.iter().enumerate() {
             if let Step::Assign(moves) = action {
                 for moved in moves {
@@ -77,7 +79,7 @@ impl Launch {
                 }
             }
             let Step::Launch { kernel: index, inputs: read, outputs: written } = action else { continue };
-            let report = reports.next().unwrap_or_default();
+            let report = reports.remove(&step).unwrap_or_default();
             note_outputs(&mut slots, program, &report, labels, read, written);
 
             let shaped = |&slot: &Slot| {
