@@ -50,13 +50,17 @@ static void *table(ex_cubecl_program_handle_t tables, const char *name) {
   return bytes;
 }
 
+static ex_cubecl_buffer_handle_t wrap_ids(int32_t *ids, size_t count) {
+  return ex_cubecl_buffer_wrap(ids, &count, 1, EX_CUBECL_DTYPE_S32, 0, NULL, NULL);
+}
+
 // Adds tokens to the cache, each time through the longest entry that they fill. Gives the likeliest next one.
 static int32_t feed(ex_cubecl_state_handle_t cache, int32_t *ids, size_t count) {
   int32_t next;
-  ex_cubecl_named_buffer_t output = {"next_id", ex_cubecl_buffer_wrap(&next, NULL, 0, EX_CUBECL_DTYPE_S32, 0, NULL, NULL)};
+  ex_cubecl_named_buffer_t output = {"next_id", wrap_ids(&next, 1)};
   for (size_t at = 0; at < ENTRIES; at++) {
     for (size_t length = entries[at].length; count >= length; ids += length, count -= length) {
-      ex_cubecl_named_buffer_t input = {"input_ids", ex_cubecl_buffer_wrap(ids, &length, 1, EX_CUBECL_DTYPE_S32, 0, NULL, NULL)};
+      ex_cubecl_named_buffer_t input = {"input_ids", wrap_ids(ids, length)};
       need(!ex_cubecl_program_run_named(entries[at].program, cache, &input, 1, &output, 1));
       ex_cubecl_buffer_free(input.buffer);
     }

@@ -22,5 +22,8 @@ flags = ~w(-O2 -Iinclude lib/libex_cubecl.a -lpthread -ldl -lm -o chat)
 for question <- Examples.Options.texts(["What is a good way to learn a programming language?"]) do
   IO.puts("\n> #{question}\n")
   ids = Enum.map(Examples.Chat.prompt(chat, question), &Integer.to_string/1)
-  {_output, 0} = System.cmd("#{folder}/chat", [path, "200" | ids], into: IO.binstream())
+  # It writes to the terminal itself, since a token may end within a character.
+  options = [:nouse_stdio, :exit_status, args: [path, "200" | ids]]
+  port = Port.open({:spawn_executable, "#{folder}/chat"}, options)
+  0 = receive do: ({^port, {:exit_status, status}} -> status)
 end

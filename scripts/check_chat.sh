@@ -9,8 +9,8 @@ mkdir -p "$out"
 # build_chat TARGET COMPILER CRATE_TYPES
 build_chat() {
   build_library "$1" "$3" ""
-  "$2" -O2 -Wall -Wextra -Werror -I native/ffi/include examples/chat_to_c.c "$CARGO_TARGET_DIR/$1/library/libex_cubecl.a" \
-    -lpthread -ldl -lm -Wl,--gc-sections -o "$out/chat-$1"
+  "$2" -O2 -Wall -Wextra -Werror -I native/ffi/include examples/chat_to_c.c \
+    "$CARGO_TARGET_DIR/$1/library/libex_cubecl.a" -lpthread -ldl -lm -Wl,--gc-sections -o "$out/chat-$1"
 }
 build_chat "$host" cc staticlib,cdylib
 build_chat "$arm_linux" "$arm_cc" staticlib

@@ -13,7 +13,8 @@ arm() {
     --exclude excubecl-gpu --exclude excubecl-nif --exclude excubecl-ffi --exclude excubecl-cli
 }
 
-# size_on TARGET COMPILER CRATE_TYPES LIMIT. What the CPU-only library adds to a stripped program that uses every function.
+# size_on TARGET COMPILER CRATE_TYPES LIMIT
+# What the CPU-only library adds to a stripped program that uses every function.
 size_on() {
   local out=$CARGO_TARGET_DIR/$1/library main='int main(void) {}' used added
   mapfile -t used < <(grep -o 'ex_cubecl_[a-z_]*(' native/ffi/include/ex_cubecl.h | sed 's/^/-Wl,-u,/; s/($//')

@@ -1,6 +1,9 @@
 defmodule Examples.Chat do
   @moduledoc "SmolLM2 in 4 bits as the entries of an exported file. `docs/apps.md` explains them."
 
+  alias Bumblebee.Text.Generation
+  alias Nx.Defn.Composite
+
   @context 512
   @lengths [prefill: 64, prefill_8: 8, decode: 1]
 
@@ -21,7 +24,7 @@ defmodule Examples.Chat do
     times = div(spec.num_attention_heads, spec.num_key_value_heads)
 
     cache =
-      spec |> Bumblebee.Text.Generation.init_cache(1, @context, %{}) |> heads(&once(&1, times))
+      spec |> Generation.init_cache(1, @context, %{}) |> heads(&once(&1, times))
 
     step = fn params, %{input_ids: ids, cache: cache} ->
       outputs =
@@ -71,7 +74,7 @@ defmodule Examples.Chat do
 
   # Bumblebee caches each head of keys and values once for every query head that reads it.
   defp heads(cache, fun),
-    do: Nx.Defn.Composite.traverse(cache, &if(Nx.rank(&1) == 4, do: fun.(&1), else: &1))
+    do: Composite.traverse(cache, &if(Nx.rank(&1) == 4, do: fun.(&1), else: &1))
 
   defp once(tensor, times), do: tensor[[.., .., 0..-1//times]]
 

@@ -137,7 +137,8 @@ static uint64_t wrap_buffer(JNIEnv *env, jlong program, int list, size_t index, 
   jobject buffer = (*env)->GetObjectArrayElement(env, buffers, at);
   void *data = address(env, buffer, (jlong)info.size, name_at(program, list, index));
   (*env)->DeleteLocalRef(env, buffer);
-  return data ? (uint64_t)checked(env, ex_cubecl_buffer_wrap(data, info.shape, info.ndim, info.dtype, 0, NULL, NULL)) : 0;
+  if (!data) return 0;
+  return (uint64_t)checked(env, ex_cubecl_buffer_wrap(data, info.shape, info.ndim, info.dtype, 0, NULL, NULL));
 }
 
 static int wrap_all(JNIEnv *env, jlong program, int list, jobjectArray buffers, uint64_t *handles) {

@@ -171,6 +171,7 @@ defmodule ExCubecl.EntriesTest do
           {[], [], "at least one entry"},
           {[a: main, a: main], [], "two entries are named a"},
           {[main], [], "expected entries such as"},
+          {[a: main], [states: "x"], "Did you mean :state?"},
           {[a: main], [state: "y"], "the state y is no input"},
           {[a: main, b: wider], [state: :x], "the state x is both a"}
         ] do

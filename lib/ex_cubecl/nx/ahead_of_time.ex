@@ -4,7 +4,7 @@ defmodule ExCubecl.AheadOfTime do
 
   alias ExCubecl.{Backend, Elements, Export, Names, Native, Outcome, Program, Quantized}
   alias ExCubecl.Defn.{Capture, Tracer}
-  alias ExCubecl.{State, Storage, Type}
+  alias ExCubecl.{OptionNames, State, Storage, Type}
   alias Nx.Defn.Composite
   alias Nx.Tensor, as: T
 
@@ -17,7 +17,8 @@ defmodule ExCubecl.AheadOfTime do
   @spec export_entries(ExCubecl.entries(), Path.t(), keyword()) :: ExCubecl.outcome()
   def export_entries(entries, path, opts) do
     Outcome.of(fn ->
-      {own, opts} = Keyword.split(Outcome.options!(opts), [:devices, :optimize, :state])
+      OptionNames.check!(opts, [:devices, :state])
+      {own, opts} = Keyword.split(opts, [:devices, :optimize, :state])
       entries = if is_list(entries) or is_map(entries), do: entries, else: [entries]
       Export.write_entries!(Enum.map(entries, &definition(&1, opts)), path, own)
     end)

@@ -50,7 +50,8 @@ final class GlueTest {
     ByteBuffer[] inputs = {ids, direct(4).putFloat(0.5f)}, outputs = {sums};
     byte[][] inputNames = {utf8("ids"), utf8("gain")}, outputNames = {utf8("sums")};
 
-    refused("for gain", () -> Native.runNamed(prefill, state, inputNames, new ByteBuffer[] {ids, ids}, outputNames, outputs));
+    ByteBuffer[] misshapen = {ids, ids};
+    refused("for gain", () -> Native.runNamed(prefill, state, inputNames, misshapen, outputNames, outputs));
     refused("no output \"ids\"", () -> Native.runNamed(prefill, state, inputNames, inputs, inputNames, outputs));
     refused("cache.offset is missing", () -> Native.runNamed(prefill, 0, inputNames, inputs, outputNames, outputs));
     Native.runNamed(prefill, state, inputNames, inputs, outputNames, outputs);

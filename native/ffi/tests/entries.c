@@ -4,9 +4,10 @@
 
 enum { WIDTH = 64 };
 
+typedef ex_cubecl_named_buffer_t named_t;
+
 // NAMED({"a", a}, {"b", b}) stands for an array and its count.
-#define NAMED(...) \
-  (ex_cubecl_named_buffer_t[]){__VA_ARGS__}, sizeof((ex_cubecl_named_buffer_t[]){__VA_ARGS__}) / sizeof(ex_cubecl_named_buffer_t)
+#define NAMED(...) (named_t[]){__VA_ARGS__}, sizeof((named_t[]){__VA_ARGS__}) / sizeof(named_t)
 
 static ex_cubecl_program_handle_t model, prefill, decode;
 static ex_cubecl_buffer_handle_t prompt, id, gain, sums;
@@ -83,7 +84,8 @@ static void wrong_inputs_are_named_and_leave_the_state(void) {
   REFUSED(RUN({"ids", id}, {"gain", gain}, {"ids", id}), "the input ids is given twice");
   REFUSED(RUN({"ids", id}, {"gain", 0}), "input gain: 0x0 is not a buffer's handle");
   REFUSED(RUN({NULL, id}), "`name` is null");
-  REFUSED(ex_cubecl_program_run_named(decode, state, NAMED({"ids", id}, {"gain", gain}), NAMED({"sum", 0})), "no output");
+  REFUSED(ex_cubecl_program_run_named(decode, state, NAMED({"ids", id}, {"gain", gain}), NAMED({"sum", 0})),
+          "there is no output \"sum\"");
   REFUSED(step(0, 5), "the input cache.offset is missing");
   CHECK(step(state, 5) == 0 && is_after(1));
   OK(ex_cubecl_state_free(state));

@@ -165,7 +165,7 @@ public final class Program: Sendable {
         try withExtendedLifetime(self) { try Program(handle: check(handle: ex_cubecl_program_entry(handle, name))) }
     }
 
-    /// Runs it by name. Fills and gives `filled`, or else gives a new buffer for each output that `state` does not keep.
+    /// Runs it by name. Fills and gives `filled`, or else gives each output that `state` does not keep.
     @discardableResult
     public func run(
         _ arguments: [String: Buffer], state: ProgramState? = nil, into filled: [String: Buffer]? = nil
@@ -176,8 +176,8 @@ public final class Program: Sendable {
         var results = wanted.map { ex_cubecl_named_buffer_t(name: strdup($0), buffer: filled?[$0]?.handle ?? 0) }
         defer { (given + results).forEach { free(UnsafeMutablePointer(mutating: $0.name)) } }
         try withExtendedLifetime((self, arguments, state, filled)) {
-            let stateHandle = state?.handle ?? 0
-            try check(status: ex_cubecl_program_run_named(handle, stateHandle, given, given.count, &results, wanted.count))
+            let held = state?.handle ?? 0
+            try check(status: ex_cubecl_program_run_named(handle, held, given, given.count, &results, wanted.count))
         }
         return filled ?? Dictionary(uniqueKeysWithValues: zip(wanted, results.map { Buffer(handle: $0.buffer) }))
     }

@@ -2,7 +2,9 @@ package org.excubecl;
 
 import java.nio.ByteBuffer;
 
-/** The JNI glue's methods. They are in Java so that any JDK can test the glue. No array may be null, and text is UTF-8. */
+/**
+ * The JNI glue's methods. They are in Java so that any JDK can test the glue. No array may be null, and text is UTF-8.
+ */
 final class Native {
   static {
     System.loadLibrary("ex_cubecl_jni");

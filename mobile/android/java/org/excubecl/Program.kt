@@ -16,7 +16,7 @@ data class TensorInfo(val type: ElementType, val shape: List<Long>, val size: Lo
     fun allocate(): ByteBuffer = ByteBuffer.allocateDirect(Math.toIntExact(size)).order(ByteOrder.nativeOrder())
 }
 
-/** What a file was exported with as `state:`, such as a language model's cache. Runs update it in place, one at a time. */
+/** What a file was exported with as `state:`, such as a model's cache. Runs update it in place, one at a time. */
 class ProgramState internal constructor(internal val handle: Long) : AutoCloseable {
     /** The two share each tensor until a run updates it. */
     fun copy() = ProgramState(Native.copyState(handle))
@@ -66,7 +66,8 @@ class Program private constructor(private val handle: Long) : AutoCloseable {
         inputs: Map<String, ByteBuffer>,
         state: ProgramState? = null,
         into: Map<String, ByteBuffer> =
-            (if (state == null) outputNames else outputNames - stateNames.toSet()).associateWith { output(it).allocate() },
+            (if (state == null) outputNames else outputNames - stateNames.toSet())
+                .associateWith { output(it).allocate() },
     ): Map<String, ByteBuffer> {
         into.forEach { (name, buffer) -> require(!buffer.isReadOnly) { "the output $name is read-only" } }
         val (inputKeys, outputKeys) = listOf(inputs, into).map { it.keys.map(String::toByteArray).toTypedArray() }
@@ -87,7 +88,8 @@ class Program private constructor(private val handle: Long) : AutoCloseable {
     override fun close() = Native.free(handle)
 
     private fun names(list: Int) =
-        generateSequence(0) { it + 1 }.map { Native.name(handle, list, it) }.takeWhile { it != null }.map(::String).toList()
+        generateSequence(0) { it + 1 }.map { Native.name(handle, list, it) }.takeWhile { it != null }
+            .map(::String).toList()
 
     private fun find(noun: String, name: String, names: List<String>, tensors: List<TensorInfo>) =
         requireNotNull(tensors.getOrNull(names.indexOf(name))) { "there is no $noun \"$name\" among $names" }
