@@ -3,7 +3,7 @@
     %{
       name: "default",
       files: %{
-        included: ~w(mix.exs lib/ test/ examples/ scripts/ bench/),
+        included: ~w(mix.exs mix/ lib/ test/ examples/ scripts/ bench/),
         excluded: [~r"/deps/"]
       }
     }

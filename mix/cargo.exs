@@ -113,5 +113,5 @@ defmodule ExCubecl.Build.Cargo do
   defp notice(false),
     do: "Building ExCubecl's native library, which takes minutes the first time."
 
-  defp notice(true), do: notice(false) <> " `config :ex_cubecl, gpu: false` saves most of them."
+  defp notice(true), do: notice(false) <> " `config :ex_cubecl, gpu: false` saves about half."
 end
