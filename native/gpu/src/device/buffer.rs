@@ -85,8 +85,8 @@ impl Gpu {
     fn allocate_from(&self, ty: Type, is_temporary: bool) -> Result<GpuBuffer, Error> {
         self.check()?;
         let (words, part_words) = (padded_words(ty), self.limits.buffer_words());
-        // Shaders count words in 32 bits.
-        u32::try_from(words).map_err(|_| Error::OutOfMemory)?;
+        // Shaders count words and elements in 32 bits.
+        u32::try_from(words.max(ty.len)).map_err(|_| Error::OutOfMemory)?;
         let mut buffer = GpuBuffer { ty, parts: SmallVec::new(), part_words, pool: self.pool.clone() };
         for start in (0..words).step_by(part_words) {
             // Sixteen sizes to an octave let near sizes share buffers, and waste little.
