@@ -138,7 +138,10 @@ impl Fuser<'_> {
             _ if is_stored => false,
             // A view is no work: it passes the question on to its operand.
             Op::View(_) => true,
-            _ => self.is_worth_repeating(value, &requests) || self.shares_shifts(value, &requests),
+            _ => {
+                let shifts = self.shared_shifts(value, &requests).unwrap_or(1);
+                self.is_worth_repeating(value, &requests, shifts)
+            }
         };
         if is_repeated {
             requests.retain(|&member| {

@@ -125,33 +125,31 @@ fn in_memory_anyway(graph: &Graph, facts: &Facts) -> Vec<bool> {
 }
 
 impl Fuser<'_> {
-    /// Whether the members are shifts of an elementwise value along one group's rows, as in a separable stencil, which
-    /// the CPU computes as one. It does not do so for shifts of shifts, of which there would be more.
-    pub(super) fn shares_shifts(&mut self, value: Value, requests: &[MemberId]) -> bool {
+    /// How many of the members the CPU computes as one, if they are shifts of an elementwise value along one group's
+    /// rows, as in a separable stencil. It does not do so for shifts of shifts, of which there would be more.
+    pub(super) fn shared_shifts(&mut self, value: Value, requests: &[MemberId]) -> Option<usize> {
         let members = || requests.iter().map(|&member| &self.members[member]);
-        let (Some(first), true) = (members().next(), requests.len() > 1) else { return false };
-        let (group, target) = (&self.groups[first.group], self.options.target);
-        let Some((len, 1)) = first.layout.axes().last() else { return false };
-        let is_shift = |other: &Member| {
-            (other.group, &other.layout.strides) == (first.group, &first.layout.strides)
-                && other.layout.offset.abs_diff(first.layout.offset) <= MAX_SHIFT.min(len / 8)
-        };
-        let is_shared = target == Target::CPU
+        let Member { group: id, ref layout, .. } = *members().nth(1)?;
+        let (group, target) = (&self.groups[id], self.options.target);
+        let (len, _) = layout.axes().last().filter(|&(len, step)| step == 1 && len >= MIN_SHIFTED_ROW)?;
+        let can_share = target == Target::CPU
             && self.graph.nodes[value].op.is_elementwise()
             && group.is_plain()
-            && len >= MIN_SHIFTED_ROW
-            && group.shift_count.is_none_or(|count| count == requests.len())
             && self.recipes[value].setup / STEP * requests.len() as f64 <= target.max_nodes as f64
-            && members().all(is_shift);
-        if is_shared {
-            let group = first.group;
-            self.groups[group].shift_count = Some(requests.len());
-        }
-        is_shared
+            && members().all(|other| other.group == id && other.layout.strides == layout.strides);
+        can_share.then_some(())?;
+
+        let mut offsets: Vec<_> = members().map(|member| member.layout.offset).collect();
+        offsets.sort_unstable();
+        // What the shifted value is made from may be needed on several rows, at the same shifts on each.
+        let count = group.shift_count.unwrap_or(offsets.len());
+        let is_row = |row: &[usize]| row.len() == count && row[count - 1] - row[0] <= MAX_SHIFT.min(len / 8);
+        offsets.chunks(count).all(is_row).then(|| *self.groups[id].shift_count.insert(count))
     }
 
     /// Whether it costs less for each of these members to compute the value than for one kernel to store it.
-    pub(super) fn is_worth_repeating(&self, value: Value, requests: &[MemberId]) -> bool {
+    /// They do so `shifts` at a time.
+    pub(super) fn is_worth_repeating(&self, value: Value, requests: &[MemberId], shifts: usize) -> bool {
         let ty = self.graph.nodes[value].ty;
         let members = || requests.iter().map(|&member| &self.members[member]);
         let kernels = members().map(|member| member.group).collect::<FxHashSet<_>>().len();
@@ -159,7 +157,7 @@ impl Fuser<'_> {
         let fetched: f64 = members().map(|member| member.layout.distinct_len() as f64).sum();
         let (len, fetched) = (ty.len as f64, fetched.min(kernels as f64 * ty.len as f64));
         // A gather looks up an index once, however often its reader repeats what it finds.
-        let computed = if let Op::Gather(_) = self.graph.nodes[value].op { fetched } else { computed };
+        let computed = if let Op::Gather(_) = self.graph.nodes[value].op { fetched } else { computed / shifts as f64 };
         let in_each_reader =
             |recipe: Recipe| recipe.setup * requests.len() as f64 + recipe.work * computed + recipe.traffic * fetched;
 

@@ -30,11 +30,17 @@ fn normalize(x: Tensor, axis: usize) -> Tensor {
 
 #[test]
 fn quick_work_is_done_again_rather_than_stored() {
-    for (op, len, count) in [(Binary::Subtract, 100_000, 1), (Binary::Pow, 100_000, 2), (Binary::Pow, 20, 1)] {
+    // The CPU computes a value once for shifts that are near one another.
+    for (op, len, shift, count) in [
+        (Binary::Subtract, 100_000, 999, 1),
+        (Binary::Pow, 100_000, 999, 2),
+        (Binary::Pow, 100_000, 1, 1),
+        (Binary::Pow, 20, 1, 1),
+    ] {
         let program = compiled(|b| {
             let x = input(b, &[len]);
             let first = x.slice_axis(0, 1, len - 1).binary(op, x.slice_axis(0, 0, len - 1));
-            vec![first.slice_axis(0, 1, len - 2) - first.slice_axis(0, 0, len - 2)]
+            vec![first.slice_axis(0, shift, len - 1 - shift) - first.slice_axis(0, 0, len - 1 - shift)]
         });
         assert_eq!(kinds(&program.program).len(), count);
     }

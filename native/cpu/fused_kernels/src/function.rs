@@ -58,7 +58,7 @@ impl Function {
         let (Function::Unary(_, lane) | Function::Binary(_, lane)) = self;
         // Without a fused multiply-add the formulas are long, and one vector at a time keeps them small.
         let is_sse2 = const { is_sse2::<S>() };
-        // SAFETY: the caller vouches for the arguments.
+        // SAFETY: each arm reads the runs as the function's own lane.
         unsafe {
             match (self, lane) {
                 (Function::Binary(Binary::Pow, _), Lane::F32) if square::<S, f32>(simd, 2.0, arguments) => {}
@@ -103,7 +103,7 @@ impl Function {
             (total $value:ident) => { true };
             (partial $value:ident) => { Pack::<S, V, K>::all($value.equals($value)) };
         }
-        // SAFETY: the caller vouches for the arguments.
+        // SAFETY: the runs are rounded up to a pack, and a pack of floats is valid for any bits.
         unsafe {
             match self {
                 // Chains do these five in registers, except with SSE2, so here they mostly get one scalar.
@@ -139,15 +139,12 @@ impl Function {
     /// Gives the ops that can be vectorised loops of their own.
     #[inline(always)]
     unsafe fn call_integer<S: Simd, T: Number>(self, simd: S, arguments: &Arguments) {
-        // SAFETY: the caller vouches for the arguments.
+        // SAFETY: each run has room for `len` elements of the lane, and `map` stops there.
         simd.vectorize(
             #[inline(always)]
             || unsafe {
                 match self {
                     Function::Unary(Unary::Sign, _) => arguments.map(|x: T, _| x.unary(Unary::Sign)),
-                    Function::Unary(Unary::PopulationCount, _) => {
-                        arguments.map(|x: T, _| x.unary(Unary::PopulationCount))
-                    }
                     Function::Unary(Unary::CountLeadingZeros, _) => {
                         arguments.map(|x: T, _| x.unary(Unary::CountLeadingZeros))
                     }
@@ -163,7 +160,7 @@ impl Function {
     unsafe fn one_by_one<T: Number>(self, arguments: &Arguments, only_nans: bool) {
         let (x, y, result) = (arguments.x.cast::<T>(), arguments.y.cast::<T>(), arguments.result.cast::<T>());
         for at in 0..arguments.len {
-            // SAFETY: the caller vouches for the arguments.
+            // SAFETY: `at` is below `len`, and the result overlaps neither operand.
             unsafe {
                 let result = &mut *result.add(at);
                 match self {
@@ -181,7 +178,7 @@ impl Arguments {
     unsafe fn map<T: Copy>(&self, op: impl Fn(T, T) -> T) {
         let Arguments { x, y, result, len } = *self;
         for at in 0..len {
-            // SAFETY: the caller vouches for the arguments.
+            // SAFETY: `at` is below `len`, and the result overlaps neither operand.
             unsafe { *result.cast::<T>().add(at) = op(*x.cast::<T>().add(at), *y.cast::<T>().add(at)) }
         }
     }
@@ -192,7 +189,7 @@ unsafe fn square<S: Simd, T: Number>(simd: S, two: T, arguments: &Arguments) -> 
     separately(
         simd,
         #[inline(always)]
-        // SAFETY: the caller vouches for the arguments.
+        // SAFETY: each run has room for `len` elements of the lane.
         move || unsafe {
             let powers = std::slice::from_raw_parts(arguments.y.cast::<T>(), arguments.len);
             let squares = powers.iter().fold(true, |all, &power| all & (power == two));
@@ -207,7 +204,7 @@ unsafe fn square<S: Simd, T: Number>(simd: S, two: T, arguments: &Arguments) -> 
 unsafe fn single_pow<S: Simd>(simd: S, &Arguments { x, y, result, len }: &Arguments) {
     const K: usize = PACK;
     type Singles<S> = [<S as Simd>::f32s; K / 2];
-    // SAFETY: the caller vouches for the arguments.
+    // SAFETY: the runs are rounded up to a pack, which holds whole pairs of vectors.
     separately(
         simd,
         #[inline(always)]
@@ -233,7 +230,7 @@ unsafe fn divide<S: Simd>(simd: S, op: Binary, lane: Lane, arguments: &Arguments
             let whole = ((x.into() / y.into()).trunc() + ROUNDER).to_bits();
             T::from_word(if y == T::default() { !0 } else { whole })
         };
-        // SAFETY: the caller vouches for the arguments.
+        // SAFETY: each run has room for `len` elements of the lane, which is `T`.
         unsafe {
             match op {
                 Binary::Divide => arguments.map(quotient),
@@ -241,7 +238,7 @@ unsafe fn divide<S: Simd>(simd: S, op: Binary, lane: Lane, arguments: &Arguments
             }
         }
     }
-    // SAFETY: as above.
+    // SAFETY: each arm reads the runs as their own lane.
     separately(
         simd,
         #[inline(always)]
@@ -253,7 +250,7 @@ unsafe fn divide<S: Simd>(simd: S, op: Binary, lane: Lane, arguments: &Arguments
 /// pixels, indices and times do.
 unsafe fn divide_small<S: Simd, F: Float + Number>(simd: S, op: Binary, arguments: &Arguments) -> bool {
     use Binary::{Add, Divide, Multiply, Subtract};
-    // SAFETY: the caller vouches for the arguments, which are read as floats only for their bits.
+    // SAFETY: each run has room for `len` elements of the lane, which are read as floats only for their bits.
     separately(
         simd,
         #[inline(always)]

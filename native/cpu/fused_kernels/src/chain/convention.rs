@@ -56,7 +56,7 @@ macro_rules! convention {
 
                 #[inline(always)]
                 unsafe fn enter<const N: usize>(self, at: Cursor, tile: [Self::u8s; N]) -> *const Linked {
-                    // SAFETY: the caller's promise, and `self` proves the instruction set.
+                    // SAFETY: `self` proves the instruction set, and the arm passes the `N` vectors that the ops were linked for.
                     unsafe {
                         if const { N == TILE } {
                             enter_long::<Self>(at, std::mem::transmute_copy(&tile))

@@ -1,7 +1,7 @@
 //! Chains: runs of elementwise ops of the form `accumulator = op(accumulator, operands)`.
 //!
 //! The accumulator is a *tile* of eight vectors that stays in registers from op to op, so decoding an op
-//! costs less than doing it. A chain handles one width, 32 or 64 bits, whatever the lanes' types.
+//! costs less than doing it. A chain handles one width, 16, 32 or 64 bits, whatever the lanes' types.
 //!
 //! The last tile of a row overlaps the one before, so a chain never writes where it reads. A row that is
 //! shorter than its tile is read up to [`overread`] elements past its end, but only the row is written.
@@ -40,13 +40,16 @@ pub struct Place {
 
 #[derive(Debug)]
 pub struct Chain {
-    pub is_wide: bool,
+    /// The bytes in a lane.
+    pub width: u8,
     /// Starts with a [`Code::Load`], and ends with [`Code::End`].
     pub ops: Vec<Op>,
     /// For each width of vector, the ops on short tiles and on long ones.
     pub linked: [[OnceLock<Box<[Linked]>>; 2]; 3],
     /// The nodes whose places it writes.
     pub results: Vec<usize>,
+    /// As it runs, it prefetches the plan's streams.
+    pub fetches: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +77,7 @@ pub struct Linked {
 
 // SAFETY: the pointer is to code.
 unsafe impl Send for Linked {}
-// SAFETY: as above.
+// SAFETY: the code never changes.
 unsafe impl Sync for Linked {}
 
 impl Op {
@@ -97,7 +100,11 @@ pub enum Code {
     /// Loads and stores of narrow elements. A store leaves `x` alone.
     LoadUnsignedBytes,
     LoadSignedBytes,
+    LoadUnsignedHalves,
+    LoadSignedHalves,
     LoadBf16,
+    /// `LoadUnsignedBytes`, then `FromSigned`.
+    LoadBytesAsFloats,
     StoreBytes,
     StoreBf16,
     /// `call(x)`
@@ -127,9 +134,12 @@ pub enum Code {
     FromUnsigned,
     ToSigned,
     ToUnsigned,
+    /// `ToSigned` of `x` held between 0 and `a`, a scalar that fits. A NaN gives 0.
+    Saturate,
     AbsInteger,
     NegateInteger,
     Not,
+    CountOnes,
 
     Add,
     Subtract,
@@ -209,6 +219,7 @@ pub enum Code {
     MultiplyThenAddInteger,
     AtLeastThenAtMost,
     ReluThenAtMost,
+    AddThenSaturate,
     /// `x a + b`
     MultiplyAdd,
     /// `x a - b`
@@ -219,6 +230,12 @@ pub enum Code {
     AddProduct,
     /// `x - a b`
     SubtractProduct,
+    /// `x + a b`, where `a` is unsigned bytes and `b` a scalar.
+    AddScaledBytes,
+    /// In f32: `x + (a - x) b`, the same where `a` is unsigned bytes, and `a + (x - a) b`.
+    InterpolateTo,
+    InterpolateToBytes,
+    InterpolateFrom,
     /// `a b - x`
     SubtractFromProduct,
     /// `if x { a } else { b }`
@@ -227,6 +244,44 @@ pub enum Code {
     KeepIf,
     /// `if a { b } else { x }`
     ReplaceIf,
+
+    /// Ops on 16-bit lanes, which are ordered as signed. A scalar has its value in both halves of its word, so loads,
+    /// spills and bitwise ops are those of 32-bit lanes.
+    LoadBytesAsHalves,
+    StoreHalvesAsBytes,
+    StoreHalves,
+    AbsHalves,
+    AddHalves,
+    SubtractHalves,
+    SubtractHalvesFrom,
+    MultiplyHalves,
+    MinHalves,
+    MaxHalves,
+    ShiftRightSignedHalves,
+    ShiftRightUnsignedHalves,
+    EqualHalves,
+    NotEqualHalves,
+    LessHalves,
+    LessEqualHalves,
+    GreaterHalves,
+    GreaterEqualHalves,
+    SelectHalves,
+    KeepHalvesIf,
+    ReplaceHalvesIf,
+    AddThenAddHalves,
+    MultiplyThenAddHalves,
+    /// `(x + a) >> b` and `(x + a + b) >> c`, unsigned.
+    AddThenShiftHalves,
+    AddTwiceThenShiftHalves,
+    /// `x + (a + b) c`, where `c` is a scalar.
+    AddScaledSumOfHalves,
+    /// The operands of these are unsigned bytes, but for a scale, which is a scalar.
+    AddBytes,
+    SubtractBytes,
+    AddThenAddBytes,
+    LoadThenAddBytes,
+    LoadThenScaleBytes,
+    AddScaledSumOfBytes,
 }
 
 /// How many elements a chain reads past a row of `len`, with `lanes` in a vector.

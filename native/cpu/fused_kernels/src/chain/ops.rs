@@ -7,14 +7,14 @@ use std::marker::PhantomData;
 use fearless_simd::prelude::*;
 
 use super::convention::{Convention, Cursor, Edge};
-use super::narrow;
+use super::narrow::{self, Bf16, ByteOperand};
 use super::{Code, Op, TILE_BYTES};
 use crate::function::PACK;
 use crate::math::{self, Float, Pack};
 use crate::registers::is_sse2;
 use crate::scalar::Number;
 
-/// The vector types of one width.
+/// The vector types of one width. A chain of 16-bit lanes runs as one of 32 bits, whose words it sees as halves.
 pub trait Width<S: Simd> {
     type Mask: SimdMask<S> + Select<Self::Float> + Select<Self::Unsigned>;
     type Float: SimdFloat<S, Element: Float, Mask = Self::Mask, ByteVector = S::u8s>
@@ -22,6 +22,7 @@ pub trait Width<S: Simd> {
         + SimdCvtFloat<Self::Unsigned>;
     type Signed: SimdInt<S, Mask = Self::Mask, ByteVector = S::u8s> + SimdCvtTruncate<Self::Float>;
     type Unsigned: SimdInt<S, Element: Number, Mask = Self::Mask, ByteVector = S::u8s> + SimdCvtTruncate<Self::Float>;
+    type Half: SimdInt<S, ByteVector = S::u8s>;
 }
 
 impl<S: Simd> Width<S> for u32 {
@@ -29,6 +30,7 @@ impl<S: Simd> Width<S> for u32 {
     type Float = S::f32s;
     type Signed = S::i32s;
     type Unsigned = S::u32s;
+    type Half = S::i16s;
 }
 
 impl<S: Simd> Width<S> for u64 {
@@ -36,6 +38,7 @@ impl<S: Simd> Width<S> for u64 {
     type Float = S::f64s;
     type Signed = S::i64s;
     type Unsigned = S::u64s;
+    type Half = S::i16s;
 }
 
 /// A tile of clear bits, one of set bits and one of clear bits. A window on it masks either end of a tile.
@@ -80,7 +83,7 @@ struct Ending<O>(PhantomData<O>);
 impl<O: Operation> Operation for Loading<O> {
     #[inline(always)]
     unsafe fn apply<S: Simd, W: Width<S>, const N: usize>(simd: S, at: Cursor, tile: &mut [W::Unsigned; N]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the loaded place is one that the op names, so it holds the tile too.
         unsafe {
             load(at.tile_at((*at.op).loaded), tile);
             O::apply::<S, W, N>(simd, at, tile)
@@ -93,7 +96,7 @@ impl<O: Operation> Operation for Ending<O> {
 
     #[inline(always)]
     unsafe fn apply<S: Simd, W: Width<S>, const N: usize>(simd: S, at: Cursor, tile: &mut [W::Unsigned; N]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: ending reads and writes nothing more than the op does.
         unsafe { O::apply::<S, W, N>(simd, at, tile) }
     }
 }
@@ -126,7 +129,7 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
                 #[inline(always)]
                 #[allow(unused_variables, unused_unsafe, reason = "each op uses its own part")]
                 unsafe fn apply<S: Simd, W: Width<S>, const N: usize>($simd: S, $at: Cursor, $tile: &mut [W::Unsigned; N]) {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: each body touches only the places that its op names, and the buffer.
                     unsafe { $body }
                 }
             }
@@ -240,6 +243,36 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
             })
         };
     }
+    /// Ops on floats, whose first operand is unsigned bytes.
+    macro_rules! with_bytes {
+        ($variants:tt, |$x:ident, $a:ident, $b:ident| $value:expr) => {
+            operation!(Next, None, $variants, |simd, at, tile| {
+                let (mut bytes, other) = (*tile, at.operand::<S, W>(simd, 1, SCALARS));
+                narrow::load::<S, W, u8, N>(simd, at, &mut bytes);
+                unrolled!(k => {
+                    let ($x, $b): (W::Float, W::Float) = (tile[k].bitcast(), other.get(k).bitcast());
+                    let $a = W::Float::float_from(bytes[k].bitcast::<W::Signed>());
+                    tile[k] = $value.bitcast()
+                })
+            })
+        };
+    }
+    /// Ops on unsigned halves, with operands of bytes, of halves, and a last that is a scalar.
+    macro_rules! halves {
+        ($variants:tt, |$x:ident; $($byte:ident $at:literal)*; $($half:ident $index:literal)*; $($scalar:ident $last:literal)?| $value:expr) => {
+            operation!(Next, None, $variants, |simd, at, tile| {
+                $(let $byte = ByteOperand::of(at, $at);)*
+                $(let $half = at.operand::<S, W>(simd, $index, SCALARS);)*
+                $(let $scalar = at.word::<S, W>($last).to_word() as u16;)?
+                unrolled!(k => {
+                    let $x: S::u16s = tile[k].bitcast();
+                    $(let $byte = $byte.get(simd, k);)*
+                    $(let $half: S::u16s = $half.get(k).bitcast();)*
+                    tile[k] = $value.bitcast()
+                })
+            })
+        };
+    }
     use Code::*;
     match op.code {
         End => operation!(End, None, [0], |simd, at, tile| ()),
@@ -248,11 +281,6 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         Load => lanes!(Unsigned, None, |_x, a| a),
         Spill => operation!(Next, End, [0], |simd, at, tile| store(tile, at.tile(0))),
         Store => operation!(Next, End, [0], |simd, at, tile| store_inside::<S, W, N>(at, tile)),
-        LoadUnsignedBytes => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, u8, N>(simd, at, tile)),
-        LoadSignedBytes => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, i8, N>(simd, at, tile)),
-        LoadBf16 => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, u16, N>(simd, at, tile)),
-        StoreBytes => operation!(Next, End, [0], |simd, at, tile| narrow::store::<S, W, u8, N>(simd, at, tile)),
-        StoreBf16 => operation!(Next, End, [0], |simd, at, tile| narrow::store::<S, W, u16, N>(simd, at, tile)),
         CallUnary => operation!(Next, None, [0], |simd, at, tile| call::<S, W, N>(simd, at, tile, None)),
         CallBinary => operation!(Next, None, [0 1], |simd, at, tile| {
             call::<S, W, N>(simd, at, tile, Some(at.operand::<S, W>(simd, 0, SCALARS)))
@@ -310,9 +338,11 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         FromUnsigned => lanes!(Unsigned, None, |x| W::Float::float_from(x)),
         ToSigned => lanes!(Float, None, |x| W::Signed::truncate_from_precise(x)),
         ToUnsigned => lanes!(Float, None, |x| W::Unsigned::truncate_from_precise(x)),
+        Saturate => lanes!(Float, None, [1], x a 0 => saturate::<S, W>(x, a)),
         AbsInteger => lanes!(Signed, None, |x| x.abs()),
         NegateInteger => lanes!(Unsigned, None, |x| of::<S, _>(x, false) - x),
         Not => lanes!(Unsigned, None, |x| !x),
+        CountOnes => lanes!(Unsigned, None, |x| x.count_ones()),
 
         Add => lanes!(Float, Load, |x, a| x + a),
         Subtract => lanes!(Float, Load, |x, a| x - a),
@@ -325,12 +355,12 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         AtMost => lanes!(Float, None, [1], x a 0 => math::at_most(x, a)),
         AtLeast => lanes!(Float, None, [1], x a 0 => math::at_least(x, a)),
         Relu => lanes!(Float, Load, [1], x a 0 => x.simd_le(a).select(of::<S, _>(x, false), x)),
-        Equal => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_eq(a), true)),
-        NotEqual => lanes!(Float, None, |x, a| truth::<S, W>(x, x.simd_eq(a), false)),
-        Less => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_lt(a), true)),
-        LessEqual => lanes!(Float, Load, |x, a| truth::<S, W>(x, x.simd_le(a), true)),
-        Greater => lanes!(Float, Load, |x, a| truth::<S, W>(x, a.simd_lt(x), true)),
-        GreaterEqual => lanes!(Float, Load, |x, a| truth::<S, W>(x, a.simd_le(x), true)),
+        Equal => lanes!(Float, Load, |x, a| truth::<S, W::Unsigned>(x, x.simd_eq(a), true)),
+        NotEqual => lanes!(Float, None, |x, a| truth::<S, W::Unsigned>(x, x.simd_eq(a), false)),
+        Less => lanes!(Float, Load, |x, a| truth::<S, W::Unsigned>(x, x.simd_lt(a), true)),
+        LessEqual => lanes!(Float, Load, |x, a| truth::<S, W::Unsigned>(x, x.simd_le(a), true)),
+        Greater => lanes!(Float, Load, |x, a| truth::<S, W::Unsigned>(x, a.simd_lt(x), true)),
+        GreaterEqual => lanes!(Float, Load, |x, a| truth::<S, W::Unsigned>(x, a.simd_le(x), true)),
         AddInteger => lanes!(Unsigned, Load, |x, a| x + a),
         SubtractInteger => lanes!(Unsigned, None, |x, a| x - a),
         SubtractIntegerFrom => lanes!(Unsigned, None, |x, a| a - x),
@@ -338,20 +368,20 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         And => lanes!(Unsigned, Load, |x, a| x & a),
         Or => lanes!(Unsigned, None, |x, a| x | a),
         Xor => lanes!(Unsigned, None, |x, a| x ^ a),
-        EqualInteger => lanes!(Unsigned, Load, |x, a| truth::<S, W>(x, x.simd_eq(a), true)),
-        NotEqualInteger => lanes!(Unsigned, Load, |x, a| truth::<S, W>(x, x.simd_eq(a), false)),
+        EqualInteger => lanes!(Unsigned, Load, |x, a| truth::<S, W::Unsigned>(x, x.simd_eq(a), true)),
+        NotEqualInteger => lanes!(Unsigned, Load, |x, a| truth::<S, W::Unsigned>(x, x.simd_eq(a), false)),
         MinSigned => lanes!(Signed, None, |x, a| x.min(a)),
         MaxSigned => lanes!(Signed, None, |x, a| x.max(a)),
-        LessSigned => lanes!(Signed, None, |x, a| truth::<S, W>(x, x.simd_lt(a), true)),
-        LessEqualSigned => lanes!(Signed, None, |x, a| truth::<S, W>(x, x.simd_le(a), true)),
-        GreaterSigned => lanes!(Signed, None, |x, a| truth::<S, W>(x, a.simd_lt(x), true)),
-        GreaterEqualSigned => lanes!(Signed, None, |x, a| truth::<S, W>(x, a.simd_le(x), true)),
+        LessSigned => lanes!(Signed, None, |x, a| truth::<S, W::Unsigned>(x, x.simd_lt(a), true)),
+        LessEqualSigned => lanes!(Signed, None, |x, a| truth::<S, W::Unsigned>(x, x.simd_le(a), true)),
+        GreaterSigned => lanes!(Signed, None, |x, a| truth::<S, W::Unsigned>(x, a.simd_lt(x), true)),
+        GreaterEqualSigned => lanes!(Signed, None, |x, a| truth::<S, W::Unsigned>(x, a.simd_le(x), true)),
         MinUnsigned => lanes!(Unsigned, None, |x, a| x.min(a)),
         MaxUnsigned => lanes!(Unsigned, None, |x, a| x.max(a)),
-        LessUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W>(x, x.simd_lt(a), true)),
-        LessEqualUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W>(x, x.simd_le(a), true)),
-        GreaterUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W>(x, a.simd_lt(x), true)),
-        GreaterEqualUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W>(x, a.simd_le(x), true)),
+        LessUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W::Unsigned>(x, x.simd_lt(a), true)),
+        LessEqualUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W::Unsigned>(x, x.simd_le(a), true)),
+        GreaterUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W::Unsigned>(x, a.simd_lt(x), true)),
+        GreaterEqualUnsigned => lanes!(Unsigned, None, |x, a| truth::<S, W::Unsigned>(x, a.simd_le(x), true)),
 
         AddThenAdd => lanes!(Float, Load, |x, a, b| (x + a) + b),
         AddThenMultiply => lanes!(Float, None, |x, a, b| (x + a) * b),
@@ -362,6 +392,7 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         ReluThenAtMost => {
             lanes!(Float, None, [3], x a 0 b 1 => math::at_most(x.simd_le(a).select(of::<S, _>(x, false), x), b))
         }
+        AddThenSaturate => lanes!(Float, None, [2 3], x a 0 b 1 => saturate::<S, W>(x + a, b)),
         MultiplyAdd => lanes!(Float, Load, |x, a, b| x * a + b),
         MultiplySubtract => lanes!(Float, None, |x, a, b| x * a - b),
         MultiplySubtractFrom => lanes!(Float, None, |x, a, b| b - x * a),
@@ -371,7 +402,70 @@ pub fn handler<S: Convention, W: Width<S>, const N: usize>(op: Op, joined: Joine
         Select => lanes!(Unsigned, None, |x, a, b| x.simd_eq(of::<S, _>(x, false)).select(b, a)),
         KeepIf => lanes!(Unsigned, None, |x, a, b| a.simd_eq(of::<S, _>(x, false)).select(b, x)),
         ReplaceIf => lanes!(Unsigned, None, |x, a, b| a.simd_eq(of::<S, _>(x, false)).select(x, b)),
+
+        // No chain of 64-bit lanes has the others, so they get no code.
+        _ if const { size_of::<W>() == 8 } => None,
+        LoadUnsignedBytes => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, u8, N>(simd, at, tile)),
+        LoadSignedBytes => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, i8, N>(simd, at, tile)),
+        LoadUnsignedHalves => {
+            operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, u16, N>(simd, at, tile))
+        }
+        LoadSignedHalves => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, i16, N>(simd, at, tile)),
+        LoadBf16 => operation!(Next, None, [0], |simd, at, tile| narrow::load::<S, W, Bf16, N>(simd, at, tile)),
+        LoadBytesAsFloats => operation!(Next, None, [0], |simd, at, tile| {
+            narrow::load::<S, W, u8, N>(simd, at, tile);
+            unrolled!(k => tile[k] = W::Float::float_from(tile[k].bitcast::<W::Signed>()).bitcast())
+        }),
+        AddScaledBytes => with_bytes!([2], |x, a, b| x + a * b),
+        InterpolateToBytes => with_bytes!([0 2], |x, a, b| x + (a - x) * b),
+        InterpolateTo => lanes!(Float, None, |x, a, b| x + (a - x) * b),
+        InterpolateFrom => lanes!(Float, None, |x, a, b| a + (x - a) * b),
+        StoreBytes => operation!(Next, End, [0], |simd, at, tile| narrow::store::<S, W, u8, N>(simd, at, tile)),
+        StoreBf16 => operation!(Next, End, [0], |simd, at, tile| narrow::store::<S, W, Bf16, N>(simd, at, tile)),
+
+        StoreHalves => operation!(Next, End, [0], |simd, at, tile| narrow::store_halves::<S, W, u16, N>(at, tile)),
+        StoreHalvesAsBytes => {
+            operation!(Next, End, [0], |simd, at, tile| narrow::store_halves::<S, W, u8, N>(at, tile))
+        }
+        LoadBytesAsHalves => halves!([0], |_x; a 0;;| a),
+        LoadThenAddBytes => halves!([0], |_x; a 0 b 1;;| a + b),
+        LoadThenScaleBytes => halves!([2], |_x; a 0;; b 1| a * b),
+        AddBytes => halves!([0], |x; a 0;;| x + a),
+        SubtractBytes => halves!([0], |x; a 0;;| x - a),
+        AddThenAddBytes => halves!([0], |x; a 0 b 1;;| x + a + b),
+        AddScaledSumOfBytes => halves!([4], |x; a 0 b 1;; c 2| x + (a + b) * c),
+        AddScaledSumOfHalves => halves!([4], |x;; a 0 b 1; c 2| x + (a + b) * c),
+        ShiftRightSignedHalves => halves!([1], |x;;; a 0| x.bitcast::<S::i16s>() >> u32::from(a % 16)),
+        ShiftRightUnsignedHalves => halves!([1], |x;;; a 0| x >> u32::from(a % 16)),
+        AddThenShiftHalves => halves!([2 3], |x;; a 0; b 1| (x + a) >> u32::from(b % 16)),
+        AddTwiceThenShiftHalves => halves!([4 5 6 7], |x;; a 0 b 1; c 2| (x + a + b) >> u32::from(c % 16)),
+        AbsHalves => lanes!(Half, None, |x| x.abs()),
+        AddHalves => lanes!(Half, Load, |x, a| x + a),
+        SubtractHalves => lanes!(Half, None, |x, a| x - a),
+        SubtractHalvesFrom => lanes!(Half, None, |x, a| a - x),
+        MultiplyHalves => lanes!(Half, Load, |x, a| x * a),
+        MinHalves => lanes!(Half, None, |x, a| x.min(a)),
+        MaxHalves => lanes!(Half, None, |x, a| x.max(a)),
+        EqualHalves => lanes!(Half, None, |x, a| truth::<S, W::Half>(x, x.simd_eq(a), true)),
+        NotEqualHalves => lanes!(Half, None, |x, a| truth::<S, W::Half>(x, x.simd_eq(a), false)),
+        LessHalves => lanes!(Half, None, |x, a| truth::<S, W::Half>(x, x.simd_lt(a), true)),
+        LessEqualHalves => lanes!(Half, None, |x, a| truth::<S, W::Half>(x, a.simd_lt(x), false)),
+        GreaterHalves => lanes!(Half, None, |x, a| truth::<S, W::Half>(x, a.simd_lt(x), true)),
+        GreaterEqualHalves => lanes!(Half, None, |x, a| truth::<S, W::Half>(x, x.simd_lt(a), false)),
+        AddThenAddHalves => lanes!(Half, None, |x, a, b| x + a + b),
+        MultiplyThenAddHalves => lanes!(Half, Load, |x, a, b| x * a + b),
+        SelectHalves => lanes!(Half, None, |x, a, b| x.simd_eq(of::<S, _>(x, false)).select(b, a)),
+        KeepHalvesIf => lanes!(Half, None, |x, a, b| a.simd_eq(of::<S, _>(x, false)).select(b, x)),
+        ReplaceHalvesIf => lanes!(Half, None, |x, a, b| a.simd_eq(of::<S, _>(x, false)).select(x, b)),
     }
+}
+
+/// [`Code::Saturate`]. The processor's own minimum and conversion are exact in the lanes that are kept.
+#[inline(always)]
+fn saturate<S: Simd, W: Width<S>>(x: W::Float, most: W::Float) -> W::Unsigned {
+    let zero = of::<S, _>(x, false);
+    let truncated = W::Signed::truncate_from(x.min(most)).bitcast::<W::Unsigned>();
+    x.simd_gt(zero).select(truncated, zero.bitcast())
 }
 
 /// Zeros or ones, in the type of a vector at hand.
@@ -382,8 +476,8 @@ fn of<S: Simd, V: SimdBase<S>>(like: V, value: bool) -> V {
 
 /// 1 where the mask is as `wanted`, and otherwise 0.
 #[inline(always)]
-fn truth<S: Simd, W: Width<S>>(like: impl SimdBase<S>, mask: W::Mask, wanted: bool) -> W::Unsigned {
-    mask.select(W::Unsigned::splat(like.token(), wanted.into()), W::Unsigned::splat(like.token(), (!wanted).into()))
+fn truth<S: Simd, V: SimdBase<S>>(like: impl SimdBase<S>, mask: V::Mask, wanted: bool) -> V {
+    mask.select(V::splat(like.token(), wanted.into()), V::splat(like.token(), (!wanted).into()))
 }
 
 /// A tile in memory, or one scalar for all of it.
@@ -397,13 +491,13 @@ impl<V: Copy> Operand<V> {
     unsafe fn get(&self, index: usize) -> V {
         match self.scalar {
             Some(scalar) => scalar,
-            // SAFETY: the caller vouches for the tile.
+            // SAFETY: `index` is within the tile, which the place holds.
             None => unsafe { self.vectors.add(index).read_unaligned() },
         }
     }
 }
 
-// SAFETY, for all of these: the op's operands are offsets of places, and the caller vouches for those.
+// SAFETY, for all of these: the op's operands are offsets into the machine's places, which earlier steps have set.
 impl Cursor {
     #[inline(always)]
     pub(super) unsafe fn row_start(self, operand: usize) -> *mut u8 {
@@ -463,20 +557,20 @@ impl Edge {
 
 #[inline(always)]
 unsafe fn load<V, const N: usize>(source: *const V, tile: &mut [V; N]) {
-    // SAFETY: the caller vouches for the tile.
+    // SAFETY: the source holds `N` vectors, and need not be aligned.
     unrolled!(k => tile[k] = unsafe { source.add(k).read_unaligned() })
 }
 
 #[inline(always)]
 unsafe fn store<V: Copy, const N: usize>(tile: &[V; N], target: *mut V) {
-    // SAFETY: the caller vouches for the tile.
+    // SAFETY: the target holds `N` vectors, and need not be aligned.
     unrolled!(k => unsafe { target.add(k).write_unaligned(tile[k]) })
 }
 
 /// Writes only what is inside the row.
 #[inline(always)]
 unsafe fn store_inside<S: Simd, W: Width<S>, const N: usize>(at: Cursor, tile: &[W::Unsigned; N]) {
-    // SAFETY: the caller vouches for the row, and the buffer holds a tile.
+    // SAFETY: only the bytes before the edge go to the row. The rest go to the buffer, which holds a tile.
     unsafe {
         let target = at.tile::<W::Unsigned>(0);
         if at.edge.missing == 0 {
@@ -522,7 +616,7 @@ unsafe fn rotate<S: Simd, W: Width<S>, const N: usize, const MIXES: bool>(
     at: Cursor,
     tile: &mut [W::Unsigned; N],
 ) {
-    // SAFETY: the caller vouches for the places.
+    // SAFETY: the counts are scalars, and a mix names two more places that hold the tile.
     unsafe {
         let (terms, sums) = (at.tile::<W::Unsigned>(2), at.tile::<W::Unsigned>(3));
         macro_rules! each {

@@ -12,6 +12,9 @@ use crate::registers::{is_sse2, vector_bytes};
 /// Ops return to the loop over tiles this often, which bounds the stack if their calls are not made jumps.
 const MAX_DEPTH: usize = 128;
 
+/// Stands for 1 in a fraction of a chunk.
+const WHOLE: u64 = 1 << 32;
+
 /// A chain over one chunk.
 pub struct Pass<'a> {
     level: Level,
@@ -19,14 +22,14 @@ pub struct Pass<'a> {
     places: *const Place,
     buffer: *mut u8,
     rows: usize,
-    ahead: &'a [*const u8],
+    ahead: &'a [(*const u8, usize)],
     /// The bytes of a row that long tiles cover, and all its bytes.
     tiled: usize,
     end: usize,
 }
 
 impl<'a> Pass<'a> {
-    /// As it goes, it prefetches as many bytes as it covers from each address `ahead`.
+    /// As it goes, it prefetches the bytes from each address `ahead`, evenly.
     #[inline(always)]
     pub fn new(
         level: Level,
@@ -34,9 +37,9 @@ impl<'a> Pass<'a> {
         places: *const Place,
         buffer: *mut u8,
         [rows, columns]: [usize; 2],
-        ahead: &'a [*const u8],
+        ahead: &'a [(*const u8, usize)],
     ) -> Self {
-        let (vector, end) = (vector_bytes(level), columns * if chain.is_wide { 8 } else { 4 });
+        let (vector, end) = (vector_bytes(level), columns * usize::from(chain.width));
         let tiled = match end & (TILE * vector - 1) {
             _ if cfg!(target_arch = "x86_64") && vector == 16 => 0,
             rest if rest <= SHORT_TILE * vector => end - rest,
@@ -49,7 +52,7 @@ impl<'a> Pass<'a> {
     /// Each place that the ops name holds the rows, and allows the overread. `buffer` has [`super::BUFFER_BYTES`].
     #[inline(always)]
     pub unsafe fn run(&self) {
-        // SAFETY: the caller vouches for the places.
+        // SAFETY: the two covers divide up each row, which every place holds.
         unsafe {
             if self.tiled > 0 {
                 dispatch!(self.level, simd => self.cover::<_, TILE>(simd, 0, self.tiled))
@@ -74,15 +77,14 @@ impl<'a> Pass<'a> {
         let last = end.saturating_sub(step);
         let repeated = if last > 0 { (start.wrapping_sub(end) % step) as u32 } else { 0 };
         let edge = Edge { repeated, missing: step.saturating_sub(end) as u32 };
+        let share = if self.ahead.is_empty() { 0 } else { WHOLE / (self.rows * self.end) as u64 };
         for row in 0..self.rows {
             let mut at = Cursor { row: row as isize, column: start, ..first };
             loop {
-                for stream in self.ahead {
-                    for line in 0..step / CACHE_LINE {
-                        prefetch(stream.wrapping_add(row * end + at.column + line * CACHE_LINE));
-                    }
+                if !self.ahead.is_empty() {
+                    fetch(self.ahead, share * (row * self.end + at.column) as u64, share * step as u64);
                 }
-                // SAFETY: the caller vouches for the places.
+                // SAFETY: the tile starts within the row, and passes its end only by the overread.
                 unsafe {
                     if at.column >= last {
                         break tile::<S, N>(simd, Cursor { column: last, edge, ..at });
@@ -95,10 +97,25 @@ impl<'a> Pass<'a> {
     }
 }
 
+/// Prefetches a part of each stretch, given as fractions of it.
+#[inline(always)]
+fn fetch(stretches: &[(*const u8, usize)], done: u64, part: u64) {
+    for &(start, len) in stretches {
+        let scale = |fraction: u64| (fraction * len as u64 / WHOLE) as usize;
+        let (start, bytes) = (start.wrapping_add(scale(done)), scale(part));
+        let mut at = 0;
+        while at < bytes {
+            prefetch(start.wrapping_add(at));
+            prefetch(start.wrapping_add(at + CACHE_LINE));
+            at += 2 * CACHE_LINE;
+        }
+    }
+}
+
 #[inline(always)]
 unsafe fn tile<S: Convention, const N: usize>(simd: S, mut at: Cursor) {
     while !at.op.is_null() {
-        // SAFETY: the caller vouches for the places.
+        // SAFETY: the op is the chain's first, or the one after a pause, and was linked for this `N`.
         at.op = unsafe { simd.enter(at, [S::u8s::splat(simd, 0); N]) };
     }
 }
@@ -108,7 +125,7 @@ impl Chain {
     fn link<S: Convention, const N: usize>(&self) -> Box<[Linked]> {
         if const { is_sse2::<S>() && N == TILE } {
             unreachable!("SSE2 has only short tiles")
-        } else if self.is_wide {
+        } else if self.width == 8 {
             self.link_as::<S, u64, N>()
         } else {
             self.link_as::<S, u32, N>()

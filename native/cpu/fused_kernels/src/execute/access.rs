@@ -6,6 +6,7 @@ use super::copy::{Copier, copy_run, with_piece};
 use super::machine::Machine;
 use super::plane::Axis;
 use crate::chain::{Place, VECTOR_BYTES, overread};
+use crate::plan::Bundle;
 use crate::plan::node::{Domain, Id, Op, View};
 use crate::plan::space::Orientation;
 use crate::registers::vector_bytes;
@@ -42,12 +43,15 @@ impl Machine<'_> {
 
     /// Whether the node's readers stay before `end` when its rows start at `start`.
     #[inline(always)]
-    fn can_read_in_place(&self, id: Id, start: *const u8, row_stride: isize, end: *const u8) -> bool {
+    pub(super) fn can_read_in_place(&self, id: Id, start: *const u8, row_stride: isize, end: *const u8) -> bool {
         let (node, home, space) = (&self.plan.nodes[id], &self.plan.homes[id], &self.plan.space);
         let (rows, columns) = self.size(node.domain);
         let lanes = vector_bytes(self.level) >> node.size.max(4).trailing_zeros();
-        let mut beyond =
-            if home.feeds_chain { overread(if space.is_flat { rows * columns } else { columns }, lanes) } else { 0 };
+        let run = if space.is_flat { rows * columns } else { columns };
+        let mut beyond = if home.feeds_chains > 2 { overread(run, lanes) } else { 0 };
+        if home.feeds_chains & 2 != 0 {
+            beyond = beyond.max(overread(run, 2 * lanes));
+        }
         if home.feeds_reduction && (columns < lanes || space.orientation == Orientation::Vertical) {
             beyond = beyond.max(columns.wrapping_neg() & (lanes - 1));
         }
@@ -58,14 +62,37 @@ impl Machine<'_> {
     /// A copy along these axes of the chunk.
     #[inline(always)]
     pub(super) fn copier(&self, axes: std::ops::Range<usize>, size: usize, from: Side, to: Side) -> Copier {
+        let mut copier = self.unarranged(axes, size, from, to);
+        copier.arrange();
+        copier
+    }
+
+    #[inline(always)]
+    fn unarranged(&self, axes: std::ops::Range<usize>, size: usize, from: Side, to: Side) -> Copier {
         let mut copier = Copier::new(self.level, size);
         let (mut dense_from, mut dense_to) = (size as isize, size as isize);
         for axis in axes.rev() {
             let from = self.stride(from, axis, size, &mut dense_from);
             copier.add_outer(Axis { len: self.extent[axis], from, to: self.stride(to, axis, size, &mut dense_to) });
         }
-        copier.arrange();
         copier
+    }
+
+    /// Copies all the channels of the node's bundle between their operand and their slots.
+    #[inline(never)]
+    unsafe fn copy_bundle(&self, id: Id, view: &View, Bundle { channel, channels, spacing, .. }: Bundle) {
+        let node = &self.plan.nodes[id];
+        let is_store = matches!(node.op, Op::Store(_));
+        let start = if is_store { self.output_start(id, view) } else { self.input_start(id, view).cast_mut() };
+        let operand = (Side::View(view), start.wrapping_sub(channel * node.size), node.size as isize);
+        let in_slot = Side::Place(node.domain, (self.columns * node.size) as isize);
+        let slots = (in_slot, self.slot(id).wrapping_sub(channel * spacing), spacing as isize);
+        let (from, to) = if is_store { (slots, operand) } else { (operand, slots) };
+        let mut copier = self.unarranged(self.plan.space.axes(node.domain), node.size, from.0, to.0);
+        copier.add_outer(Axis { len: channels, from: from.2, to: to.2 });
+        copier.arrange();
+        // SAFETY: each channel is a verified access of the kernel, and has a slot that nothing else uses.
+        unsafe { copier.copy(from.1, to.1) }
     }
 
     /// In bytes, for the axes from the innermost out. `dense` is what a place's next stride would be.
@@ -129,6 +156,14 @@ impl Machine<'_> {
 
     #[inline(always)]
     pub(super) unsafe fn load(&self, id: Id, view: &View) {
+        if let Some(bundle) = self.plan.homes[id].bundle {
+            self.in_slot(id);
+            if bundle.copies {
+                // SAFETY: the chunk is inside the shape.
+                unsafe { self.copy_bundle(id, view, bundle) }
+            }
+            return;
+        }
         if self.load_in_place(id, view) {
             return;
         }
@@ -178,13 +213,21 @@ impl Machine<'_> {
     #[inline(always)]
     pub fn claim(&self, id: Id) -> Place {
         match &self.plan.nodes[id].op {
-            Op::Store(view) if let Some(stride) = self.row_stride(id, view) => {
+            Op::Store(view)
+                if self.plan.homes[id].bundle.is_none()
+                    && let Some(stride) = self.row_stride(id, view) =>
+            {
                 self.set_place(id, self.output_start(id, view), stride)
             }
             Op::Fold(..) if self.plan.space.orientation == Orientation::Vertical => {
                 self.set_place(id, self.slot(id), 0)
             }
             Op::Fold(..) => self.set_place(id, self.slot(id), VECTOR_BYTES as isize),
+            // A halo would leave most rows astride cache lines.
+            _ if self.plan.nodes[id].has_halo => {
+                let row_stride = (self.columns * self.plan.nodes[id].size).next_multiple_of(VECTOR_BYTES);
+                self.set_place(id, self.slot(id), row_stride as isize)
+            }
             _ => self.in_slot(id),
         }
     }
@@ -192,9 +235,14 @@ impl Machine<'_> {
     #[inline(always)]
     pub unsafe fn store(&self, id: Id, view: &View) {
         let home = &self.plan.homes[id];
-        if !home.is_fed || self.place(id).start == self.slot(id) {
-            // SAFETY: the value's step has run on this chunk, whose indices no other thread stores to.
-            unsafe { self.copy_out(id, view) }
+        // SAFETY: the value's step has run on this chunk, whose indices no other thread stores to. So have those of a
+        // bundle's other values, since its last member copies.
+        unsafe {
+            match home.bundle {
+                Some(bundle) if bundle.copies => self.copy_bundle(id, view, bundle),
+                None if !home.is_fed || self.place(id).start == self.slot(id) => self.copy_out(id, view),
+                _ => {}
+            }
         }
     }
 

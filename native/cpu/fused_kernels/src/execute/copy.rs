@@ -8,11 +8,11 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 use smallvec::SmallVec;
 
-#[cfg(target_arch = "x86_64")]
-use super::permute::Permutation;
 use super::plane::{Axis, Plane};
 use super::shuffle::shuffle;
 use super::transpose::{Element, transpose};
+#[cfg(target_arch = "x86_64")]
+use super::{channels::Channels, permute::Permutation};
 
 /// From here on the system's `memcpy` is quicker than a plain loop.
 const LONG_RUN: usize = 2048;
@@ -102,6 +102,11 @@ impl Copier {
 
     #[inline(never)]
     unsafe fn copy_planes(&self, from: *const u8, to: *mut u8) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(channels) = Channels::new(self.level, self.rows, self.columns, self.size) {
+            // SAFETY: the planes divide up the boxes.
+            return each_plane(&self.outer, from, to, &|from, to| unsafe { channels.copy(from, to) });
+        }
         #[cfg(target_arch = "x86_64")]
         if let Some(permutation) = self.permutation() {
             // SAFETY: the planes divide up the boxes, and AVX-512 as a level includes its byte permutes.

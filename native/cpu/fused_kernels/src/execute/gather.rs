@@ -1,10 +1,13 @@
 //! The step that loads from offsets: an element, a row or a run along the last axis from each.
 
+use std::ops::Range;
+
 use excubecl_host::{CACHE_LINE, dispatch_narrow, prefetch};
 
 use super::access::Side;
 use super::copy::{copy_run, with_piece};
 use super::machine::Machine;
+use super::uniform::read;
 use crate::plan::node::{Domain, Id, View};
 use crate::scalar::Number;
 
@@ -43,6 +46,7 @@ impl Machine<'_> {
         let source = self.inputs[view.operand].as_ptr().wrapping_add(self.offset(view, None).wrapping_mul(size));
         let (offsets, place) = (self.place(node.operands[0]), self.claim(plan.homes[id].owner));
         let (rows, columns) = self.size(node.domain);
+        let end = self.inputs[view.operand].bytes().as_ptr_range().end;
         let one_per_row = Runs {
             source,
             size,
@@ -59,6 +63,13 @@ impl Machine<'_> {
                 let axes = plan.space.split..self.extent.len();
                 let copier = self.copier(axes, size, Side::View(view), Side::Place(Domain::Element, 0));
                 return match copier.run_bytes() {
+                    Some(_)
+                        if rows == 1
+                            && plan.homes[id].owner == id
+                            && self.can_read_in_place(id, one_per_row.ends(0).0, 0, end) =>
+                    {
+                        self.set_place(id, one_per_row.ends(0).0.cast_mut(), place.row_stride);
+                    }
                     Some(bytes) => self.copy_runs(one_per_row, bytes),
                     None => (0..rows).map(|row| one_per_row.ends(row)).for_each(|(from, to)| copier.copy(from, to)),
                 };
@@ -76,7 +87,12 @@ impl Machine<'_> {
                 let offsets = offsets.start.offset(row * offsets.row_stride);
                 let target = place.start.offset(row * place.row_stride);
                 if len == 1 {
-                    pick(source, offsets, target, columns);
+                    let of_row = node.operands.get(1).map(|&id| self.place(id));
+                    let shift = of_row.map_or(0, |place| read(place.start.offset(row * place.row_stride), index.size));
+                    let source = source.wrapping_add(shift as usize * size);
+                    let done =
+                        if index.size == 4 { self.gather_near(source..end, size, offsets, target, columns) } else { 0 };
+                    pick(source, offsets.add(done * index.size), target.add(done * size), columns - done);
                 } else {
                     let (offset_step, target_step, count) = (len * index.size, (len * size) as isize, columns / len);
                     self.copy_runs(
@@ -86,6 +102,27 @@ impl Machine<'_> {
                 }
             }
         }
+    }
+
+    /// Gathers the first elements of a row by permuting vectors, if the processor can, and says how many.
+    #[inline(always)]
+    #[allow(unused_variables, reason = "only x86 does")]
+    unsafe fn gather_near(
+        &self,
+        source: Range<*const u8>,
+        size: usize,
+        offsets: *const u8,
+        target: *mut u8,
+        len: usize,
+    ) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if let fearless_simd::Level::Avx512(_) = self.level {
+            let available = (source.end.addr() - source.start.addr()) >> size.trailing_zeros();
+            let row = super::window::Row { source: source.start, available, offsets: offsets.cast(), target, len };
+            // SAFETY: the offsets are clamped, so that each names an element of the input from `source` on.
+            return unsafe { row.gather_near(size) };
+        }
+        0
     }
 
     #[inline(never)]

@@ -2,6 +2,8 @@
 
 pub mod access;
 mod cast;
+#[cfg(target_arch = "x86_64")]
+mod channels;
 pub mod copy;
 mod gather;
 pub mod machine;
@@ -13,6 +15,8 @@ mod shuffle;
 mod steps;
 mod transpose;
 pub mod uniform;
+#[cfg(target_arch = "x86_64")]
+mod window;
 
 use std::ops::Range;
 use std::sync::OnceLock;

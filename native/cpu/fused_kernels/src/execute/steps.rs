@@ -6,9 +6,10 @@
 use super::machine::Machine;
 use super::reduce::{Terms, reduce};
 use crate::chain::{Chain, Pass, Place};
+use crate::plan::Step;
 use crate::plan::node::{Cast, Domain, Id, Op};
 use crate::plan::space::Orientation;
-use crate::plan::{MAX_STREAMS, Step};
+use crate::plan::streams::{MAX_STREAMS, Stream};
 use crate::registers::vector_bytes;
 
 impl Machine<'_> {
@@ -17,22 +18,28 @@ impl Machine<'_> {
     /// other thread stores to the same indices.
     #[inline]
     pub unsafe fn run(&mut self, steps: &[Step]) {
-        let (was_full, moved) = (self.is_full, std::mem::take(&mut self.moved));
+        let moved = std::mem::take(&mut self.moved);
         self.measure();
-        let mut streams = &self.plan.streams[..];
         for step in steps {
             // SAFETY: see the head of this file.
             unsafe {
                 match *step {
-                    Step::Chain(ref chain, Domain::Element) if was_full && !streams.is_empty() => {
-                        self.chain_while_fetching(chain, std::mem::take(&mut streams))
-                    }
+                    Step::Chain(ref chain, _) if chain.fetches => self.chain_while_fetching(chain),
                     Step::Chain(ref chain, domain) => self.chain(chain, domain, &[]),
+                    Step::Widen(by) => {
+                        self.columns = self.columns.wrapping_add_signed(by);
+                        self.extent[self.plan.space.split] = self.columns;
+                    }
                     Step::Node(id)
                         if self.plan.homes[id].lasts_until.is_some_and(|axes| moved != !0 && moved & axes == 0) => {}
                     Step::Node(id) => match self.plan.nodes[id].op {
                         Op::Load(ref view) => self.load(id, view),
                         Op::Store(ref view) => self.store(id, view),
+                        Op::Shifted(by) => {
+                            let node = &self.plan.nodes[id];
+                            let Place { start, row_stride, .. } = self.place(node.operands[0]);
+                            self.set_place(id, start.add(by * node.size), row_stride);
+                        }
                         _ => self.node(id),
                     },
                 }
@@ -40,19 +47,21 @@ impl Machine<'_> {
         }
     }
 
-    /// Fetches what follows each stream's place: its next chunk, or this one if its step is still to come.
+    /// Fetches each stream's part of the next chunk.
     #[inline(never)]
-    unsafe fn chain_while_fetching(&self, chain: &Chain, streams: &[Id]) {
-        let mut ahead = [std::ptr::null(); MAX_STREAMS];
-        for (ahead, &id) in ahead.iter_mut().zip(streams) {
-            *ahead = self.place(id).start.wrapping_add(self.rows * self.columns * self.plan.nodes[id].size);
+    unsafe fn chain_while_fetching(&self, chain: &Chain) {
+        let mut ahead = [(std::ptr::null(), 0); MAX_STREAMS];
+        for (ahead, Stream { is_output, view, size, gap, len }) in ahead.iter_mut().zip(&self.plan.streams) {
+            let start =
+                if *is_output { self.outputs[view.operand].as_ptr() } else { self.inputs[view.operand].as_ptr() };
+            *ahead = (start.wrapping_add((self.offset(view, None) + gap) * size), len * size);
         }
-        // SAFETY: `ahead` is only prefetched, which cannot fault, and the step is the same otherwise.
-        unsafe { self.chain(chain, Domain::Element, &ahead[..streams.len()]) }
+        // SAFETY: the stretches are only prefetched, which cannot fault, and the step is the same otherwise.
+        unsafe { self.chain(chain, Domain::Element, &ahead[..self.plan.streams.len()]) }
     }
 
     #[inline(always)]
-    unsafe fn chain(&self, chain: &Chain, domain: Domain, ahead: &[*const u8]) {
+    unsafe fn chain(&self, chain: &Chain, domain: Domain, ahead: &[(*const u8, usize)]) {
         for &id in &chain.results {
             self.claim(id);
         }

@@ -36,6 +36,7 @@ pub unsafe fn transpose<S: Simd, T: Element>(_simd: S, plane: Plane) -> bool {
             (_, 2) if target_is_dense => interleave::<T, 2>(plane),
             (_, 3) if target_is_dense => interleave::<T, 3>(plane),
             (_, 4) if target_is_dense && step < 4 => interleave::<T, 4>(plane),
+            (_, 6) if target_is_dense && step == 1 => interleave::<T, 6>(plane),
             (rows, columns) if rows.min(columns) < T::Block::<S>::LEN => return false,
             _ => match size_of::<T>() {
                 1 => in_squares::<S, T::Block<S>, 16>(plane),

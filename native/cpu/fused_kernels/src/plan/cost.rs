@@ -21,8 +21,20 @@ pub fn chunk_budget(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> usize {
     // Channels are copied in and out, and setting those copies up is a fifth of an alpha blend in chunks of 8 KB.
     let bytes =
         if is_quick_and_in_place(fused, inputs, outputs) || rearranges_channels(fused) { 32 << 10 } else { bytes };
+    // Rows of an image are best taken whole, if they are looked up or are bytes: a chunk takes about 90 ns to set up.
+    let is_bytes = inputs.iter().chain(outputs).all(|operand| operand.dtype.size() <= 2 && !operand.dtype.is_float());
+    let looks_up_rows = fused.shape.len() > 1 && fused.loads().any(|access| !access.lookups.is_empty());
+    let bytes = match (fused.reduced.contains(&true), is_bytes, looks_up_rows) {
+        (false, true, _) => 64 << 10,
+        (false, _, true) => 32 << 10,
+        _ => bytes,
+    };
     // A long chain pays for its steps sooner, and then even a few elements make enough chunks for the threads.
-    let enough = if fused.reduced.contains(&true) { bytes } else { (512 << 10) / fused.instructions.len() };
+    let enough = if fused.reduced.contains(&true) {
+        bytes
+    } else {
+        ((512 << 10) / fused.instructions.len()).max(fused.element_count() / 64)
+    };
     bytes.min(enough.next_power_of_two().max(1 << 10)) / if is_wide { 8 } else { 4 }
 }
 
@@ -64,6 +76,7 @@ fn picoseconds_per_element(node: &Node, space: &Space) -> u64 {
         Op::Load(_) | Op::Store(_) | Op::Gather(_) if space.is_flat && space.split > 0 => 150,
         Op::Gather(ref view) if view.strides.iter().all(|&stride| stride == 0) => 800,
         Op::Load(_) | Op::Store(_) | Op::Gather(_) => 70,
+        Op::Shifted(_) => 0,
         Op::Binary(Binary::Pow, Lane::F64) => 12_000,
         Op::Binary(Binary::Pow, _) => 3000,
         Op::Unary(op, lane) if Function::Unary(op, lane).is_approximated() => 400,

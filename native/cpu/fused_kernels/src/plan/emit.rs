@@ -6,7 +6,7 @@ use excubecl_ir::{Binary, Compare, DType, Lane, Reduction, Scalar, Unary};
 use smallvec::{SmallVec, smallvec};
 
 use super::Plan;
-use super::node::{self, Cast, Domain, Id};
+use super::node::{self, Cast, Domain, Half, Id};
 use super::space::Orientation;
 use crate::chain::{Call, Chain, Code, Op};
 use crate::function::Function;
@@ -47,8 +47,8 @@ impl Emitter<'_> {
         let mut drafts: Vec<Draft> = Vec::with_capacity(self.ids.len() + 2);
         let (mut id, mut held, mut last_input) = (self.ids.start, None, None);
         while id < self.ids.end {
-            if let node::Op::Resize(cast @ Cast::Widen(_)) = self.plan.nodes[id].op {
-                let (code, operands) = (resize(cast).expect("it was chained"), self.plan.nodes[id].operands[..].into());
+            if let Some(code) = widening(&self.plan.nodes[id].op) {
+                let operands = self.plan.nodes[id].operands[..].into();
                 drafts.push(Draft { code, operands, call: None, result: Some(id), folds: None });
                 (held, id) = (Some(id), id + 1);
                 continue;
@@ -70,8 +70,7 @@ impl Emitter<'_> {
                 Some(last)
                     if is_only_reader
                         && let Some(code) = paired(last.code, draft.code)
-                        && (!matches!(code, Code::FoldProducts | Code::TotalProducts)
-                            || !self.is_scalar(last.operands[0])) =>
+                        && self.suits(code, last, &draft) =>
                 {
                     if draft.folds.is_some() {
                         held = last_input;
@@ -86,12 +85,26 @@ impl Emitter<'_> {
         drafts
     }
 
+    /// Whether the pair's one op has a form for its operands.
+    fn suits(&self, pair: Code, first: &Draft, second: &Draft) -> bool {
+        match pair {
+            Code::FoldProducts | Code::TotalProducts => !self.is_scalar(first.operands[0]),
+            Code::LoadThenScaleBytes => self.is_scalar(second.operands[0]),
+            _ => true,
+        }
+    }
+
     /// The operand that the accumulator must hold, and the op on it.
     fn draft(&self, id: Id, held: Option<Id>) -> (Id, Draft) {
         let node = &self.plan.nodes[id];
         let mut operands: SmallVec<[Id; 4]> = node.operands[..].into();
         let at = operands.iter().position(|&operand| Some(operand) == held);
         let at = at.or_else(|| operands.iter().position(|&operand| !self.is_scalar(operand))).unwrap_or(0);
+        let at = match node.op {
+            node::Op::Interpolate { to_bytes: false } if at == 1 => 1,
+            node::Op::AddScaledBytes | node::Op::Interpolate { .. } | node::Op::Half(Half::AddScaledSum { .. }) => 0,
+            _ => at,
+        };
         let input = operands.remove(at);
         let (mut call, mut folds) = (None, None);
         let code = match node.op {
@@ -126,6 +139,11 @@ impl Emitter<'_> {
             node::Op::Convert(Lane::U32 | Lane::U64, _) => Code::FromUnsigned,
             node::Op::Convert(_, Lane::S32 | Lane::S64) => Code::ToSigned,
             node::Op::Convert(..) => Code::ToUnsigned,
+            node::Op::AddScaledBytes => Code::AddScaledBytes,
+            node::Op::Interpolate { to_bytes: true } => Code::InterpolateToBytes,
+            node::Op::Interpolate { .. } => [Code::InterpolateTo, Code::InterpolateFrom][at],
+            node::Op::Saturate => Code::Saturate,
+            node::Op::Half(op) => half(op, at),
             node::Op::MultiplyAdd { negates_product: true, .. } => {
                 [Code::MultiplySubtractFrom, Code::SubtractProduct][at / 2]
             }
@@ -182,12 +200,12 @@ impl Emitter<'_> {
         for (index, draft) in drafts.iter().enumerate() {
             draft.operands.iter().filter_map(|&id| local(id)).for_each(|local| last_reads[local] = Some(index));
         }
-        let is_wide = self.plan.nodes[self.ids.start].size == 8;
         let mut chain = Chain {
-            is_wide,
+            width: self.plan.nodes[self.ids.start].width() as u8,
             ops: Vec::with_capacity(drafts.len() + 4),
             linked: Default::default(),
             results: Vec::new(),
+            fetches: false,
         };
         let mut temporaries = Temporaries { first: self.plan.nodes.len(), count: 0, free: Vec::new() };
         let mut held_in: Vec<Option<Id>> = vec![None; self.ids.len()];
@@ -229,10 +247,11 @@ impl Emitter<'_> {
     /// Writes the accumulator for the node's readers outside the chain, or for all if it takes a `narrowing` store.
     /// Says whether it now has a slot.
     fn export(&self, id: Id, narrowing: Option<Code>, chain: &mut Chain) -> bool {
+        let store = narrowing.unwrap_or(if chain.width == 2 { Code::StoreHalves } else { Code::Store });
         let mut needs_slot = false;
         for &reader in self.readers[id].iter().filter(|reader| narrowing.is_some() || !self.ids.contains(reader)) {
             if self.plan.homes[reader].is_fed {
-                chain.ops.push(Op::new(narrowing.unwrap_or(Code::Store), reader));
+                chain.ops.push(Op::new(store, reader));
                 chain.results.push(reader);
             } else {
                 needs_slot = true;
@@ -240,7 +259,7 @@ impl Emitter<'_> {
         }
         if needs_slot {
             let is_one_row = self.plan.space.is_flat || self.domain == Domain::Kept;
-            chain.ops.push(Op::new(narrowing.unwrap_or(if is_one_row { Code::Spill } else { Code::Store }), id));
+            chain.ops.push(Op::new(if is_one_row && narrowing.is_none() { Code::Spill } else { store }, id));
             chain.results.push(id);
         }
         needs_slot
@@ -270,6 +289,8 @@ fn resize(cast: Cast) -> Option<Code> {
     match cast {
         Cast::Widen(DType::U8) => Some(Code::LoadUnsignedBytes),
         Cast::Widen(DType::S8) => Some(Code::LoadSignedBytes),
+        Cast::Widen(DType::U16) => Some(Code::LoadUnsignedHalves),
+        Cast::Widen(DType::S16) => Some(Code::LoadSignedHalves),
         Cast::Widen(DType::BF16) => Some(Code::LoadBf16),
         Cast::Narrow(DType::U8 | DType::S8) => Some(Code::StoreBytes),
         Cast::Narrow(DType::BF16) => Some(Code::StoreBf16),
@@ -277,8 +298,17 @@ fn resize(cast: Cast) -> Option<Code> {
     }
 }
 
+/// The code of an op that fills the accumulator from narrower elements in memory.
+fn widening(op: &node::Op) -> Option<Code> {
+    match *op {
+        node::Op::Resize(cast @ Cast::Widen(_)) => resize(cast),
+        node::Op::Half(Half::FromBytes) => Some(Code::LoadBytesAsHalves),
+        _ => None,
+    }
+}
+
 fn is_store(code: Code) -> bool {
-    matches!(code, Code::StoreBytes | Code::StoreBf16)
+    matches!(code, Code::StoreBytes | Code::StoreBf16 | Code::StoreHalvesAsBytes)
 }
 
 fn paired(first: Code, second: Code) -> Option<Code> {
@@ -290,6 +320,15 @@ fn paired(first: Code, second: Code) -> Option<Code> {
         (Code::MultiplyInteger, Code::AddInteger) => Some(Code::MultiplyThenAddInteger),
         (Code::AtLeast, Code::AtMost) => Some(Code::AtLeastThenAtMost),
         (Code::Relu, Code::AtMost) => Some(Code::ReluThenAtMost),
+        (Code::Add, Code::Saturate) => Some(Code::AddThenSaturate),
+        (Code::LoadUnsignedBytes, Code::FromSigned) => Some(Code::LoadBytesAsFloats),
+        (Code::LoadBytesAsHalves, Code::AddBytes) => Some(Code::LoadThenAddBytes),
+        (Code::LoadBytesAsHalves, Code::MultiplyHalves) => Some(Code::LoadThenScaleBytes),
+        (Code::AddHalves, Code::ShiftRightUnsignedHalves) => Some(Code::AddThenShiftHalves),
+        (Code::AddThenAddHalves, Code::ShiftRightUnsignedHalves) => Some(Code::AddTwiceThenShiftHalves),
+        (Code::AddBytes, Code::AddBytes) => Some(Code::AddThenAddBytes),
+        (Code::AddHalves, Code::AddHalves) => Some(Code::AddThenAddHalves),
+        (Code::MultiplyHalves, Code::AddHalves) => Some(Code::MultiplyThenAddHalves),
         (Code::Square, Code::Total) => Some(Code::TotalSquares),
         (Code::Multiply, Code::Total) => Some(Code::TotalProducts),
         (Code::Square, Code::FoldSum) => Some(Code::FoldSquares),
@@ -341,6 +380,7 @@ fn unary(op: Unary, lane: Lane) -> Option<Code> {
         Unary::Sqrt => Some(Sqrt),
         Unary::Rsqrt => Some(Rsqrt),
         Unary::BitwiseNot => Some(Not),
+        Unary::PopulationCount => Some(CountOnes),
         _ => None,
     }
 }
@@ -378,4 +418,34 @@ fn compare(op: Compare, lane: Lane, is_swapped: bool) -> Code {
         (Compare::LessEqual, true) => [GreaterEqual, GreaterEqualSigned, GreaterEqualUnsigned],
     };
     by_class(lane, choices)
+}
+
+/// The accumulator holds the operand `at`.
+fn half(op: Half, at: usize) -> Code {
+    use Code::*;
+    match op {
+        Half::FromBytes => LoadBytesAsHalves,
+        Half::ToBytes => StoreHalvesAsBytes,
+        Half::AddBytes => AddBytes,
+        Half::SubtractBytes => SubtractBytes,
+        Half::AddScaledSum { of_bytes: true } => AddScaledSumOfBytes,
+        Half::AddScaledSum { of_bytes: false } => AddScaledSumOfHalves,
+        Half::Abs => AbsHalves,
+        Half::Binary(Binary::Add) => AddHalves,
+        Half::Binary(Binary::Subtract) => [SubtractHalves, SubtractHalvesFrom][at],
+        Half::Binary(Binary::Multiply) => MultiplyHalves,
+        Half::Binary(Binary::Min) => MinHalves,
+        Half::Binary(Binary::Max) => MaxHalves,
+        Half::Binary(Binary::BitwiseAnd) => And,
+        Half::Binary(Binary::BitwiseOr) => Or,
+        Half::Binary(Binary::BitwiseXor) => Xor,
+        Half::Binary(op) => unreachable!("{op:?} has no bounds"),
+        Half::ShiftRight { is_signed: true } => ShiftRightSignedHalves,
+        Half::ShiftRight { is_signed: false } => ShiftRightUnsignedHalves,
+        Half::Compare(Compare::Equal) => EqualHalves,
+        Half::Compare(Compare::NotEqual) => NotEqualHalves,
+        Half::Compare(Compare::Less) => [LessHalves, GreaterHalves][at],
+        Half::Compare(Compare::LessEqual) => [LessEqualHalves, GreaterEqualHalves][at],
+        Half::Select => [SelectHalves, KeepHalvesIf, ReplaceHalvesIf][at],
+    }
 }

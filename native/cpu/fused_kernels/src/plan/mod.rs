@@ -2,13 +2,18 @@
 //!
 //! Planning takes time in proportion to the instructions, whatever the sizes.
 
+mod bundles;
 mod cost;
 mod emit;
+mod halves;
 mod lower;
 pub mod node;
 mod order;
+mod shifts;
 pub mod space;
+pub mod streams;
 mod survey;
+mod unroll;
 
 use std::ops::Range;
 
@@ -16,19 +21,16 @@ use excubecl_ir::{Fused, Type};
 use smallvec::{SmallVec, smallvec};
 
 use crate::chain::{BUFFER_BYTES, Chain, Place, TILE_BYTES, VECTOR_BYTES};
+pub use bundles::Bundle;
 use emit::{Readers, emit};
 use node::{Domain, Id, Node, Op};
 use order::{Section, Turn};
+use shifts::Shifts;
 use space::{Orientation, Space};
+use streams::Stream;
 
 /// An epilogue takes a block in chunks of at most this many rows.
 pub const MAX_EPILOGUE_ROWS: usize = 256;
-
-/// More prefetches than this to a tile would hold up its own loads.
-pub const MAX_STREAMS: usize = 4;
-
-/// Less than this is mostly in the last cache, and prefetching it measured 15% slower. From memory it gains 20%.
-const MIN_STREAMED_BYTES: usize = 16 << 20;
 
 /// A bit for each axis of the space, which has fewer than 57.
 pub type Axes = u64;
@@ -49,8 +51,8 @@ pub struct Plan {
     pub capacity: usize,
     pub kept_capacity: usize,
     pub is_one_chunk: bool,
-    /// The loads and stores whose next chunk is worth fetching during a chain.
-    pub streams: SmallVec<[Id; MAX_STREAMS]>,
+    /// What a chain that fetches is to fetch.
+    pub streams: Vec<Stream>,
     pub scratch: ScratchMap,
     /// Rough nanoseconds on one thread.
     pub cost: u64,
@@ -60,6 +62,8 @@ pub struct Plan {
 pub enum Step {
     Node(Id),
     Chain(Chain, Domain),
+    /// Adds so many columns to the chunk: a halo, which a later step takes away.
+    Widen(isize),
 }
 
 /// Where a node's value goes.
@@ -71,8 +75,8 @@ pub struct Home {
     pub slot: usize,
     /// For a load or store, [`Space::row_stride`] in a full chunk.
     pub full_row_stride: Option<isize>,
-    /// These may read past the ends of its rows.
-    pub feeds_chain: bool,
+    /// These may read past the ends of its rows. A bit for each width of chain that reads it.
+    pub feeds_chains: usize,
     pub feeds_reduction: bool,
     /// It has a slot to itself, and is not made again until the chunk changes size or moves along one of these axes.
     pub lasts_until: Option<Axes>,
@@ -82,6 +86,7 @@ pub struct Home {
     pub is_moved: bool,
     /// A store whose value is produced in its place.
     pub is_fed: bool,
+    pub bundle: Option<Bundle>,
 }
 
 /// Offsets in a thread's scratch memory. A chain's buffer comes first, then its temporaries.
@@ -99,28 +104,37 @@ pub struct ScratchMap {
 
 impl Plan {
     pub fn new(fused: &Fused, inputs: &[Type], outputs: &[Type]) -> Plan {
+        let unrolled = unroll::unroll(fused);
+        let fused = unrolled.as_ref().unwrap_or(fused);
         let revisits_rows = fused.reduced.contains(&true) && fused.revisits_rows();
         let space = Space::new(fused, revisits_rows, cost::chunk_budget(fused, inputs, outputs), widest_lanes(fused));
-        let capacities = [Domain::Element, Domain::Kept].map(|domain| space.chunk_len(space.axes(domain)));
+        let shifts = shifts::find(fused, &space);
+        let [elements, kept] = [Domain::Element, Domain::Kept].map(|domain| space.chunk_len(space.axes(domain)));
+        // A row with a halo is also padded to whole vectors.
+        let padding = if shifts.halo > 0 { shifts.halo + VECTOR_BYTES } else { 0 };
+        let capacities = [elements + kept * padding, kept];
         let streams = space.orientation != Orientation::Map && !revisits_rows;
-        Plan::on(space, capacities, streams, fused, inputs, outputs)
+        let mut plan = Plan::on(space, capacities, streams, &shifts, fused, inputs, outputs);
+        plan.find_streams(fused, inputs, outputs);
+        plan
     }
 
     pub fn for_epilogue(fused: &Fused, inputs: &[Type], outputs: &[Type], columns: usize) -> Plan {
         let space = Space::for_epilogue(fused, columns, widest_lanes(fused));
         let capacity = cost::chunk_budget(fused, inputs, outputs).min(fused.element_count());
-        Plan::on(space, [capacity, capacity.min(MAX_EPILOGUE_ROWS)], false, fused, inputs, outputs)
+        Plan::on(space, [capacity, capacity.min(MAX_EPILOGUE_ROWS)], false, &Shifts::default(), fused, inputs, outputs)
     }
 
     fn on(
         space: Space,
         capacities: [usize; 2],
         streams: bool,
+        shifts: &Shifts,
         fused: &Fused,
         inputs: &[Type],
         outputs: &[Type],
     ) -> Plan {
-        let (nodes, turns) = order::order(lower::lower(fused, &space, inputs, outputs), streams);
+        let (nodes, turns) = order::order(lower::lower(fused, &space, shifts, inputs, outputs), streams);
         let mut plan = Plan {
             cost: cost::estimate(&nodes, &space),
             is_one_chunk: space.chunk == space.shape,
@@ -132,7 +146,7 @@ impl Plan {
             body: 0..0,
             capacity: capacities[0],
             kept_capacity: capacities[1],
-            streams: SmallVec::new(),
+            streams: Vec::new(),
             scratch: ScratchMap::default(),
         };
         if plan.uniform_count < plan.nodes.len() {
@@ -142,12 +156,11 @@ impl Plan {
             }
             plan.choose_homes(&turns, &readers);
             plan.find_lasting();
-            let ends = plan.make_steps(&turns, &readers);
-            plan.assign_slots(&ends, &readers);
-            plan.find_streams();
+            let ends = plan.make_steps(&turns, &readers, shifts.halo as isize);
+            plan.assign_slots(&ends, &readers, &plan.find_bundles(&turns));
         } else {
             // An epilogue with no steps still has a machine, whose words and places need room.
-            plan.assign_slots(&[], &Readers::new());
+            plan.assign_slots(&[], &Readers::new(), &[]);
         }
         plan
     }
@@ -165,7 +178,7 @@ impl Plan {
             }
             for &reader_id in &readers[id] {
                 let reader = &self.nodes[reader_id];
-                self.homes[id].feeds_chain |= reader.op.is_chained();
+                self.homes[id].feeds_chains |= if reader.op.is_chained() { reader.width() } else { 0 };
                 self.homes[id].feeds_reduction |= matches!(reader.op, Op::Reduce(..));
                 if !matches!(reader.op, Op::Store(_)) {
                     continue;
@@ -202,32 +215,15 @@ impl Plan {
         }
     }
 
-    /// A kernel that reduces reads memory in some steps and computes in others, so the processor's own
-    /// prefetching stops and starts.
-    fn find_streams(&mut self) {
-        let Space { shape, split, orientation, .. } = &self.space;
-        if *orientation == Orientation::Map {
-            return;
-        }
-        let columns = self.space.chunk_len(*split..shape.len()) as isize;
-        let is_stream = |&id: &Id| match &self.nodes[id].op {
-            Op::Load(view) | Op::Store(view) if !view.strides.contains(&0) => {
-                self.nodes[id].size >= 4 && self.homes[id].full_row_stride == Some(columns)
-            }
-            _ => false,
-        };
-        self.streams = (self.uniform_count..self.nodes.len()).filter(is_stream).take(MAX_STREAMS).collect();
-        let size: usize = self.streams.iter().map(|&id| self.nodes[id].size).sum();
-        if shape.iter().product::<usize>().saturating_mul(size) < MIN_STREAMED_BYTES {
-            self.streams.clear();
-        }
-    }
-
     /// Gives the node that follows each step.
-    fn make_steps(&mut self, turns: &[Turn], readers: &Readers) -> Vec<Id> {
+    fn make_steps(&mut self, turns: &[Turn], readers: &Readers, halo: isize) -> Vec<Id> {
         let mut ends = Vec::new();
-        let mut start = self.uniform_count;
+        let (mut start, mut has_halo) = (self.uniform_count, false);
         while let Some(node) = self.nodes.get(start) {
+            if std::mem::replace(&mut has_halo, node.has_halo) != node.has_halo {
+                self.steps.push(Step::Widen(if has_halo { halo } else { -halo }));
+                ends.push(start);
+            }
             let mut end = start + 1;
             let step = if node.op.is_chained() {
                 end = start + turns[start..].partition_point(|&turn| turn == turns[start]);
@@ -249,26 +245,43 @@ impl Plan {
     }
 
     /// A slot of elements is reused once its last reader has run. Kept values outlive the body's repeats.
-    fn assign_slots(&mut self, ends: &[Id], readers: &Readers) {
+    fn assign_slots(&mut self, ends: &[Id], readers: &Readers, bundles: &[Vec<Id>]) {
         let map = &mut self.scratch;
         map.places = BUFFER_BYTES + map.temporary_count * TILE_BYTES;
         map.words = map.places + (self.nodes.len() + map.temporary_count) * size_of::<Place>();
         map.chunk = map.words + self.uniform_count * size_of::<u64>();
         map.size = (map.chunk + 2 * size_of_val(&self.space.chunk[..])).next_multiple_of(64);
 
+        for members in bundles {
+            let Node { ref op, size, domain, .. } = self.nodes[members[0]];
+            let spacing = slot_bytes(size * if domain == Domain::Element { self.capacity } else { self.kept_capacity });
+            let copier = if matches!(op, Op::Store(_)) { members.iter().max() } else { members.iter().min() };
+            for (channel, id) in members.iter().enumerate() {
+                let bundle = Bundle { channel, channels: members.len(), spacing, copies: Some(id) == copier };
+                (self.homes[*id].bundle, self.homes[*id].slot) = (Some(bundle), map.size);
+                map.size += spacing;
+            }
+        }
+
         let mut free: [SmallVec<[usize; 4]>; 4] = Default::default();
         let mut released_after: Vec<SmallVec<[Id; 2]>> = vec![SmallVec::new(); self.steps.len()];
         for (index, step) in self.steps.iter().enumerate() {
             let written: SmallVec<[Id; 4]> = match *step {
                 Step::Chain(ref chain, _) => chain.results[..].into(),
-                Step::Node(id) if matches!(self.nodes[id].op, Op::Store(_)) => smallvec![],
+                Step::Node(id) if matches!(self.nodes[id].op, Op::Store(_) | Op::Shifted(_)) => smallvec![],
                 Step::Node(id) => smallvec![self.homes[id].owner],
+                Step::Widen(_) => smallvec![],
             };
             for id in written {
+                if self.homes[id].bundle.is_some() {
+                    continue;
+                }
                 let Node { size, domain, .. } = self.nodes[id];
                 let is_element = domain == Domain::Element;
                 let is_fold = matches!(self.nodes[id].op, Op::Fold(..));
-                let is_shared = is_element && !is_fold && self.homes[id].lasts_until.is_none();
+                // Its shifts read it where it lies, long after their own steps.
+                let is_shifted = readers[id].iter().any(|&reader| matches!(self.nodes[reader].op, Op::Shifted(_)));
+                let is_shared = is_element && !is_fold && !is_shifted && self.homes[id].lasts_until.is_none();
                 let reused = if is_shared { free[size.ilog2() as usize].pop() } else { None };
                 let capacity = if is_element { self.capacity } else { self.kept_capacity };
                 let bytes = match self.space.orientation {
@@ -278,7 +291,7 @@ impl Plan {
                 };
                 self.homes[id].slot = reused.unwrap_or(map.size);
                 if reused.is_none() {
-                    map.size += bytes.next_multiple_of(64) + TILE_BYTES;
+                    map.size += slot_bytes(bytes);
                 }
                 if is_shared {
                     let last_reader = readers[id].last().copied().unwrap_or(id);
@@ -304,6 +317,11 @@ impl Plan {
             Domain::Element => self.homes[id].is_row_scalar,
         }
     }
+}
+
+/// A slot has room for a tile past its value.
+fn slot_bytes(value_bytes: usize) -> usize {
+    value_bytes.next_multiple_of(64) + TILE_BYTES
 }
 
 /// How many of the kernel's widest elements fit a vector.

@@ -15,6 +15,15 @@ pub struct Node {
     /// Bytes in an element of its value.
     pub size: usize,
     pub domain: Domain,
+    /// It is computed for the plan's halo too: the further columns that [`Op::Shifted`] reads.
+    pub has_halo: bool,
+}
+
+impl Node {
+    /// The bytes in a lane of the chain that it would run in.
+    pub fn width(&self) -> usize {
+        if matches!(self.op, Op::Half(_)) { 2 } else { self.size.max(4) }
+    }
 }
 
 /// What a value varies with.
@@ -40,7 +49,7 @@ pub enum Op {
     /// Elements as they are stored. An operand, if there is one, is a uniform offset.
     Load(View),
     /// From the offsets that its operand gives. The view walks along each row if those are one per row, and else may
-    /// walk along the last axis.
+    /// walk along the last axis. A second operand adds an offset for each row.
     Gather(View),
     /// Of its first operand. A second is a uniform offset.
     Store(View),
@@ -48,6 +57,8 @@ pub enum Op {
     Position(View),
     /// Repeats a value for each element.
     Expand,
+    /// Its operand's value, so many columns on.
+    Shifted(usize),
     Cast(Cast),
     Reduce(Reduction, Lane),
 
@@ -59,12 +70,20 @@ pub enum Op {
     Select,
     /// Between a float and an integer of one width.
     Convert(Lane, Lane),
+    /// A float to the signed integer of its width, held between 0 and the second operand, a constant that fits.
+    Saturate,
     /// An f32 to the nearest f16 or bf16, which stays an f32.
     RoundTo(DType),
     /// `± a b ± c`, with at most one minus. The product is rounded, as it would be alone.
     MultiplyAdd {
         negates_product: bool,
         negates_term: bool,
+    },
+    /// `a + b c` in f32, where `b` is unsigned bytes and `c` is uniform.
+    AddScaledBytes,
+    /// `a + (b - a) c` in f32, where `b` may be unsigned bytes.
+    Interpolate {
+        to_bytes: bool,
     },
     /// A [`Cast`] as a chain reads or writes memory, for the commonest narrow types.
     Resize(Cast),
@@ -73,6 +92,29 @@ pub enum Op {
     /// Combines its first operand into one vector for each row, or in a vertical reduction into one row, for a
     /// `Reduce` to finish. The second is the identity.
     Fold(Reduction, Lane),
+    Half(Half),
+}
+
+/// An op on 16-bit lanes. A uniform operand has its value in both halves of a 32-bit word.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Half {
+    FromBytes,
+    ToBytes,
+    /// The second operand of these two is unsigned bytes.
+    AddBytes,
+    SubtractBytes,
+    /// `a + (b + c) d`, a step of a symmetric filter. `b` and `c` vary with each element, and `d` is uniform.
+    AddScaledSum {
+        of_bytes: bool,
+    },
+    Abs,
+    /// Not a shift. Like `Compare`, it orders lanes as signed.
+    Binary(Binary),
+    ShiftRight {
+        is_signed: bool,
+    },
+    Compare(Compare),
+    Select,
 }
 
 /// A change of size.
@@ -89,7 +131,16 @@ impl Op {
         use Op::*;
         !matches!(
             self,
-            Constant(_) | Load(_) | Gather(_) | Store(_) | Product | Position(_) | Expand | Cast(_) | Reduce(..)
+            Constant(_)
+                | Load(_)
+                | Gather(_)
+                | Store(_)
+                | Product
+                | Position(_)
+                | Expand
+                | Shifted(_)
+                | Cast(_)
+                | Reduce(..)
         )
     }
 }

@@ -16,6 +16,8 @@ pub enum Section {
     Uniform,
     /// Once for each set of kept indices, before their rows are streamed through the body.
     Before,
+    /// For each chunk, widened by the plan's halo.
+    Halo,
     /// For each chunk.
     Body,
     /// When the reductions are complete.
@@ -46,6 +48,7 @@ fn earliest_turns(nodes: &[Node], streams: bool) -> Vec<Turn> {
         let latest = node.operands.iter().map(|&operand| turns[operand]).max();
         let section = match (&node.op, node.domain) {
             (_, Domain::Uniform) => Section::Uniform,
+            _ if node.has_halo => Section::Halo,
             (Op::Reduce(..), _) | (_, Domain::Element) => Section::Body,
             _ if !streams => Section::Body,
             (Op::Store(_), _) => Section::After,
@@ -53,7 +56,7 @@ fn earliest_turns(nodes: &[Node], streams: bool) -> Vec<Turn> {
             _ => Section::Before,
         };
         let kind = match node.op.is_chained() && section != Section::Uniform {
-            true => 1 + 2 * u8::from(node.domain == Domain::Element) + u8::from(node.size == 8),
+            true => 3 * u8::from(node.domain == Domain::Element) + node.width().ilog2() as u8,
             false => 0,
         };
         let latest = latest.filter(|turn| turn.section == section);
