@@ -12,7 +12,7 @@ out=$CARGO_TARGET_DIR/c-tests
 kept=(native/runtime/tests/exported_files/version{1,2}.{excubecl,outputs})
 flags=(-std=c11 -Wall -Wextra -Werror -g -I native/ffi/include)
 if [ "$(uname)" = Darwin ]; then
-  libraries=(-framework CoreGraphics -framework Foundation -framework Metal -framework QuartzCore)
+  libraries=(-framework CoreGraphics -framework Foundation -framework IOKit -framework Metal -framework QuartzCore)
   jni=libex_cubecl_jni.dylib
 else
   libraries=(-lpthread -ldl -lm "-Wl,--gc-sections")
@@ -57,7 +57,7 @@ on_gpu() {
 on_cpu buffers
 on_cpu programs "${kept[@]:0:2}"
 on_cpu entries "${kept[@]:2}"
-if has_function kernel_run; then on_cpu kernels; fi
+if has_function kernel_run; then on_cpu kernels "${kept[@]:0:2}"; fi
 if has_function texture_read; then
   on_gpu programs "${kept[@]:0:2}" gpu
   on_gpu entries "${kept[@]:2}" gpu

@@ -64,10 +64,13 @@ defmodule Examples.Reference do
 
   @doc "Leaves out so many pixels at each edge."
   @spec crop(image(), non_neg_integer()) :: image()
-  def crop({{height, width, channels}, at}, edge) do
-    {{height - 2 * edge, width - 2 * edge, channels},
-     fn {y, x, c} -> at.({y + edge, x + edge, c}) end}
-  end
+  def crop({{height, width, _channels}, _at} = image, edge),
+    do: crop(image, {edge, edge}, {height - 2 * edge, width - 2 * edge})
+
+  @doc "Keeps the pixels of this height and width from a top left corner."
+  @spec crop(image(), {integer(), integer()}, {pos_integer(), pos_integer()}) :: image()
+  def crop({{_height, _width, channels}, at}, {top, left}, {height, width}),
+    do: {{height, width, channels}, fn {y, x, c} -> at.({y + top, x + left, c}) end}
 
   @doc "Weighs each pixel's neighbours along both axes."
   @spec blur(image(), [number()]) :: image()
@@ -84,7 +87,8 @@ defmodule Examples.Reference do
   end
 
   @doc "Resamples at the centres of the new pixels."
-  @spec resize(image(), pos_integer(), pos_integer(), :bilinear | :nearest) :: image()
+  @spec resize(image(), pos_integer(), pos_integer(), :bilinear | :nearest | :antialias) ::
+          image()
   def resize({{old_height, old_width, channels}, at}, height, width, method \\ :bilinear) do
     {{height, width, channels},
      fn {y, x, c} ->
@@ -160,6 +164,13 @@ defmodule Examples.Reference do
   end
 
   defp taps(:nearest, place, old, new), do: [{1, floor((place + 0.5) * old / new)}]
+
+  defp taps(:antialias, place, old, new) do
+    {centre, radius} = {(place + 0.5) * old / new - 0.5, max(old / new, 1)}
+    near = max(ceil(centre - radius), 0)..min(floor(centre + radius), old - 1)
+    total = Enum.sum(for at <- near, do: radius - abs(at - centre))
+    for at <- near, do: {(radius - abs(at - centre)) / total, at}
+  end
 
   defp taps(:bilinear, place, old, new) do
     centre = (place + 0.5) * old / new - 0.5

@@ -236,7 +236,7 @@ int ex_cubecl_command_wait(ex_cubecl_command_handle_t command);
 // Frees the handle. The command still runs.
 int ex_cubecl_command_free(ex_cubecl_command_handle_t command);
 
-// An empty pipeline: a list of named kernels that compile as one fused graph.
+// An empty pipeline: a list of stages. Neighbouring named kernels compile as one fused graph.
 ex_cubecl_pipeline_handle_t ex_cubecl_pipeline_new(void);
 
 // Checks a stage as `ex_cubecl_kernel_run` would, and appends it.
@@ -247,6 +247,15 @@ int ex_cubecl_pipeline_add(ex_cubecl_pipeline_handle_t pipeline,
                            ex_cubecl_buffer_handle_t output,
                            const ex_cubecl_param_t *params,
                            size_t param_count);
+
+// Appends a loaded program, or one entry of a file, as a stage. It takes a buffer for each input and output, in the
+// program's order, and drops an output whose handle is 0. The pipeline keeps the program, even if its handle is freed.
+int ex_cubecl_pipeline_add_program(ex_cubecl_pipeline_handle_t pipeline,
+                                   ex_cubecl_program_handle_t program,
+                                   const ex_cubecl_buffer_handle_t *inputs,
+                                   size_t n,
+                                   const ex_cubecl_buffer_handle_t *outputs,
+                                   size_t m);
 
 // Runs a pipeline on its buffers' present contents, and returns once every stage's output holds its result.
 int ex_cubecl_pipeline_run(ex_cubecl_pipeline_handle_t pipeline);

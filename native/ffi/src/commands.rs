@@ -8,12 +8,13 @@ use std::sync::{Arc, LazyLock};
 
 use excubecl_runtime::Result;
 use excubecl_runtime::commands::{self, Command, MutableBuffer, Parameter, Parameters, Progress};
+use excubecl_runtime::file::LoadedEntry;
 use parking_lot::Mutex;
 
 use crate::call::{handle, items, put, status, text};
 use crate::handles::Table;
 use crate::tensor::{BUFFERS, Home, Tensor};
-use crate::types::ex_cubecl_buffer_handle_t;
+use crate::types::{ex_cubecl_buffer_handle_t, ex_cubecl_program_handle_t};
 
 pub type ex_cubecl_command_handle_t = u64;
 pub type ex_cubecl_pipeline_handle_t = u64;
@@ -101,6 +102,17 @@ impl Pipeline {
         Ok(())
     }
 
+    /// An output's handle may be 0.
+    fn add_program(&mut self, entry: &Arc<LoadedEntry>, inputs: &[u64], outputs: &[u64]) -> Result<()> {
+        let mut stand_ins = self.stand_ins.clone();
+        let mut buffer = |handle: u64, is_written| queued(&mut stand_ins, &BUFFERS.get(handle)?, is_written);
+        let inputs: Vec<_> = inputs.iter().map(|&input| buffer(input, false)).collect::<Result<_>>()?;
+        let outputs = outputs.iter().map(|&output| (output != 0).then(|| buffer(output, true)).transpose());
+        Arc::make_mut(&mut self.stages).add_program(entry, &inputs, &outputs.collect::<Result<Vec<_>>>()?)?;
+        self.stand_ins = stand_ins;
+        Ok(())
+    }
+
     fn run(self) -> Result<Command> {
         let command = self.stages.start()?;
         command.wait()?;
@@ -118,20 +130,22 @@ impl Pipeline {
 
 /// The queue's buffers for a call's inputs and output.
 fn bind(stand_ins: &mut Vec<StandIn>, call: &Call) -> Result<(Vec<MutableBuffer>, MutableBuffer)> {
-    let mut buffer = |tensor: &Arc<Tensor>, is_written: bool| {
-        if let Home::Own(buffer) = &tensor.home {
-            return Ok(buffer.clone());
-        }
-        if let Some(known) = stand_ins.iter_mut().find(|known| Arc::ptr_eq(&known.tensor, tensor)) {
-            known.is_written |= is_written;
-            return Ok(known.buffer.clone());
-        }
-        let buffer = MutableBuffer::new(tensor.ty.clone(), tensor.read()?)?;
-        stand_ins.push(StandIn { tensor: tensor.clone(), buffer: buffer.clone(), is_written });
-        Ok(buffer)
-    };
-    let inputs = call.inputs.iter().map(|input| buffer(input, false)).collect::<Result<_>>()?;
-    Ok((inputs, buffer(&call.output, true)?))
+    let inputs = call.inputs.iter().map(|input| queued(stand_ins, input, false)).collect::<Result<_>>()?;
+    Ok((inputs, queued(stand_ins, &call.output, true)?))
+}
+
+/// The tensor's own buffer, or else its stand-in.
+fn queued(stand_ins: &mut Vec<StandIn>, tensor: &Arc<Tensor>, is_written: bool) -> Result<MutableBuffer> {
+    if let Home::Own(buffer) = &tensor.home {
+        return Ok(buffer.clone());
+    }
+    if let Some(known) = stand_ins.iter_mut().find(|known| Arc::ptr_eq(&known.tensor, tensor)) {
+        known.is_written |= is_written;
+        return Ok(known.buffer.clone());
+    }
+    let buffer = MutableBuffer::new(tensor.ty.clone(), tensor.read()?)?;
+    stand_ins.push(StandIn { tensor: tensor.clone(), buffer: buffer.clone(), is_written });
+    Ok(buffer)
 }
 
 /// A pipeline as it is now, with the present contents of its lent memory.
@@ -216,7 +230,7 @@ pub extern "C" fn ex_cubecl_command_free(command: ex_cubecl_command_handle_t) ->
     status(|| COMMANDS.remove(command))
 }
 
-/// An empty pipeline: a list of named kernels that compile as one fused graph.
+/// An empty pipeline: a list of stages. Neighbouring named kernels compile as one fused graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn ex_cubecl_pipeline_new() -> ex_cubecl_pipeline_handle_t {
     handle(|| Ok(PIPELINES.insert(Mutex::default())))
@@ -237,6 +251,24 @@ pub unsafe extern "C" fn ex_cubecl_pipeline_add(
         // SAFETY: the header's contract for pointers.
         let call = unsafe { Call::decode(name, (inputs, n), output, (params, param_count)) }?;
         PIPELINES.get(pipeline)?.lock().add(call)
+    })
+}
+
+/// Appends a loaded program, or one entry of a file, as a stage. It takes a buffer for each input and output, in the
+/// program's order, and drops an output whose handle is 0. The pipeline keeps the program, even if its handle is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ex_cubecl_pipeline_add_program(
+    pipeline: ex_cubecl_pipeline_handle_t,
+    program: ex_cubecl_program_handle_t,
+    inputs: *const ex_cubecl_buffer_handle_t,
+    n: usize,
+    outputs: *const ex_cubecl_buffer_handle_t,
+    m: usize,
+) -> c_int {
+    status(|| {
+        // SAFETY: the header's contract for pointers.
+        let (inputs, outputs) = unsafe { (items(inputs, n, "inputs")?, items(outputs, m, "outputs")?) };
+        PIPELINES.get(pipeline)?.lock().add_program(&crate::program::entry(program)?, inputs, outputs)
     })
 }
 

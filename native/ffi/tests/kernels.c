@@ -1,4 +1,4 @@
-// Named kernels, commands and pipelines.
+// kernels FILE OUTPUTS. Named kernels, commands and pipelines, one of which runs the kept version 1 file.
 
 #include "check.h"
 
@@ -79,9 +79,42 @@ static void a_pipeline_follows_the_callers_memory(void) {
   free_buffers(HANDLES(middle, output));
 }
 
-int main(void) {
+// The kept version 1 file takes ids and a matrix, and its first output is another matrix.
+static void a_program_is_a_stage(const char *path, const char *outputs) {
+  enum { ROWS = 8, COLUMNS = 16 };
+  uint8_t bytes[ROWS * COLUMNS];
+  float found[ROWS * COLUMNS] = {0};
+  size_t size;
+  for (int at = 0; at < ROWS * COLUMNS; at++) bytes[at] = at % 7;
+  float *expected = read_file(outputs, &size);
+  ex_cubecl_program_handle_t program = ex_cubecl_program_load(path, EX_CUBECL_DEVICE_CPU);
+  ex_cubecl_buffer_handle_t
+      ids = ex_cubecl_buffer_new((uint8_t *)(int32_t[]){0, 3, 6, 9, 2, 5, 8, 1}, SHAPE(ROWS), EX_CUBECL_DTYPE_S32),
+      frame = ex_cubecl_buffer_wrap(bytes, SHAPE(ROWS, COLUMNS), EX_CUBECL_DTYPE_U8, 0, NULL, NULL),
+      x = ex_cubecl_buffer_new((uint8_t *)found, SHAPE(ROWS, COLUMNS), EX_CUBECL_DTYPE_F32),
+      y = ex_cubecl_buffer_wrap(found, SHAPE(ROWS, COLUMNS), EX_CUBECL_DTYPE_F32, 0, NULL, NULL);
+  ex_cubecl_param_t statistics[] = {{"mean", NULL, &(double){3}, 1}, {"std", NULL, &(double){4}, 1}};
+
+  ex_cubecl_pipeline_handle_t pipeline = ex_cubecl_pipeline_new();
+  OK(ex_cubecl_pipeline_add(pipeline, "normalize", &frame, 1, x, statistics, 2));
+  REFUSED(ex_cubecl_pipeline_add_program(pipeline, program, HANDLES(x, ids), HANDLES(y, 0)), "for the input");
+  REFUSED(ex_cubecl_pipeline_add_program(pipeline, program, HANDLES(ids, x), HANDLES(y)), "for each output");
+  REFUSED(ex_cubecl_pipeline_add_program(pipeline, x, HANDLES(ids, x), HANDLES(y, 0)), "not a program's handle");
+  OK(ex_cubecl_pipeline_add_program(pipeline, program, HANDLES(ids, x), HANDLES(y, 0)));
+  OK(ex_cubecl_program_free(program));
+  OK(ex_cubecl_pipeline_run(pipeline));
+  for (int at = 0; at < ROWS * COLUMNS; at++) CHECK(found[at] - expected[at] < 1e-5 && expected[at] - found[at] < 1e-5);
+
+  OK(ex_cubecl_pipeline_free(pipeline));
+  free_buffers(HANDLES(ids, frame, x, y));
+  free(expected);
+}
+
+int main(int argc, char **argv) {
+  CHECK(argc == 3);
   CHECK(ex_cubecl_features() & EX_CUBECL_FEATURE_JIT);
   kernels_are_listed_and_take_parameters();
   commands_keep_their_order();
   a_pipeline_follows_the_callers_memory();
+  a_program_is_a_stage(argv[1], argv[2]);
 }

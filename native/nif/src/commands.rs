@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use crate::call::{INLINE_BUDGET, charge, require};
 use crate::error::{Error, Result};
 use crate::numbers::number;
-use crate::program;
+use crate::program::{self, Program};
 use crate::storage::Storage;
 use crate::terms::{MAX_INLINE_ITEMS, decode, encode_device, encode_dtype, items, unexpected};
 
@@ -174,17 +174,17 @@ fn job_start<'a>(env: Env<'a>, [term, finish, may_compile]: [Term<'a>; 3]) -> Re
     if job.stage_count() > MAX_INLINE_ITEMS {
         require(Device::Cpu)?;
     }
-    let cost = match job.compiled() {
-        Some(compiled) => compiled.executable.cost(),
+    let cost = match job.known_cost() {
+        Some(cost) => cost,
         None if !decode::<bool>(may_compile, "a boolean")? => {
             return Ok((uncompiled(), encode_device(env, job.device())).encode(env));
         }
-        None => require(Device::Cpu).and_then(|()| Ok(job.compile()?.0.executable.cost()))?,
+        None => require(Device::Cpu).and_then(|()| Ok(job.cost()?))?,
     };
-    let (stages, runs_here) = (job.stage_count(), finish && cost <= MAX_DIRTY_COST);
+    let (stages, runs_here) = (job.stage_count(), finish && cost <= MAX_DIRTY_COST && job.is_on_cpu());
     if runs_here {
-        if cost > INLINE_BUDGET || !job.is_on_cpu() {
-            require(job.device())?;
+        if cost > INLINE_BUDGET {
+            require(Device::Cpu)?;
         }
         charge(env, cost);
     }
@@ -221,11 +221,25 @@ fn pipeline_new<'a>(env: Env<'a>, []: [Term<'a>; 0]) -> Result<Term<'a>> {
     Ok(ResourceArc::new(PipelineRef(Mutex::new(Some(Arc::default())))).encode(env))
 }
 
+/// The stage is a kernel's call, or `{program, inputs, outputs}` with `nil` for an output to drop.
 fn pipeline_add<'a>(env: Env<'a>, [pipeline, stage]: [Term<'a>; 2]) -> Result<Term<'a>> {
     require(Device::Cpu)?;
     let mut held = resource::<PipelineRef>(pipeline, "a pipeline")?.0.lock();
     let pipeline = Arc::make_mut(held.as_mut().ok_or_else(|| is_freed("pipeline"))?);
-    with_stage(stage, |name, inputs, output, parameters| pipeline.add(name, inputs, output, parameters))??;
+    match stage.decode::<(Term, Term, Term)>() {
+        Ok((program, inputs, outputs)) => {
+            let Program::Loaded(loaded) = Program::decode(program)? else {
+                return Err(Error::invalid("expected a program that was loaded from an exported file"));
+            };
+            let inputs: Vec<_> = items(inputs, "a list of buffers", buffer).collect::<Result<_>>()?;
+            let wanted = |term: Term| (nil() != term).then(|| buffer(term)).transpose();
+            let outputs: Vec<_> = items(outputs, "a list of buffers", wanted).collect::<Result<_>>()?;
+            pipeline.add_program(loaded.entry()?, &inputs, &outputs)?
+        }
+        Err(_) => {
+            with_stage(stage, |name, inputs, output, parameters| pipeline.add(name, inputs, output, parameters))??
+        }
+    }
     Ok(ok().encode(env))
 }
 

@@ -10,6 +10,14 @@ defmodule ExCubecl.KernelsTest do
   @grid [[[[1, 2, 3], [4, 5, 6], [7, 8, 9]]]]
   @taps [[[[1, 0], [0, 2]]]]
 
+  # From Pillow 13's `Image.resize(size, Image.BILINEAR)`.
+  @from_pillow [
+    {[3, 4],
+     [60.672, 128.2929, 108.331, 126.3651, 141.6623, 141.0588] ++
+       [132.9588, 139.4662, 136.164, 106.6405, 125.6405, 127.5291]},
+    {[1, 1], [125.1117]}
+  ]
+
   # Name, inputs, parameters and the output, as nested lists.
   defp arrays do
     each = fn fun -> for row <- @x, do: Enum.map(row, fun) end
@@ -19,6 +27,8 @@ defmodule ExCubecl.KernelsTest do
     [
       {"elementwise_add", [@x], %{}, @x},
       {"elementwise_add", [@x, @y, @x], %{}, [[4, 0, 7], [7, 12, -9]]},
+      {"elementwise_add", [[[10], [20]], [1, 2, 3]], %{}, [[11, 12, 13], [21, 22, 23]]},
+      {"elementwise_sub", [[1], @x], %{}, [[0, 3, -2], [-3, -4, 7]]},
       {"elementwise_sub", [@x, @y], %{}, [[-1, -6, 2], [5, 3, -9]]},
       {"elementwise_mul", [@x, @y], %{}, [[2, -8, 3], [-4, 10, -18]]},
       {"elementwise_div", [@x, @y], %{}, [[0.5, -0.5, 3], [-4, 2.5, -2]]},
@@ -43,7 +53,11 @@ defmodule ExCubecl.KernelsTest do
       {"reduce_min", [@x], %{axes: 0}, [[1, -2, -6]]},
       {"transpose", [@x], %{}, transpose.(@x)},
       {"transpose", [[@x]], %{axes: [1, 0, 2]}, [[[1, -2, 3]], [[4, 5, -6]]]},
-      {"reshape", [@x], %{}, [[1, -2], [3, 4], [5, -6]]}
+      {"reshape", [@x], %{}, [[1, -2], [3, 4], [5, -6]]},
+      {"cast", [@x], %{}, @x},
+      {"normalize", [@x], %{scale: 2, mean: [0, 2, 4], std: [1, 2, 4]},
+       [[2, -3, 0.5], [8, 4, -4]]},
+      {"normalize", [@x], %{axis: 0, mean: [1, 4], std: 2}, [[0, -1.5, 1], [0, 0.5, -5]]}
     ]
   end
 
@@ -78,7 +92,9 @@ defmodule ExCubecl.KernelsTest do
               {[2, 9, 2], :f32, :u8},
               {[9, 3], :u8, :f32},
               {[21, 70, 3], :u8, :u8},
-              {[40, 37], :f32, :f32}
+              {[40, 37], :f32, :f32},
+              {[12, 331, 3], :u8, :u8},
+              {[11, 290], :f32, :f32}
             ] do
           {input, output} = {draw(shape, from, opts, &noise/1), blank(shape, to, opts)}
 
@@ -111,7 +127,7 @@ defmodule ExCubecl.KernelsTest do
 
       test "resize goes up, down and both ways", %{opts: opts} do
         for {type, channels} <- [u8: [3], f32: []],
-            [height, width] <- [[5, 7], [31, 50], [12, 9], [1, 40]],
+            [height, width] <- [[5, 7], [31, 50], [12, 9], [1, 40], [5, 18]],
             method <- [:bilinear, :nearest] do
           input = draw([12, 18 | channels], type, opts, &noise/1)
           output = blank([height, width | channels], type, opts)
@@ -120,8 +136,64 @@ defmodule ExCubecl.KernelsTest do
         end
       end
 
+      test "antialiasing gives Pillow's values", %{opts: opts} do
+        input =
+          draw([7, 11], :f32, opts, fn {y, x, _c} -> rem(y * 37 + x * x * 11 + y * x * 5, 256) end)
+
+        for {shape, expected} <- @from_pillow do
+          output = blank(shape, :f32, opts)
+          assert {:ok, _id} = ExCubecl.run_kernel("resize", [input], output, antialias: true)
+          {{_height, width, 1} = size, _at} = image(output)
+
+          assert check!(output, {size, fn {y, x, 0} -> Enum.at(expected, y * width + x) end}) ==
+                   :ok
+        end
+
+        for [height, width] <- [[9, 31], [40, 17], [3, 200]] do
+          {input, output} =
+            {draw([40, 130, 3], :u8, opts, &noise/1), blank([height, width, 3], :u8, opts)}
+
+          assert {:ok, _id} = ExCubecl.run_kernel("resize", [input], output, antialias: true)
+          assert check!(output, resize(image(input), height, width, :antialias)) == :ok
+        end
+      end
+
+      test "rgb_to_gray gives OpenCV's values, and ignores alpha", %{opts: opts} do
+        pixels = [[255, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 255], [12, 200, 97]]
+
+        for alpha <- [[], [77]] do
+          data = for _copy <- 1..30, pixel <- pixels, do: pixel ++ alpha
+          {:ok, input} = ExCubecl.buffer(data, [2, 75, 3 + length(alpha)], :u8, opts)
+          output = blank([2, 75], :u8, opts)
+          assert {:ok, _id} = ExCubecl.run_kernel("rgb_to_gray", [input], output)
+          assert ExCubecl.read(output) == {:ok, :binary.copy(<<76, 150, 29, 255, 132>>, 30)}
+        end
+      end
+
+      test "crop takes the centre, or starts where it is told", %{opts: opts} do
+        {input, output} = {draw([9, 12, 3], :u8, opts, &noise/1), blank([4, 6, 3], :f32, opts)}
+
+        for {params, corner} <- [{[], {2, 3}}, {[top: 5, left: 0], {5, 0}}] do
+          assert {:ok, _id} = ExCubecl.run_kernel("crop", [input], output, params)
+          assert check!(output, crop(image(input), corner, {4, 6})) == :ok
+        end
+      end
+
+      test "a cast to bytes truncates and saturates", %{opts: opts} do
+        {:ok, input} = ExCubecl.buffer([-3, 1.9, 254.5, 1.0e9], [4], :f32, opts)
+        output = blank([4], :u8, opts)
+        assert {:ok, _id} = ExCubecl.run_kernel("cast", [input], output)
+        assert ExCubecl.read(output) == {:ok, <<0, 1, 254, 255>>}
+      end
+
       test "nv12_to_rgb follows the standards, at even and odd sizes", %{opts: opts} do
-        for {height, width, type} <- [{6, 40, :u8}, {5, 7, :u8}, {2, 2, :f32}] do
+        for {height, width, type} <- [
+              {6, 40, :u8},
+              {4, 300, :u8},
+              {5, 7, :u8},
+              {1, 3, :u8},
+              {2, 2, :f32}
+            ] do
           y = draw([height, width], type, opts, &noise/1)
           uv = draw([div(height + 1, 2), div(width + 1, 2), 2], type, opts, &noise([&1]))
           {:ok, bytes} = ExCubecl.read(uv)
@@ -155,7 +227,7 @@ defmodule ExCubecl.KernelsTest do
   end
 
   test "every kernel is listed" do
-    images = ~w(gaussian_blur blur sobel resize nv12_to_rgb)
+    images = ~w(gaussian_blur blur sobel resize crop nv12_to_rgb rgb_to_gray)
 
     assert ExCubecl.kernels() ==
              {:ok, Enum.uniq(for row <- arrays(), do: "#{elem(row, 0)}") ++ images}
@@ -181,7 +253,11 @@ defmodule ExCubecl.KernelsTest do
           {"relu", [bytes], %{}, "an output of u8"},
           {"relu", [complex], %{}, "real buffers"},
           {"elementwise_add", [], %{}, "1 or more inputs"},
-          {"elementwise_add", [x, row], %{}, "inputs of f32[4, 4], got f32[4]"},
+          {"elementwise_add", [x, wide], %{}, "shapes broadcast, got f32[4, 4] and f32[4, 5]"},
+          {"elementwise_add", [x, bytes], %{}, "inputs of one type"},
+          {"cast", [row], %{}, "an output of f32[4], got f32[4, 4]"},
+          {"normalize", [x], %{mean: [1, 2]}, "one for each of 4 channels, got [1, 2]"},
+          {"normalize", [x], %{std: 0}, "std to be one positive number"},
           {"tanh", [bytes], %{}, "a float type"},
           {"softmax", [x], %{axis: 2}, "axis to be an axis of"},
           {"softmax", [x], %{axis: self()}, "a word or numbers for axis"},
@@ -197,6 +273,10 @@ defmodule ExCubecl.KernelsTest do
           {"blur", [wide], %{}, "4 x 5 pixels, or 2 fewer each way"},
           {"sobel", [row], %{}, "[h, w] or [h, w, channels]"},
           {"resize", [x], %{method: :cubic}, "bilinear or nearest"},
+          {"resize", [x], %{method: :nearest, antialias: true}, "the bilinear method"},
+          {"crop", [wide], %{left: 2}, "left to be from 0 to 1"},
+          {"crop", [blank([3, 4], :f32, [])], %{}, "an output within 3 x 4 pixels"},
+          {"rgb_to_gray", [x], %{}, "3 or 4 channels"},
           {"nv12_to_rgb", [x, x], %{}, "a UV plane of f32[2, 4]"}
         ],
         call <- [

@@ -1,14 +1,49 @@
-//! Named kernels on arrays of any meaning. Inputs and output share one element type, and nothing broadcasts.
+//! Named kernels on arrays of any meaning. Inputs and output share one element type, unless the kernel converts.
 
-use excubecl_ir::{Dims, Reduction, Unary};
+use excubecl_ir::{Dims, Reduction, Scalar, Unary};
 
 use super::{Built, Call, Parameter, require, shaped};
 use crate::{Conv, DotAxes, Padding, Tensor};
 
+/// Shapes broadcast as NumPy's do: from the last axis back, sizes are equal, or one is 1 or missing.
 pub fn fold<'b>(call: &Call<'_, 'b>, combine: fn(Tensor<'b>, Tensor<'b>) -> Tensor<'b>) -> Built<'b> {
-    let first = call.inputs[0];
-    let next = |result, &input| Ok(combine(result, shaped(input, "inputs", first.dtype(), &first.shape())?));
-    call.inputs[1..].iter().try_fold(first, next)
+    call.inputs[1..].iter().try_fold(call.inputs[0], |result, &input| {
+        let mut sizes = result.shape().into_iter().rev().zip(input.shape().into_iter().rev());
+        let fits = input.dtype() == result.dtype() && sizes.all(|(a, b)| a == b || a == 1 || b == 1);
+        require(fits, || format!("inputs of one type whose shapes broadcast, got {result:?} and {input:?}"))?;
+        Ok(combine(result, input))
+    })
+}
+
+/// `(x * scale - mean) / std`, in the output's type.
+pub fn normalize<'b>(call: &Call<'_, 'b>) -> Built<'b> {
+    let (x, dtype) = (call.inputs[0], call.output.dtype);
+    require(x.rank() > 0, || format!("an input with an axis, got {x:?}"))?;
+    require(dtype.is_float(), || format!("an output of a float type, got {}", call.output))?;
+    let (axis, lane) = (call.axis(x)?, dtype.lane().dtype());
+    let channels = x.shape()[axis];
+    let per_channel = |name: &str, default: f64, kind: &str, is_allowed: fn(f64) -> bool| {
+        let parse = |value: &Parameter| {
+            let numbers = value.numbers().filter(|numbers| [1, channels].contains(&numbers.len()))?;
+            numbers.iter().all(|&number| number.is_finite() && is_allowed(number)).then(|| numbers.to_vec())
+        };
+        let expected = format!("one {kind} number, or one for each of {channels} channels");
+        let numbers = call.parameters.get(name, &expected, parse)?.unwrap_or(vec![default]);
+        let stored = |&number: &f64| Scalar::from_float(number, lane).0.to_le_bytes().into_iter().take(lane.size());
+        let table = x.builder().literal(numbers.iter().flat_map(stored).collect::<Vec<_>>(), lane, &[numbers.len()]);
+        Ok::<_, String>(table.broadcast_axes(&x.shape(), &[axis]))
+    };
+    let scaled = x.cast(lane) * per_channel("scale", 1.0, "finite", |_| true)?;
+    let centred = scaled - per_channel("mean", 0.0, "finite", |_| true)?;
+    Ok((centred / per_channel("std", 1.0, "positive", |std| std > 0.0)?).cast(dtype))
+}
+
+impl Call<'_, '_> {
+    /// The parameter `axis`, by default the tensor's last.
+    fn axis(&self, x: Tensor) -> Result<usize, String> {
+        let one_axis = |value: &Parameter| value.axes(x.rank()).filter(|axes| axes.len() == 1);
+        Ok(self.parameters.get("axis", &format!("an axis of {x:?}"), one_axis)?.map_or(x.rank() - 1, |axes| axes[0]))
+    }
 }
 
 pub fn float(input: Tensor) -> Built {
@@ -24,9 +59,7 @@ fn float_rows(input: Tensor) -> Built {
 
 pub fn softmax<'b>(call: &Call<'_, 'b>) -> Built<'b> {
     let x = float_rows(call.inputs[0])?;
-    let one_axis = |value: &Parameter| value.axes(x.rank()).filter(|axes| axes.len() == 1);
-    let axis = call.parameters.get("axis", &format!("an axis of {x:?}"), one_axis)?;
-    let axis = &[axis.map_or(x.rank() - 1, |axes| axes[0])];
+    let axis = &[call.axis(x)?];
     let exponentials = (x - x.reduce_keeping(Reduction::Max, axis)).unary(Unary::Exp);
     Ok((exponentials / exponentials.reduce_keeping(Reduction::Sum, axis)).cast(call.inputs[0].dtype()))
 }

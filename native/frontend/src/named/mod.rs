@@ -1,8 +1,10 @@
 //! The kernels that callers run by name on buffers. Each checks its call, then builds its part of a graph.
 
 mod array;
+mod colour;
 mod image;
 mod parameters;
+mod resize;
 mod stencil;
 
 use excubecl_ir::{DType, Reduction, TensorType, Unary};
@@ -55,11 +57,15 @@ const KERNELS: &[Definition] = &[
     kernel("reduce_min", (1, 1), &["axes"], |call| array::reduce(call, Reduction::Min)),
     kernel("transpose", (1, 1), &["axes"], array::transpose),
     kernel("reshape", (1, 1), &[], array::reshape),
+    kernel("cast", (1, 1), &[], |call| Ok(call.inputs[0].cast(call.output.dtype))),
+    kernel("normalize", (1, 1), &["scale", "mean", "std", "axis"], array::normalize),
     kernel("gaussian_blur", (1, 1), &["size", "sigma"], stencil::gaussian_blur),
     kernel("blur", (1, 1), &["size", "sigma"], stencil::gaussian_blur),
     kernel("sobel", (1, 1), &[], stencil::sobel),
-    kernel("resize", (1, 1), &["method"], image::resize),
-    kernel("nv12_to_rgb", (2, 2), &["matrix", "range"], image::nv12_to_rgb),
+    kernel("resize", (1, 1), &["method", "antialias"], resize::resize),
+    kernel("crop", (1, 1), &["top", "left"], image::crop),
+    kernel("nv12_to_rgb", (2, 2), &["matrix", "range"], colour::nv12_to_rgb),
+    kernel("rgb_to_gray", (1, 1), &["matrix"], colour::rgb_to_gray),
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {

@@ -98,9 +98,12 @@ impl Parameter {
         }
     }
 
+    pub(super) fn numbers(&self) -> Option<&[f64]> {
+        if let Parameter::Numbers(numbers) = self { Some(numbers) } else { None }
+    }
+
     fn integers(&self) -> Option<Vec<isize>> {
-        let Parameter::Numbers(numbers) = self else { return None };
-        numbers.iter().map(|&number| (f64::from(number as i32) == number).then_some(number as isize)).collect()
+        self.numbers()?.iter().map(|&number| (f64::from(number as i32) == number).then_some(number as isize)).collect()
     }
 
     pub(super) fn sizes(&self) -> Option<Dims> {

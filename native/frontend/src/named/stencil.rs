@@ -3,22 +3,28 @@
 //! Neighbours are shifted views of the image, which fuse into one pass. Only the borders, where edges are
 //! replicated, are computed from padded copies.
 
+use std::ops::Range;
+
 use excubecl_ir::{Binary, DType, Layout, Unary};
 
-use super::image::{Size, pick};
+use super::image::{Size, pick, samples};
 use super::{Built, Call, Parameter};
 use crate::Tensor;
 
 /// Each tap is a few nodes of the graph.
 const MAX_BLUR_SIZE: usize = 255;
+/// Rows of fewer samples leave vectors mostly empty.
+const MIN_ROW: usize = 64;
 /// OpenCV's weights for each radius, from the edge to the centre.
 const SMALL_GAUSSIANS: [&[f64]; 5] =
     [&[1.0], &[1.0, 2.0], &[1.0, 4.0, 6.0], &[2.0, 7.0, 14.0, 18.0], &[4.0, 13.0, 30.0, 51.0, 60.0]];
 
-/// Rows of samples, seen from each pixel that has all its neighbours.
+/// Rows of samples, end to end. A stencil runs straight through them, and what it makes of the seams is not used.
 #[derive(Clone, Copy)]
 struct Patch<'b> {
-    rows: Tensor<'b>,
+    samples: Tensor<'b>,
+    /// The samples in a row, and in a pixel.
+    pitch: usize,
     channels: usize,
     /// How many more rows and columns of pixels it has than the result.
     margin: [usize; 2],
@@ -27,9 +33,8 @@ struct Patch<'b> {
 impl<'b> Patch<'b> {
     /// The neighbour this far down and to the right of the top left one.
     fn at(self, down: usize, right: usize, dtype: DType) -> Tensor<'b> {
-        let shape = self.rows.shape();
-        let lengths = [shape[0] - self.margin[0], shape[1] - self.margin[1] * self.channels];
-        self.rows.slice(&[down, right * self.channels], &lengths, &[1, 1]).cast(dtype)
+        let distance = |[down, right]: [usize; 2]| down * self.pitch + right * self.channels;
+        self.samples.slice_axis(0, distance([down, right]), self.samples.len() - distance(self.margin)).cast(dtype)
     }
 }
 
@@ -37,9 +42,14 @@ impl<'b> Patch<'b> {
 fn apply<'b>(call: &Call<'_, 'b>, radius: usize, stencil: impl Fn(Patch<'b>) -> Tensor<'b>) -> Built<'b> {
     let (rows, from, to) = call.images()?;
     let Size { height, width, channels } = from;
-    let compute = |rows| call.quantize(stencil(Patch { rows, channels, margin: [2 * radius; 2] }));
+    // The result for so many rows and columns of pixels, from the rows that begin with their top left neighbour.
+    let compute = |samples: Tensor<'b>, pitch: usize, [down, across]: [usize; 2]| {
+        let result = call.quantize(stencil(Patch { samples, pitch, channels, margin: [2 * radius; 2] }));
+        result.view(Layout::from_axes([(down, pitch as isize), (across * channels, 1)], 0))
+    };
+    let valid = |size| compute(rows.reshape(&[rows.len()]), width * channels, size);
     if from == (Size { height: to.height + 2 * radius, width: to.width + 2 * radius, channels }) {
-        return Ok(compute(rows).reshape(&call.output.shape));
+        return Ok(valid([to.height, to.width]).reshape(&call.output.shape));
     }
     if from != to {
         return Err(format!(
@@ -59,23 +69,21 @@ fn apply<'b>(call: &Call<'_, 'b>, radius: usize, stencil: impl Fn(Patch<'b>) -> 
     ];
     let parts = regions.into_iter().filter(|(down, across)| !down.is_empty() && !across.is_empty());
     let parts = parts.map(|(down, across)| {
-        let mut patch = rows;
-        let mut axes = [(0, 1, &down, height), (1, channels, &across, width)];
-        axes.sort_by_key(|(_, _, range, _)| range.len());
-        for (axis, channels, range, size) in axes {
-            patch = match range.start >= radius && range.end + radius <= size {
-                true => {
-                    patch.slice_axis(axis, (range.start - radius) * channels, (range.len() + 2 * radius) * channels)
-                }
-                false => {
-                    let places =
-                        (range.start..range.end + 2 * radius).map(|at| at.saturating_sub(radius).min(size - 1));
-                    pick(patch, axis, channels, places)
-                }
-            };
-        }
         let axes = [(down.len(), (width * channels) as isize), (across.len() * channels, 1)];
-        (compute(patch), Layout::from_axes(axes, (down.start * width + across.start) * channels))
+        let layout = Layout::from_axes(axes, (down.start * width + across.start) * channels);
+        let size = [down.len(), across.len()];
+        if size.map(|len| len + 2 * radius) == [height, width] && [down.start, across.start] == [radius; 2] {
+            return (valid(size), layout);
+        }
+        let around = |range: Range<usize>, size: usize| range.map(move |at| at.saturating_sub(radius).min(size - 1));
+        let places = samples(rows.builder(), 1, around(down.start..down.end + 2 * radius + 1, height));
+        let columns = samples(rows.builder(), channels, around(across.start..across.end + 2 * radius, width));
+        // It ends within a further row. Taps that were whole rows would each be gathered again.
+        let (padded, pitch) = (rows.take_grid(places, columns), columns.len());
+        let padded = padded.reshape(&[padded.len()]).slice_axis(0, 0, padded.len() - pitch + 1);
+        let part = compute(padded, pitch, size);
+        // Picking its columns has a narrow part computed whole, seams and all, as one long row.
+        (if across.len() * channels < MIN_ROW { pick(part, 1, channels, 0..across.len()) } else { part }, layout)
     });
     Ok(rows.builder().assemble(parts, call.output.dtype, &call.output.shape))
 }
@@ -116,8 +124,8 @@ pub fn gaussian_blur<'b>(call: &Call<'_, 'b>) -> Built<'b> {
         let sum = if radius <= 1 && !is_bytes {
             symmetric(weights, |right| symmetric(weights, |down| patch.at(down, right, dtype)))
         } else {
-            let rows = symmetric(weights, |down| Patch { margin: [2 * radius, 0], ..patch }.at(down, 0, dtype));
-            symmetric(weights, |right| Patch { rows, margin: [0, 2 * radius], ..patch }.at(0, right, dtype))
+            let samples = symmetric(weights, |down| Patch { margin: [2 * radius, 0], ..patch }.at(down, 0, dtype));
+            symmetric(weights, |right| Patch { samples, margin: [0, 2 * radius], ..patch }.at(0, right, dtype))
         };
         match dtype {
             DType::S32 => (sum + total / 2.0).binary(Binary::RightShift, f64::from((total as u32).ilog2())),

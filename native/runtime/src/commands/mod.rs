@@ -1,8 +1,10 @@
-//! Buffers whose contents change, and the commands that change them: named kernels, alone or in pipelines.
+//! Buffers whose contents change, and the commands that change them: named kernels, and pipelines of those and of
+//! loaded programs.
 //!
 //! Contents are never written in place. A command computes new ones and swaps them in, so a reader sees a
 //! whole result, whoever holds earlier contents keeps them, and a failure changes nothing.
 
+mod kernels;
 mod pipeline;
 mod queue;
 
@@ -13,7 +15,8 @@ use parking_lot::Mutex;
 
 use crate::{Buffer, Device, Error, Result};
 pub use excubecl_frontend::named::{Parameter, Parameters, names as kernel_names};
-pub use pipeline::{Pipeline, forget_plans};
+pub use kernels::forget_plans;
+pub use pipeline::Pipeline;
 pub use queue::{Command, Progress, backlog};
 use queue::{History, Work};
 
