@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 
 
-def blur(frame):
-    return cv2.GaussianBlur(frame, (3, 3), 0, borderType=cv2.BORDER_REPLICATE)
+def blur(frame, size):
+    return cv2.GaussianBlur(frame, (size, size), 0, borderType=cv2.BORDER_REPLICATE)
 
 
 def sobel(frame):
@@ -15,5 +15,13 @@ def sobel(frame):
     return cv2.convertScaleAbs(magnitude) if frame.dtype == np.uint8 else magnitude
 
 
-def resize(frame):
-    return cv2.resize(frame, (720, 405), interpolation=cv2.INTER_LINEAR)
+def resize(frame, height, width):
+    return cv2.resize(frame, (width, height), interpolation=cv2.INTER_LINEAR)
+
+
+def nv12_to_rgb(luma, chroma):
+    return cv2.cvtColorTwoPlane(luma, chroma, cv2.COLOR_YUV2RGB_NV12)
+
+
+def rgb_to_gray(frame):
+    return cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)

@@ -1,36 +1,75 @@
 defmodule Bench.Programs.Buffers do
-  @moduledoc "Named kernels on 1080p frames beside OpenCV, and `run_kernel` beside the same jit call."
+  @moduledoc "Named kernels on video frames beside OpenCV, and `run_kernel` beside the same jit call."
 
   import Bench.Input
 
   alias Bench.{Call, Program}
 
+  # OpenCV works on bytes in fixed point, so it may round the other way.
+  @one_level {:within, 1 / 200}
+
   @spec programs() :: [Program.t()]
   def programs do
-    frames = [
-      integers({1080, 1920}, 0..255, :u8),
-      integers({1080, 1920, 3}, 0..255, :u8),
-      uniform({1080, 1920}, 0, 255)
-    ]
-
-    images = for name <- [:blur, :sobel], frame <- frames, do: image(name, frame, & &1)
-
-    resize =
-      image(:resize, uniform({1080, 1920, 3}, 0, 255), fn _frame ->
-        Nx.broadcast(0.0, {405, 720, 3})
-      end)
-
-    images ++ [resize | Enum.flat_map([{4}, {224, 224, 3}], &additions/1)]
+    stencils() ++ resizes() ++ colours() ++ Enum.flat_map([{4}, {224, 224, 3}], &additions/1)
   end
 
-  defp image(name, frame, output) do
-    %Program{
-      class: :buffers,
-      name: name,
-      inputs: [frame],
-      prepare: fn [tensor] -> %Call{run: kernel_call(name, [tensor], output.(tensor))} end,
-      peers: [{"OpenCV", {"buffers.#{name}", []}}]
-    }
+  defp stencils do
+    frames = [frame(:u8, {1080, 1920}), frame(:u8, {1080, 1920, 3}), frame(:f32, {1080, 1920})]
+    odd = [frame(:u8, {723, 1283, 4}), frame(:f32, {723, 1283, 3})]
+
+    Enum.map(frames, &blur(:blur, &1, 3)) ++
+      Enum.map(odd, &blur(:blur_5, &1, 5)) ++
+      [blur(:blur_9, frame(:u8, {480, 640, 3}), 9)] ++
+      for frame <- frames, do: image(:sobel, {:sobel, [], []}, [frame], & &1)
+  end
+
+  defp blur(name, frame, size),
+    do: image(name, {:blur, [size: size], [size: size]}, [frame], & &1)
+
+  defp resizes do
+    for type <- [:u8, :f32],
+        {name, from, {height, width}} <- [
+          {:resize, {1080, 1920, 3}, {405, 720}},
+          {:resize, {723, 1283}, {500, 900}},
+          {:resize_to_224, {720, 1280, 3}, {224, 224}},
+          {:enlarge, {480, 640, 3}, {1080, 1440}}
+        ] do
+      shape = &(&1 |> put_elem(0, height) |> put_elem(1, width))
+      call = {:resize, [], [height: height, width: width]}
+      %{image(name, call, [frame(type, from)], shape) | check: check(type)}
+    end
+  end
+
+  defp colours do
+    # OpenCV clamps luma that is below black.
+    planes = [integers({1080, 1920}, 16..235, :u8), frame(:u8, {540, 960, 2})]
+    rgb = image(:nv12_to_rgb, {:nv12_to_rgb, [], []}, planes, &Tuple.insert_at(&1, 2, 3))
+
+    grays =
+      for type <- [:u8, :f32] do
+        inputs = [frame(type, {1080, 1920, 3})]
+        gray = image(:rgb_to_gray, {:rgb_to_gray, [], []}, inputs, &Tuple.delete_at(&1, 2))
+        %{gray | check: check(type)}
+      end
+
+    [%{rgb | check: @one_level} | grays]
+  end
+
+  defp frame(:u8, shape), do: integers(shape, 0..255, :u8)
+  defp frame(:f32, shape), do: uniform(shape, 0, 255)
+
+  defp check(:u8), do: @one_level
+  defp check(:f32), do: :same
+
+  # `shape` gives the output's from the first input's.
+  defp image(name, {kernel, params, peer_opts}, inputs, shape) do
+    prepare = fn [first | _rest] = tensors ->
+      output = Nx.broadcast(Nx.tensor(0, type: first.type), shape.(first.shape))
+      %Call{run: kernel_call(kernel, tensors, output, params)}
+    end
+
+    peers = [{"OpenCV", {"buffers.#{kernel}", peer_opts}}]
+    %Program{class: :buffers, name: name, inputs: inputs, prepare: prepare, peers: peers}
   end
 
   # Both have one peer, so their rows compare.
@@ -39,7 +78,7 @@ defmodule Bench.Programs.Buffers do
 
     for {name, prepare} <- [
           add_by_run_kernel:
-            &%Call{run: kernel_call(:elementwise_add, &1, hd(&1)), fun: add, args: &1},
+            &%Call{run: kernel_call(:elementwise_add, &1, hd(&1), %{}), fun: add, args: &1},
           add_by_jit: &Call.jitted(add, &1)
         ] do
       inputs = [normal(shape), normal(shape)]
@@ -49,13 +88,13 @@ defmodule Bench.Programs.Buffers do
   end
 
   # The call gives the first run's result to be checked, because making a tensor is no part of it.
-  defp kernel_call(name, inputs, output) do
+  defp kernel_call(name, inputs, output, params) do
     [output | inputs] = for tensor <- [output | inputs], do: elem(ExCubecl.from_tensor(tensor), 1)
-    {:ok, _id} = ExCubecl.run_kernel(name, inputs, output)
+    {:ok, _id} = ExCubecl.run_kernel(name, inputs, output, params)
     {:ok, result} = ExCubecl.to_tensor(output)
 
     fn ->
-      {:ok, _id} = ExCubecl.run_kernel(name, inputs, output)
+      {:ok, _id} = ExCubecl.run_kernel(name, inputs, output, params)
       result
     end
   end
