@@ -5,6 +5,8 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
 
     import Nx.Defn, except: [compile: 2]
 
+    alias ExCubecl.Test.Hooks
+
     @device device
     @backend {ExCubecl.Backend, device: device}
     @opts [compiler: ExCubecl, device: device]
@@ -34,7 +36,7 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
       {steps, Nx.reduce_min(scores)}
     end
 
-    deftransformp(show(data), do: ExCubecl.Test.Hooks.named(data, :token, nil))
+    deftransformp(show(data), do: Hooks.named(data, :token, nil))
 
     test "a compiled function's first call compiles no shader" do
       args = [matrix(), matrix()]
@@ -91,7 +93,7 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
       start = Nx.tensor([6, 6], backend: @backend)
       {{steps, least}, counts} = counting(fn -> run.(start) end)
 
-      assert ExCubecl.Test.Hooks.reports() == Enum.zip(1..8, [3, 10, 5, 16, 8, 4, 2, 1])
+      assert Hooks.reports() == Enum.zip(1..8, [3, 10, 5, 16, 8, 4, 2, 1])
 
       # One more tests the condition before the first trip.
       assert {Nx.to_number(steps), Nx.to_number(least), counts.waits} == {8, 50_011, 9}
