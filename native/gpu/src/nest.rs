@@ -1,7 +1,7 @@
 //! A nest of loops on small values as one shader, so that no trip waits for the host.
 //!
 //! Its kernels are planned as ever, and one workgroup runs their dispatches in turn, with the same bits. Its slots lie
-//! in one buffer, the arena. After a few milliseconds' work it saves its place there and ends, and the host starts it
+//! in one buffer, the arena. After a bounded amount of work it saves its place there and ends, and the host starts it
 //! again. So no dispatch is long, and a run can stop between two.
 
 mod homes;

@@ -15,8 +15,8 @@ use crate::plan::Inlined;
 use crate::shader::link::{self, ITERATION, Linker};
 use crate::shader::{self, Array, Atomic, Binding, Recorder, THREADS, Value, Variable};
 
-/// A thread's share of work in one dispatch: a few milliseconds on a GPU. It also allows at most 16,384 iterations of
-/// all loops together, where Mesa's software driver silently ends every loop after 65,535.
+/// A thread's share of work in one dispatch: a few milliseconds at 4 ns an operation. It allows at most 16,384
+/// iterations of all loops together, where Mesa's software driver silently ends every loop after 65,535.
 const WORK: usize = 1 << 20;
 /// What wgpu's portable limits allow, less a word for the request to pause.
 const SHARED_BYTES: usize = 16_352 - 16;

@@ -1,7 +1,7 @@
 //! Puts the code of several dispatches into one shader, for one workgroup to run in turn.
 //!
-//! Their buffers become stretches of one array of atomic words, the arena, and they take turns with their shared arrays.
-//! Each thread counts the work that it has done, so that the shader can stop in time.
+//! Their buffers become stretches of one array of atomic words, the arena, and they take turns with their shared
+//! arrays. Each thread counts the work that it has done, so that the shader can stop in time.
 
 use std::cell::{Cell, RefCell};
 
