@@ -3,15 +3,12 @@
 use std::arch::x86_64::*;
 use std::sync::OnceLock;
 
-use excubecl_host::prefetch;
 use fearless_simd::Level;
 
 use super::plane::Axis;
 
 const VECTOR: usize = 64;
 const MAX_COUNT: usize = 8;
-/// A chunk's copy is over before the processor has noticed the stream, so it fetches this many bytes ahead itself.
-const AHEAD: usize = 1024;
 
 /// How each vector of the target comes from those of the source, which are taken in pairs.
 struct Pattern {
@@ -104,7 +101,6 @@ impl Channels {
             unsafe {
                 for (k, vector) in vectors.iter_mut().enumerate() {
                     let from = from.add(at * source.pace).offset(k as isize * source.gap);
-                    prefetch(from.wrapping_add(AHEAD));
                     *vector = _mm512_loadu_epi8(from.cast());
                 }
                 for k in 0..N {
