@@ -6,6 +6,7 @@
 
 use egg::Id;
 use excubecl_ir::{Binary, Graph, Node, Op, Type, Unary};
+use rustc_hash::FxHashSet;
 
 use super::contraction::is_degenerate;
 use super::widening::reads_widened_once;
@@ -19,12 +20,18 @@ struct Selection<'a> {
     rewriter: &'a Rewriter,
     forms: Vec<Option<&'a Term>>,
     readers: Vec<usize>,
+    results: FxHashSet<usize>,
 }
 
 impl Rewriter {
     pub(super) fn extract(&self, parameters: Vec<Type>, results: &[Id]) -> Graph {
         let count = self.egraph.nodes().len();
-        let mut selection = Selection { rewriter: self, forms: vec![None; count], readers: vec![0; count] };
+        let mut selection = Selection {
+            rewriter: self,
+            forms: vec![None; count],
+            readers: vec![0; count],
+            results: results.iter().map(|&result| self.age(result)).collect(),
+        };
         self.egraph.classes().for_each(|class| selection.forms[class.data.age] = Some(&class.data.best));
         selection.count(results, true);
         selection.count(&self.effects, true);
@@ -53,15 +60,19 @@ impl<'a> Selection<'a> {
         self.forms[age].expect("every class has a form")
     }
 
-    /// A view is free, except that a gather needs it in memory. A product needs a widened matrix there too.
+    /// A gather needs its table in memory, where a view or an elementwise op would not otherwise be, unless it is a
+    /// result. A product needs a widened matrix there too.
     fn cost(&self, term: &Term) -> f64 {
         if let Op::Contract(contraction) = &term.op
             && reads_widened_once(self.rewriter, contraction, &term.operands)
         {
             return 8.0 * contraction.out.len() as f64;
         }
-        let is_table_viewed = matches!(term.op, Op::Gather(_)) && self.rewriter.as_view(term.operands[0]).is_some();
-        cost(term) + if is_table_viewed { self.rewriter.ty(term.operands[0]).len as f64 } else { 0.0 }
+        let Op::Gather(_) = term.op else { return cost(term) };
+        let table = self.rewriter.term(term.operands[0]);
+        let is_result = self.results.contains(&self.rewriter.age(term.operands[0]));
+        let is_stored_for_it = matches!(table.op, Op::View(_)) || (table.op.is_elementwise() && !is_result);
+        cost(term) + if is_stored_for_it { table.ty.len as f64 } else { 0.0 }
     }
 
     /// Adds or removes a reader of each class, and gives the cost of all that this brings in or frees.

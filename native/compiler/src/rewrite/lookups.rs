@@ -24,26 +24,26 @@ const MAX_PARTS: usize = 8;
 pub fn gather_before_computing(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Gather(_), table) = (&term.op, term.operands[0]) else { return None };
     let len = Some(rw.ty(table).len).filter(|&len| len >= MIN_TABLE_LEN)?;
-    let is_quicker = |sources: usize| term.ty.len.saturating_mul(sources.max(1) * ELEMENTS_PER_LOOKUP) <= len;
+    let is_quicker = |lookups: usize| term.ty.len.saturating_mul(lookups.max(1) * ELEMENTS_PER_LOOKUP) <= len;
     match rw.term(table).op {
         Op::Iota if is_quicker(1) => gathered_positions(rw, term),
-        ref op if op.is_elementwise() && is_quicker(source_count(rw, table)?) => Some(gather_from_operands(rw, term)),
+        ref op if op.is_elementwise() && is_quicker(sources(rw, table)?.len()) => Some(gather_from_operands(rw, term)),
         _ => None,
     }
 }
 
-/// How many values a short run of elementwise ops makes the class from.
-fn source_count(rw: &Rewriter, class: Id) -> Option<usize> {
-    let (mut pending, mut count) = (vec![class], 0);
+/// The values that a short run of elementwise ops makes the class from.
+fn sources(rw: &Rewriter, class: Id) -> Option<Vec<&Term>> {
+    let (mut pending, mut found) = (vec![class], Vec::new());
     for _ in 0..MAX_NODES {
         let Some(class) = pending.pop() else { break };
         match rw.term(class) {
             Term { op: Op::Constant(_), .. } => {}
             Term { op, operands, .. } if op.is_elementwise() => pending.extend(operands),
-            _ => count += 1,
+            source => found.push(source),
         }
     }
-    pending.is_empty().then_some(count)
+    pending.is_empty().then_some(found)
 }
 
 /// Looks in each part of a joined or padded tensor, and keeps what came from the right one.
@@ -114,7 +114,18 @@ pub fn gather_before_reducing(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let terms = Type::new(rw.ty(operands[0]).dtype, layout.len());
     let operands = [&operands[..], &term.operands[1..]].concat();
     let rows = rw.add(Op::Gather(Box::new(Gather { layout, axes })), &operands, terms);
+    // The whole reduction would have computed its terms as it went.
+    (longest_new_table(rw, rows)? <= ty.len).then_some(())?;
     Some(rw.add(Op::Reduce(reduction, with_row(&Layout::contiguous(&[term.ty.len]))), &[rows], term.ty))
+}
+
+/// The most elements that are stored only so that the class can look some of them up.
+fn longest_new_table(rw: &Rewriter, class: Id) -> Option<usize> {
+    let gathers = sources(rw, class)?.into_iter().filter(|source| matches!(source.op, Op::Gather(_)));
+    let tables = gathers.map(|gather| rw.term(gather.operands[0]));
+    let is_new =
+        |table: &&Term| table.op.is_elementwise() || matches!(table.op, Op::View(_) | Op::Gather(_) | Op::Iota);
+    Some(tables.filter(is_new).map(|table| table.ty.len).max().unwrap_or(0))
 }
 
 /// Takes each position apart into an index for each axis of a view, where the two maps do not compose, as when a

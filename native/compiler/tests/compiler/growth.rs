@@ -80,6 +80,35 @@ fn rows_of_a_table_that_is_made_from_little_come_without_it() {
 }
 
 #[test]
+fn looking_into_a_reduction_never_stores_its_terms() {
+    const POINTS: usize = 1000;
+    let cases = [(100_000, 0, false), (10_000, 0, false), (10, 6, false), (10, 0, true), (10_000, 0, true)];
+    for ((lookups, depth, is_shared), axes) in cases.into_iter().flat_map(|case| [(case, 1), (case, 2)]) {
+        let compiled = compiled(|b| {
+            let gaps = input(b, &[POINTS, 1, 64]) - input(b, &[POINTS, 64]);
+            let terms = (0..depth).fold(gaps * gaps, |terms, _| terms * terms + terms);
+            let distances = terms.reduce(Reduction::Sum, &[2]);
+            let found = match axes {
+                1 => distances.reshape(&[POINTS * POINTS]).take(b.parameter(DType::S32, &[lookups]), 0),
+                _ => distances.take(b.parameter(DType::S32, &[lookups.div_ceil(POINTS)]), 0),
+            };
+            [found].into_iter().chain(is_shared.then(|| terms.reduce(Reduction::Max, &[2]))).collect()
+        });
+        assert!(compiled.report.peak_bytes <= 12 * POINTS * POINTS, "{}", compiled.program);
+    }
+}
+
+#[test]
+fn a_sum_that_is_needed_whole_is_not_added_again_in_another_order() {
+    let compiled = compiled(|b| {
+        let sums = input(b, &[40, 500]).reduce(Reduction::Sum, &[0]);
+        let scores = sums * sums + 1.0;
+        vec![scores.equal(scores.take(b.parameter(DType::S32, &[]), 0))]
+    });
+    assert_eq!(compiled.report.graph.nodes.iter().filter(|node| matches!(node.op, Op::Reduce(..))).count(), 1);
+}
+
+#[test]
 fn a_loop_that_looks_into_a_function_of_its_state_computes_only_that() {
     let loops = [
         looping(DType::F32, |x, at| {
