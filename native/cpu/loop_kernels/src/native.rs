@@ -94,7 +94,14 @@ impl Compiler {
 fn compile(code: &Arc<Code>) -> Option<Native> {
     // Cranelift has no 32-bit targets, and the code takes addresses for u64.
     (cfg!(target_pointer_width = "64") && code.ops.len() <= MAX_OPS).then_some(())?;
-    let flags = [("opt_level", "speed"), ("enable_verifier", "false"), ("enable_pinned_reg", "true")];
+    let flags = [
+        ("opt_level", "speed"),
+        ("enable_verifier", "false"),
+        ("enable_pinned_reg", "true"),
+        // Windows grows a stack a page at a time, so a frame that skipped a page would crash.
+        ("enable_probestack", "true"),
+        ("probestack_strategy", "inline"),
+    ];
     let mut memory = Memory(Some(JITModule::new(JITBuilder::with_flags(&flags, default_libcall_names()).ok()?)));
     let module = memory.0.as_mut()?;
     let target = module.target_config();
