@@ -173,7 +173,8 @@ fn add<T: Number + Pod>(
     offsets: &[usize],
     target: &Output,
 ) {
-    dispatch_narrow!(context.level, _simd => write(plan, updates, first, offsets, target, |old: T, new| old.binary(Binary::Add, new)));
+    let sum = |old: T, new| old.binary(Binary::Add, new);
+    dispatch_narrow!(context.level, _simd => write(plan, updates, first, offsets, target, sum));
 }
 
 #[inline(always)]

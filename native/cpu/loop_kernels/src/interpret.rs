@@ -58,7 +58,7 @@ impl Interpreter {
         }
     }
 
-    /// Goes on from the stop with this index, and gives that of the next. `values` is empty, or as an earlier call left it.
+    /// Goes on from the stop with this index, and gives that of the next. `values` is empty, or as a call left it.
     ///
     /// # Safety
     /// Every address that the code computes from the frame is of an aligned element or a handle.

@@ -103,12 +103,14 @@ fn computing(wanted: Operation) -> Function {
     unsafe {
         match wanted {
             // Code for the baseline would call a function for each.
-            Operation::MultiplyAdd(Lane::F32) => {
-                |batch, values, level| dispatch_narrow!(level, _simd => batch.compute(values, Operation::MultiplyAdd(Lane::F32), level))
-            }
-            Operation::MultiplyAdd(_) => {
-                |batch, values, level| dispatch_narrow!(level, _simd => batch.compute(values, Operation::MultiplyAdd(Lane::F64), level))
-            }
+            Operation::MultiplyAdd(Lane::F32) => |batch, values, level| {
+                const OPERATION: Operation = Operation::MultiplyAdd(Lane::F32);
+                dispatch_narrow!(level, _simd => batch.compute(values, OPERATION, level))
+            },
+            Operation::MultiplyAdd(_) => |batch, values, level| {
+                const OPERATION: Operation = Operation::MultiplyAdd(Lane::F64);
+                dispatch_narrow!(level, _simd => batch.compute(values, OPERATION, level))
+            },
             _ => |batch, values, level| batch.compute(values, batch.operation, level),
         }
     }

@@ -1,7 +1,8 @@
 //! Skips the zeros of a banded matrix, which is how libraries resize images and filter spectra.
 //!
-//! A few neighbouring lines of such a matrix have all their other values in a short span of the depth. The terms outside
-//! it are zero if the other operand is finite, so that is checked too. A dense matrix is told by its first line.
+//! A few neighbouring lines of such a matrix have all their other values in a short span of the depth. The terms
+//! outside it are zero if the other operand is finite, so that is checked too. A dense matrix is told by its first
+//! line.
 
 use std::ops::Range;
 
