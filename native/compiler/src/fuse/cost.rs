@@ -23,6 +23,7 @@ const FUNCTION: f64 = 400.0;
 /// Finding where one index of a gather leads.
 const LOOKUP: f64 = 800.0;
 /// The CPU computes a value once for all its shifts along rows of at least this many elements, and no further apart.
+/// Both must stay within what `plan/shifts.rs` of the fused kernels accepts, or each shift is computed by itself.
 const MIN_SHIFTED_ROW: usize = 160;
 const MAX_SHIFT: usize = 128;
 

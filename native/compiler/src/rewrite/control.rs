@@ -59,7 +59,7 @@ impl Rewriter {
         let mut graphs = [&old.condition, &old.body].map(|graph| self.nested(graph, &arguments, &operands));
         graphs[1].results = changing.iter().map(|&at| graphs[1].results[at]).collect();
         graphs.iter_mut().for_each(|graph| self.hoist(graph, changing.len(), &mut operands));
-        self.turn_matrices(&mut graphs[1], changing.len(), &mut operands);
+        self.transpose_matrices(&mut graphs[1], changing.len(), &mut operands);
         let parameters = self.types(&operands.classes);
         let [condition, body] = graphs.map(|graph| tidy(&Graph { parameters: parameters.clone(), ..graph }));
 

@@ -16,9 +16,9 @@ const MAX_WIDENED_BYTES: usize = 4 << 20;
 /// A longer depth is worth its sum across a vector. Fewer rows do not fill a vector, and a few vectors of them leave
 /// the multiply-adds of a long depth waiting for one another.
 const MAX_SHORT_DEPTH: usize = 128;
-const MIN_TURNED_ROWS: usize = 16;
+const MIN_TRANSPOSED_ROWS: usize = 16;
 const MAX_FEW_ROWS: usize = 48;
-const MAX_TURNED_BYTES: usize = 64 << 10;
+const MAX_TRANSPOSED_BYTES: usize = 64 << 10;
 
 impl Rewriter {
     /// Computes before the loop what depends on no state, and hands it in as a parameter.
@@ -58,7 +58,7 @@ impl Rewriter {
 
     /// Hands in the transpose of a small matrix that every trip multiplies by a vector, if vectors then run along a
     /// better axis: the rows if the depth is short, and the depth if it is long and the rows are few.
-    pub(super) fn turn_matrices(&mut self, body: &mut Graph, state_len: usize, operands: &mut Operands) {
+    pub(super) fn transpose_matrices(&mut self, body: &mut Graph, state_len: usize, operands: &mut Operands) {
         for value in 0..body.nodes.len() {
             let Node { op: Op::Contract(old), operands: factors, .. } = &body.nodes[value] else { continue };
             let old = Box::new(old.normalized());
@@ -67,20 +67,20 @@ impl Rewriter {
                 continue;
             };
             let order = match (&layout.shape[..], &layout.strides[..]) {
-                (&[rows, ..=MAX_SHORT_DEPTH], &[_, 1]) if rows >= MIN_TURNED_ROWS => [1, 0],
+                (&[rows, ..=MAX_SHORT_DEPTH], &[_, 1]) if rows >= MIN_TRANSPOSED_ROWS => [1, 0],
                 (&[..=MAX_FEW_ROWS, depth], &[1, _]) if depth > MAX_SHORT_DEPTH => [0, 1],
                 _ => continue,
             };
             let is_vector = matches!((old.role(0), old.role(1)), (Role::Row | Role::Column, Role::Depth));
-            let is_small = layout.len() * body.nodes[factors[side]].ty.dtype.size() <= MAX_TURNED_BYTES;
+            let is_small = layout.len() * body.nodes[factors[side]].ty.dtype.size() <= MAX_TRANSPOSED_BYTES;
             if *index < state_len || !is_vector || !is_small {
                 continue;
             }
             self.note("transpose-invariant");
             let (copied, mut new) = (layout.select(order), old.clone());
-            let turned = self.view(&copied, operands.classes[*index]);
+            let transposed = self.view(&copied, operands.classes[*index]);
             *(if side == 0 { &mut new.lhs } else { &mut new.rhs }) = Layout::contiguous(&copied.shape).select(order);
-            let parameter = body.push(Op::Parameter(operands.capture(turned)), &[], self.ty(turned));
+            let parameter = body.push(Op::Parameter(operands.capture(transposed)), &[], self.ty(transposed));
             (body.nodes[value].op, body.nodes[value].operands[side]) = (Op::Contract(new), parameter);
         }
     }
