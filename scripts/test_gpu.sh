@@ -8,7 +8,7 @@ want_gpu_adapter
 kernels() { cargo test --release --workspace --test gpu_kernels -- "$@"; }
 programs() {
   cargo test --release --workspace --test random_graphs --test gpu_loops on_the_gpu &&
-    { [ "$nx" = none ] || mix test test/nx/gpu_test.exs "$@"; }
+    { [ "$nx" = none ] || mix test test/nx/gpu_test.exs; }
 }
 
 # Runs a command under Vulkan's validation layer, and fails if that says anything but that it is active.
@@ -37,16 +37,16 @@ check() {
 EXCUBECL_GPU_LIMITS=portable check "programs, held to wgpu's portable limits" programs
 
 if want_recent_mesa; then
-  # Every loader knows the older name, and tests set it to hide the adapter.
+  # Every loader knows the older name, which the newer would override.
   unset VK_DRIVER_FILES
   export VK_ICD_FILENAMES=$mesa
   # A subgroup of llvmpipe is one vector of 32-bit lanes. Its matrix units work only in subgroups of 8.
-  LP_NATIVE_VECTOR_WIDTH=128 check "kernels on Mesa 26, in subgroups of 4" kernels
-  LP_NATIVE_VECTOR_WIDTH=512 check "reductions on Mesa 26, in subgroups of 16" kernels fused::
-  export LP_NATIVE_VECTOR_WIDTH=256 EXCUBECL_EXPECT_MATRIX_UNITS=1
+  LP_NATIVE_VECTOR_WIDTH=128 check "kernels that use subgroups on Mesa 26, in subgroups of 4" \
+    kernels fused:: products:: quantized:: routines:: self_check
+  LP_NATIVE_VECTOR_WIDTH=512 check "reductions on Mesa 26, in subgroups of 16" kernels fused:: self_check
+  export LP_NATIVE_VECTOR_WIDTH=256 EXCUBECL_GPU_EMULATED_UNITS=1
   check "kernels on Mesa 26, in subgroups of 8, validated" validated kernels
-  # A cap on a process's data does not hold this driver's buffers.
-  check "programs on Mesa 26, in subgroups of 8, validated" validated programs --exclude capped_gpu
+  check "programs on Mesa 26, in subgroups of 8, validated" validated programs
 fi
 
 [ -z "$failed" ] || fail "These GPU tests failed:$failed"

@@ -100,7 +100,13 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
 
     # Only a software adapter's memory can be capped.
     if ExCubecl.Device.info(device).software and :os.type() == {:unix, :linux} do
-      @tag :capped_gpu
+      # Newer Mesa keeps its buffers in a shared file, which a cap on a process's data does not count.
+      # Under a cap on its address space, that driver ignores a failed `mmap`, and crashes.
+      _opened = Nx.tensor(0, backend: @backend)
+
+      if File.read!("/proc/self/maps") =~ "allocation fd",
+        do: @tag(skip: "this driver's memory cannot be capped")
+
       test "running out of memory raises, and the GPU goes on working" do
         peer = ExCubecl.Peer.start(memory_cap: 2 ** 31)
         count = &ExCubecl.Peer.call(peer, Nx, :iota, [{&1}, [backend: @backend]])
@@ -113,7 +119,8 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
 
     if :os.type() == {:unix, :linux} do
       test "with no adapter, asking for one says what to install, and the CPU works" do
-        peer = ExCubecl.Peer.start(env: [{~c"VK_ICD_FILENAMES", ~c"/dev/null"}])
+        hidden = for name <- ~w(VK_ICD_FILENAMES VK_DRIVER_FILES)c, do: {name, ~c"/dev/null"}
+        peer = ExCubecl.Peer.start(env: hidden)
         call = &ExCubecl.Peer.call(peer, &1, &2, &3)
 
         assert [%{device: :cpu}] = call.(ExCubecl, :devices, [])

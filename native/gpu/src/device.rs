@@ -82,6 +82,16 @@ impl Gpu {
 
     /// As [`Gpu::open`], with these probes.
     pub fn open_checking(index: usize, limits: Limits, probes: &[Probe]) -> Result<Gpu, Error> {
+        Gpu::request(index, limits)?.checked(probes, |limits| Gpu::request(index, limits))
+    }
+
+    /// Works on a device that an app also uses, and leaves its handlers alone.
+    pub fn share(device: wgpu::Device, queue: wgpu::Queue) -> Result<Gpu, Error> {
+        let gpu = Gpu::new(device, queue, Limits { matrix_sizes: 0, ..Limits::WIDEST })?;
+        gpu.checked(Probe::ALL, |_| Err(Error::Lost("it did not survive the self-check".into())))
+    }
+
+    fn request(index: usize, limits: Limits) -> Result<Gpu, Error> {
         let (device, queue, limits) =
             on_deep_stack(|| adapter::request_device(index, limits)).map_err(Error::Driver)??;
         let gpu = Gpu::new(device, queue, limits)?;
@@ -89,12 +99,7 @@ impl Gpu {
         gpu.device.set_device_lost_callback(move |_, message| {
             _ = lost.set(if message.is_empty() { "the driver gave no reason".into() } else { message })
         });
-        gpu.checked(probes)
-    }
-
-    /// Works on a device that an app also uses, and leaves its handlers alone.
-    pub fn share(device: wgpu::Device, queue: wgpu::Queue) -> Result<Gpu, Error> {
-        Gpu::new(device, queue, Limits { matrix_sizes: 0, ..Limits::WIDEST })?.checked(Probe::ALL)
+        Ok(gpu)
     }
 
     fn new(device: wgpu::Device, queue: wgpu::Queue, limits: Limits) -> Result<Gpu, Error> {
@@ -175,7 +180,11 @@ impl Gpu {
             let place = operand.and_then(|operand| operand.place(&span.words));
             place.ok_or_else(|| Error::Invalid("the kernel was not planned for this device's limits".into()))
         };
-        let cost = kernel.cost / kernel.shaders().count().max(1) as u64;
+        // Nearly all of a kernel's work may be in one of its stages, so any part of a long one can fill a submission.
+        let cost = match self.limits.submission_cost {
+            most if kernel.cost > most => most,
+            _ => kernel.cost / kernel.shaders().count().max(1) as u64,
+        };
         for command in &kernel.commands {
             match command {
                 Command::Copy { from, to } => {

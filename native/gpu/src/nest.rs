@@ -139,10 +139,17 @@ fn is_small(program: &Program, step: &Step) -> bool {
             let kernel = &program.kernels[kernel];
             kernel.inputs.iter().chain(&kernel.outputs).all(|&ty| padded_words(ty) <= MAX_ARENA_WORDS)
                 && elements(kernel).is_some_and(|count| count < MAX_ELEMENTS)
+                && !may_tear(kernel)
         }
         Step::Callback { .. } => false,
         _ => true,
     }
+}
+
+/// The arena is written a word at a time, so two puts to one element of two words could each leave a half.
+fn may_tear(kernel: &Kernel) -> bool {
+    matches!(&kernel.body, Body::Routine(Routine::Scatter(scatter)) if !scatter.add && scatter.count > 1)
+        && kernel.outputs[0].dtype.size() > 4
 }
 
 /// `None` for the kinds of kernel that only models have, whose loops are not small.

@@ -53,13 +53,26 @@ impl Gpu {
         &self.failed_features
     }
 
-    pub(super) fn checked(mut self, probes: &[Probe]) -> Result<Gpu, Error> {
+    /// A driver may answer a bad shader by losing the device. `reopen` then gives another, without that feature.
+    pub(super) fn checked(
+        mut self,
+        probes: &[Probe],
+        reopen: impl Fn(Limits) -> Result<Gpu, Error>,
+    ) -> Result<Gpu, Error> {
+        let mut failed = Vec::new();
         for probe in probes {
             if (probe.is_used)(self.limits) && (probe.passes)(&self) != Ok(true) {
-                self.limits = (probe.without)(self.limits);
-                self.failed_features.push(probe.feature);
+                failed.push(probe.feature);
+                let limits = (probe.without)(self.limits);
+                if self.is_lost() {
+                    // DirectX 12 cannot open an adapter again while anything holds its lost device.
+                    drop(self);
+                    self = reopen(limits)?;
+                }
+                self.limits = self.limits.meet(limits);
             }
         }
+        self.failed_features = failed;
         self.trim().map(|()| self)
     }
 

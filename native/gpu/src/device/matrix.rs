@@ -17,9 +17,7 @@ pub(super) const SHARED_BYTES: u32 = 32 << 10;
 /// For [`crate::Limits::matrix_sizes`].
 pub(super) fn sizes(adapter: &wgpu::Adapter) -> usize {
     let info = adapter.get_info();
-    // Mesa's software driver can be given wider subgroups than its matrices' rows, and then crashes on them.
-    let crashes = info.device_type == wgpu::DeviceType::Cpu && info.subgroup_max_size > 8;
-    let is_capable = !crashes
+    let is_capable = (info.device_type != wgpu::DeviceType::Cpu || uses_emulation(&info))
         && adapter.features().contains(FEATURES)
         && is_enabled(adapter)
         && adapter.limits().max_compute_workgroup_storage_size >= SHARED_BYTES
@@ -28,6 +26,12 @@ pub(super) fn sizes(adapter: &wgpu::Adapter) -> usize {
         is_capable && (shape.ab_type, shape.cr_type) == (F16, F32) && [shape.n_size, shape.k_size] == [shape.m_size; 2]
     });
     offered.fold(0, |sizes, shape| sizes | shape.m_size as usize)
+}
+
+/// A software adapter's units serve only for tests. On Mesa 26 a product on them takes five times as long to compile as
+/// the portable one, and longer to run. It crashes on them if its subgroups are wider than its matrices' rows.
+fn uses_emulation(info: &wgpu::AdapterInfo) -> bool {
+    std::env::var_os("EXCUBECL_GPU_EMULATED_UNITS").is_some() && info.subgroup_max_size <= 8
 }
 
 /// wgpu goes by the shapes that a Vulkan driver lists. One may list some and lack the feature, and then not open.

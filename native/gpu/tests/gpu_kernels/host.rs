@@ -1,8 +1,8 @@
 //! What the host does for a device: checking it, submitting, binding and waiting.
 
 use excubecl_frontend::{Builder, Tensor};
-use excubecl_gpu::{Error, Gpu, GpuBuffer, GpuKernel, Limits, Probe, Read, enumerations};
-use excubecl_ir::DType::{F32, U8};
+use excubecl_gpu::{Error, Gpu, GpuBuffer, GpuKernel, Limits, Nest, Probe, Read, enumerations};
+use excubecl_ir::DType::{F32, S32, S64, U8};
 use excubecl_ir::{Kernel, Precision, Reduction, Target, Type, Unary};
 
 use crate::harness::{Check, TIGHT, Tolerance, download, floats, open, program};
@@ -82,6 +82,53 @@ fn a_kernel_too_long_for_one_submission_is_split() {
         vec![product, b.parameter(F32, &[90_001]) * 3.0, b.parameter(F32, &[700, 50]).reduce(Reduction::Sum, &[1])]
     }) {
         assert!(check.devices[0].prepare(&kernel, Precision::Exact).unwrap().wgsl().count() > 2);
+    }
+}
+
+#[test]
+fn the_parts_of_a_long_first_stage_share_no_submission() {
+    let sum = kernel(|b| b.parameter(F32, &[1 << 18]).reduce(Reduction::Sum, &[0]));
+    let cost = GpuKernel::new(&sum, Limits::PORTABLE, Precision::Exact).unwrap().cost();
+    let Some(gpu) = &open(Limits { submission_cost: cost.div_ceil(4), ..Limits::WIDEST }) else { return };
+    let ones = gpu.upload(sum.inputs[0], bytemuck::cast_slice(&vec![1f32; 1 << 18])).unwrap();
+    let total = gpu.allocate(sum.outputs[0]).unwrap();
+    gpu.sync().unwrap();
+    let before = gpu.usage();
+    gpu.launch(&gpu.prepare(&sum, Precision::Exact).unwrap(), &[&ones], &[&total]).unwrap();
+    assert_eq!(first(gpu, &total), (1 << 18) as f32);
+    let after = gpu.usage();
+    assert_eq!((after.dispatches - before.dispatches, after.submissions - before.submissions), (5, 5));
+}
+
+/// Each has at most 2^32 multiply-adds, which a tiled product does well within one submission.
+#[test]
+fn kernels_that_are_slow_for_their_size_are_split_too() {
+    let dispatches = |kernel| GpuKernel::new(&kernel, Limits::PORTABLE, Precision::Exact).unwrap().wgsl().count();
+    let product = |dtype| kernel(|b| b.parameter(dtype, &[2048, 1024]).matmul(b.parameter(dtype, &[1024, 2048])));
+    assert_eq!(dispatches(product(F32)), 1);
+    assert!(dispatches(product(S32)) >= 8);
+
+    let len = 1 << 24;
+    let histogram =
+        kernel(|b| b.parameter(F32, &[4]).scatter(b.parameter(S32, &[len, 1]), b.parameter(F32, &[len]), &[0], true));
+    assert_eq!(dispatches(histogram), 2);
+}
+
+#[test]
+fn a_loop_whose_puts_could_tear_an_element_is_no_shader() {
+    for (dtype, puts, nests) in [(S32, 5, 1), (S64, 1, 1), (S64, 5, 0)] {
+        let program = program(
+            |b| {
+                let (indices, updates) = (b.parameter(S32, &[puts, 1]), b.parameter(dtype, &[puts]));
+                b.while_loop(
+                    &[b.parameter(S32, &[]), b.parameter(dtype, &[9])],
+                    |state| state[0].less(7.0),
+                    |state| vec![state[0] + 1.0, state[1].scatter(indices + state[0], updates, &[0], false)],
+                )
+            },
+            Limits::PORTABLE.target(),
+        );
+        assert_eq!(Nest::find_all(&program, Limits::PORTABLE).len(), nests, "{puts} of {dtype:?}");
     }
 }
 
@@ -169,6 +216,21 @@ fn parts_of_several_buffers_are_read_with_one_wait() {
 fn the_adapter_passes_its_self_check() {
     let Some(gpu) = open(Limits::WIDEST) else { return };
     assert_eq!(gpu.failed_features(), [""; 0]);
+}
+
+#[test]
+fn a_feature_that_loses_the_device_is_left_unused_on_a_new_one() {
+    let Some(sound) = open(Limits::WIDEST) else { return };
+    let is_dropped = |gpu: &Gpu| {
+        let vector = zeros(gpu);
+        gpu.drop_queued_work();
+        gpu.download(&vector, &mut [0; 16]).map(|()| true)
+    };
+    let mut probes = Probe::ALL.to_vec();
+    probes.iter_mut().find(|probe| probe.feature == "nans").unwrap().passes = is_dropped;
+    let gpu = &Gpu::open_checking(0, Limits::WIDEST, &probes).unwrap();
+    assert_eq!((gpu.failed_features(), gpu.limits()), (&["nans"][..], Limits { nans: false, ..sound.limits() }));
+    assert_eq!(first(gpu, &count_up(gpu, &increment(gpu), &zeros(gpu), 2)), 2.0);
 }
 
 #[test]

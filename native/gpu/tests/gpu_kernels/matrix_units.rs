@@ -1,7 +1,7 @@
 //! Products on matrix units. Without them, as on Mesa 22, the same checks hold the portable kernels.
 
 use excubecl_frontend::{Builder, Conv, Padding, Tensor};
-use excubecl_gpu::{GpuKernel, Limits};
+use excubecl_gpu::{Adapter, GpuKernel, Limits};
 use excubecl_ir::DType::{BF16, F16, F32, S8};
 use excubecl_ir::{Body, DType, Kernel, Precision, Reduction, Scalar, Unary};
 use fastrand::Rng;
@@ -39,9 +39,9 @@ fn product<'b>(b: &'b Builder, dtypes: [DType; 2], [rows, columns, depth]: [usiz
 fn units_pass_their_check() {
     let Some(gpu) = open(Limits::WIDEST) else { return };
     assert!(!gpu.failed_features().contains(&"matrix units"));
-    // Set for a driver that has them, or the tests below could pass without ever reaching them.
-    if std::env::var_os("EXCUBECL_EXPECT_MATRIX_UNITS").is_some() {
-        assert!(gpu.limits().matrix_size().is_some());
+    // If they were asked for and missing, the tests below would pass without ever reaching them.
+    if Adapter::at(0).unwrap().software {
+        assert_eq!(gpu.limits().matrix_size().is_some(), std::env::var_os("EXCUBECL_GPU_EMULATED_UNITS").is_some());
     }
 }
 
