@@ -1,5 +1,5 @@
 //! `excubecl bench`. A run's time counts allocating its outputs and waiting for them. Its inputs are already on
-//! the device, and its outputs stay there.
+//! the device, and its outputs stay there. State goes from each run to the next, as in an app, so it is not copied.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -28,7 +28,14 @@ pub fn bench(options: &Options, out: &mut dyn Write) -> Result {
     let inputs = inputs::read_or_make_up(options.tensors(), &source.inputs())?;
     let inputs = inputs.iter().map(|input| input.to_device(device)).collect::<std::result::Result<Vec<_>, _>>()?;
     device.sync()?;
-    let run = || timed(|| Ok(executable.run(inputs.clone()).and_then(|results| device.sync().map(|()| results))?));
+    let (carried, mut next) = (carried(&source), inputs.clone());
+    let mut run = || -> Result<_> {
+        let arguments = std::mem::take(&mut next);
+        let (results, time) =
+            timed(|| Ok(executable.run(arguments).and_then(|results| device.sync().map(|()| results))?))?;
+        next.extend(inputs.iter().zip(&carried).map(|(input, from)| from.map_or(input, |at| &results[at]).clone()));
+        Ok((results, time))
+    };
 
     let (results, first) = run()?;
     if let Some(folder) = &options.output {
@@ -52,7 +59,13 @@ pub fn bench(options: &Options, out: &mut dyn Write) -> Result {
     let preparing = if matches!(source, Source::Exported(..)) { "load" } else { "compile" };
     writeln!(out, "device     {}\n{preparing:11}{load:.2?}\nfirst run  {first:.2?}", describe(device)?)?;
     writeln!(out, "median     {median:.2?} of {runs} runs\nleast      {least:.2?}")?;
-    if options.verbose { profile(&executable, inputs, out) } else { Ok(()) }
+    if options.verbose { profile(&executable, next, out) } else { Ok(()) }
+}
+
+/// For each input, the output that replaces it, if it is state.
+fn carried(source: &Source) -> Vec<Option<usize>> {
+    let outputs = source.outputs();
+    source.inputs().iter().map(|input| outputs.iter().position(|output| input.is_state && output == input)).collect()
 }
 
 fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Duration)> {
@@ -62,7 +75,7 @@ fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Duration)> {
 
 /// The time of each kernel in one more run, slowest first.
 fn profile(executable: &Arc<Executable>, inputs: Vec<Buffer>, out: &mut dyn Write) -> Result {
-    let mut run = Run::new(executable.clone(), inputs.iter().cloned())?;
+    let mut run = Run::new(executable.clone(), inputs)?;
     run.start_profile();
     run.finish()?;
     let program = executable.program();

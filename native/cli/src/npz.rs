@@ -16,7 +16,6 @@ pub struct Member<'a> {
     pub name: &'a str,
     method: usize,
     checksum: usize,
-    size: usize,
     data: &'a [u8],
 }
 
@@ -38,7 +37,7 @@ impl Member<'_> {
         };
         let mut bytes = Vec::new();
         let is_read = contents.take(limit as u64).read_to_end(&mut bytes).is_ok();
-        let is_whole = is_read && (self.size > limit || crc32fast::hash(&bytes) as usize == self.checksum);
+        let is_whole = is_read && (bytes.len() == limit || crc32fast::hash(&bytes) as usize == self.checksum);
         if is_whole { Ok(bytes) } else { Err("it is damaged".into()) }
     }
 }
@@ -58,7 +57,6 @@ fn directory(archive: &[u8]) -> Option<Vec<Member<'_>>> {
             name: name.strip_suffix(".npy").unwrap_or(name),
             method: number(entry, 10, 2)?,
             checksum: number(entry, 16, 4)?,
-            size: number(entry, 24, 4)?,
             data,
         })
     };
