@@ -5,6 +5,7 @@
 #include <ex_cubecl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <time.h>
 
@@ -31,12 +32,19 @@ static ex_cubecl_program_handle_t entry(ex_cubecl_program_handle_t model, const 
   return program;
 }
 
-// How many tokens an entry takes. Its `input_ids` come after the cache, since a map's keys are sorted.
+static void *allocate(size_t size) {
+  void *memory = malloc(size);
+  if (!memory) perror("chat"), exit(1);
+  return memory;
+}
+
+// How many tokens an entry takes.
 static size_t length_of(ex_cubecl_program_handle_t program) {
-  size_t inputs, outputs;
-  ex_cubecl_tensor_info_t info;
-  need(!ex_cubecl_program_counts(program, &inputs, &outputs) && !ex_cubecl_program_input(program, inputs - 1, &info));
-  return info.shape[1];
+  for (size_t at = 0;; at++) {
+    ex_cubecl_tensor_info_t info;
+    need(!ex_cubecl_program_input(program, at, &info));
+    if (!strcmp(ex_cubecl_program_input_name(program, at), "input_ids")) return info.shape[1];
+  }
 }
 
 // A copy of one output of an entry that takes no inputs.
@@ -44,7 +52,7 @@ static void *table(ex_cubecl_program_handle_t tables, const char *name) {
   ex_cubecl_named_buffer_t output = {name, 0};
   ex_cubecl_tensor_info_t info;
   need(!ex_cubecl_program_run_named(tables, 0, NULL, 0, &output, 1) && !ex_cubecl_buffer_info(output.buffer, &info));
-  void *bytes = malloc(info.size);
+  void *bytes = allocate(info.size);
   need(!ex_cubecl_buffer_read(output.buffer, bytes, info.size));
   ex_cubecl_buffer_free(output.buffer);
   return bytes;
@@ -54,7 +62,8 @@ static ex_cubecl_buffer_handle_t wrap_ids(int32_t *ids, size_t count) {
   return ex_cubecl_buffer_wrap(ids, &count, 1, EX_CUBECL_DTYPE_S32, 0, NULL, NULL);
 }
 
-// Adds tokens to the cache, each time through the longest entry that they fill. Gives the likeliest next one.
+// Adds tokens to the cache, each time through the longest entry that they fill. Gives the likeliest next one,
+// or -1 if the cache has no room for them.
 static int32_t feed(ex_cubecl_state_handle_t cache, int32_t *ids, size_t count) {
   int32_t next;
   ex_cubecl_named_buffer_t output = {"next_id", wrap_ids(&next, 1)};
@@ -86,7 +95,7 @@ static long peak_bytes(void) {
 }
 
 int main(int argc, char **argv) {
-  if (argc < 4) return fprintf(stderr, "Usage: %s FILE MOST_TOKENS PROMPT_ID...\n", argv[0]), 2;
+  if (argc < 4 || atoi(argv[2]) < 0) return fprintf(stderr, "Usage: %s FILE MOST_TOKENS PROMPT_ID...\n", argv[0]), 2;
   ex_cubecl_program_handle_t model = ex_cubecl_program_load(argv[1], EX_CUBECL_DEVICE_CPU);
   need(model != 0);
   for (size_t at = 0; at < ENTRIES; at++) {
@@ -95,21 +104,18 @@ int main(int argc, char **argv) {
   }
   ex_cubecl_program_handle_t tables = entry(model, "tables");
   char *text = table(tables, "text");
-  int32_t *starts = table(tables, "starts"), *end_id = table(tables, "end_id"), *context = table(tables, "context");
+  int32_t *starts = table(tables, "starts"), *end_id = table(tables, "end_id");
   ex_cubecl_state_handle_t cache = ex_cubecl_state_new(model);
   need(cache != 0);
 
-  // The model does not notice that its cache is full, so the app counts.
   int prompt = argc - 3, most = atoi(argv[2]), count = 0;
-  if (prompt >= *context) return fprintf(stderr, "The prompt must have under %d tokens.\n", *context), 1;
-  if (most > *context - prompt) most = *context - prompt;
-  int32_t *ids = malloc((size_t)*context * sizeof *ids), *reply = ids + prompt;
-  if (!ids) return perror("chat"), 1;
+  int32_t *ids = allocate(((size_t)prompt + (size_t)most) * sizeof *ids), *reply = ids + prompt;
   for (int at = 0; at < prompt; at++) ids[at] = atoi(argv[3 + at]);
 
   double started = milliseconds();
   for (; count < most; count++) {
     int32_t id = reply[count] = count == 0 ? feed(cache, ids, (size_t)prompt) : feed(cache, &reply[count - 1], 1);
+    if (id < 0) return fprintf(stderr, "\nThe cache is full, after %d tokens of the reply.\n", count), 1;
     if (id == *end_id) break;
     fwrite(text + starts[id], 1, (size_t)(starts[id + 1] - starts[id]), stdout);
     fflush(stdout);

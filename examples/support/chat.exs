@@ -35,8 +35,15 @@ defmodule Examples.Chat do
           "cache" => heads(cache, &repeated(&1, times))
         })
 
+      # Past its end Bumblebee overwrites the cache's last places, so the step gives no token.
+      fits = Nx.less_equal(outputs.cache.offset, @context)
       logits = outputs.logits[[0, -1]]
-      %{logits: logits, next_id: Nx.argmax(logits), cache: heads(outputs.cache, &once(&1, times))}
+
+      %{
+        logits: Nx.select(fits, logits, Nx.Constants.nan()),
+        next_id: Nx.select(fits, Nx.argmax(logits), -1),
+        cache: heads(outputs.cache, &once(&1, times))
+      }
     end
 
     %{model: model, tokenizer: tokenizer, step: step, cache: cache}
@@ -64,6 +71,10 @@ defmodule Examples.Chat do
   @doc "The id that ends a reply."
   @spec end_id(t()) :: non_neg_integer()
   def end_id(chat), do: hd(ids(chat, "<|im_end|>"))
+
+  @doc "How many tokens the cache holds."
+  @spec context() :: pos_integer()
+  def context, do: @context
 
   @doc "How many tokens each entry takes, longest first."
   @spec lengths() :: [pos_integer()]
@@ -97,8 +108,7 @@ defmodule Examples.Chat do
     %{
       text: Nx.from_binary(Enum.join(tokens), :u8),
       starts: Nx.s32([0 | Enum.scan(tokens, 0, &(byte_size(&1) + &2))]),
-      end_id: end_id(chat),
-      context: @context
+      end_id: end_id(chat)
     }
   end
 

@@ -37,6 +37,7 @@ defmodule Bench.ExportedChat do
       verdict(file < @most_file_bytes, "The file has #{file} bytes"),
       check_tokens([program], path, chat, prompt, @tokens),
       check_tokens([program], path, chat, long, @tokens),
+      check_full_cache(program, path, long),
       check_memory(from_c([program], path, long, @tokens).bytes, path),
       check_speed([program], path, chat, prompt),
       check_tokens(on_arm, path, chat, prompt, @emulated_tokens)
@@ -53,6 +54,17 @@ defmodule Bench.ExportedChat do
       found == expected and found != [],
       "#{Path.basename(List.last(command))} gives #{same} of jit's #{length(expected)} tokens, " <>
         "after a prompt of #{length(prompt)}"
+    )
+  end
+
+  defp check_full_cache(program, path, prompt) do
+    ids = prompt |> Stream.cycle() |> Enum.take(Chat.context() + 1)
+    arguments = [path | Enum.map([@tokens | ids], &Integer.to_string/1)]
+    {output, status} = System.cmd(program, arguments, stderr_to_stdout: true)
+
+    verdict(
+      status == 1 and output =~ "The cache is full, after 0 tokens",
+      "A prompt of #{length(ids)} tokens gives: #{String.trim(output)}"
     )
   end
 
