@@ -33,8 +33,13 @@ defmodule ExCubecl.Export do
   precision, and its inputs and outputs are named by their positions.
   """
   @spec write(Program.t(), [frozen()], Path.t(), keyword()) :: ExCubecl.outcome()
-  def write(%Program{} = program, frozen, path, opts \\ []),
-    do: Outcome.of(fn -> write_entries!([{@default_entry, program, frozen, nil}], path, opts) end)
+  def write(%Program{} = program, frozen, path, opts \\ []) do
+    Outcome.of(fn ->
+      opts = Keyword.validate!(Outcome.options!(opts), [:devices, :state, optimize: true])
+      {optimize?, opts} = Keyword.pop!(opts, :optimize)
+      write_entries!([{@default_entry, program, frozen, nil, optimize?}], path, opts)
+    end)
+  end
 
   @doc "Verifies a file, and maps its weights. Takes the option `:device`."
   @spec load(Path.t(), keyword()) :: ExCubecl.outcome(Program.t())
@@ -71,15 +76,16 @@ defmodule ExCubecl.Export do
   @doc false
   # The names are those of the inputs and of the outputs, or `nil` for their positions.
   @spec write_entries!([entry], Path.t(), keyword()) :: :ok
-        when entry: {name(), Program.t(), [frozen()], {[String.t()], [String.t()]} | nil}
+        when entry: {name(), Program.t(), [frozen()], names, optimize? :: boolean()},
+             names: {[String.t()], [String.t()]} | nil
   def write_entries!(entries, path, opts) do
-    opts = Keyword.validate!(Outcome.options!(opts), devices: [:cpu], optimize: true, state: [])
     state = opts[:state] |> List.wrap() |> Enum.map(&name!/1)
 
     entries =
-      for {name, program, frozen, names} <- entries, do: {name!(name), program.ref, frozen, names}
+      for {name, program, frozen, names, optimize?} <- entries,
+          do: {name!(name), program.ref, frozen, names, optimize?}
 
-    Native.file_export(entries, opts[:devices], opts[:optimize], state, path!(path))
+    Native.file_export(entries, Keyword.get(opts, :devices, [:cpu]), state, path!(path))
   end
 
   @doc false

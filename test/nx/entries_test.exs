@@ -3,7 +3,8 @@ defmodule ExCubecl.EntriesTest do
 
   import Nx.Defn
 
-  alias ExCubecl.State
+  alias ExCubecl.{Peer, State}
+  alias ExCubecl.Test.FailedRun
 
   @moduletag :tmp_dir
 
@@ -15,6 +16,11 @@ defmodule ExCubecl.EntriesTest do
     new = Nx.dot(Nx.as_type(Nx.take(table, ids), :f32), kernel) * gain
     rows = Nx.put_slice(cache.rows, [cache.offset, 0], new)
     %{sums: Nx.sum(rows, axes: [0]), cache: %{rows: rows, offset: cache.offset + Nx.size(ids)}}
+  end
+
+  defn count(%{trips: trips, total: total}) do
+    {total, _trips} = while({total, trips}, trips != 0, do: {total + 1, trips - (trips > 0)})
+    %{total: total}
   end
 
   # Each block of the kernel reaches -127 and 127, so 8 bits hold it exactly.
@@ -49,6 +55,15 @@ defmodule ExCubecl.EntriesTest do
     {:ok, program} = ExCubecl.load(path)
     {:ok, %{"main" => %{inputs: inputs, outputs: outputs}}} = ExCubecl.describe(program)
     {Enum.map(inputs, & &1.name), Enum.map(outputs, & &1.name)}
+  end
+
+  defp await_refusal(state, start) do
+    {outcome, message} = State.copy(state)
+
+    unless outcome == :error and String.starts_with?(message, start) do
+      Process.sleep(1)
+      await_refusal(state, start)
+    end
   end
 
   setup_all do
@@ -143,6 +158,70 @@ defmodule ExCubecl.EntriesTest do
     assert Enum.map(@steps, &sums(program, state, &1)) == context.expected
   end
 
+  test "a state is in use during a run, and lost if that is killed", %{path: path} do
+    scalar = Nx.template({}, :s32)
+    :ok = ExCubecl.export(&count/1, [%{trips: scalar, total: scalar}], path, state: "total")
+    {:ok, program} = ExCubecl.load(path)
+    {:ok, state} = ExCubecl.state(program)
+    {:ok, %{}} = ExCubecl.run(program, %{trips: 2}, state: state)
+    {:ok, copy} = State.copy(state)
+
+    endless = spawn(fn -> ExCubecl.run(program, %{trips: -1}, state: state) end)
+    await_refusal(state, "the state is in use by another run")
+    Process.exit(endless, :kill)
+    await_refusal(state, "the state was lost")
+
+    assert {:error, "the state was lost" <> _} = ExCubecl.run(program, %{trips: 1}, state: state)
+    assert {:ok, %{}} = ExCubecl.run(program, %{trips: 1}, state: copy)
+    assert {:ok, total} = State.read(copy, "total")
+    assert Nx.to_number(total) == 3
+  end
+
+  test "a run that fails midway says that its state is lost", %{path: path} do
+    assert [{:error, message}, {:error, "the state was lost" <> _advice}] =
+             Peer.run(FailedRun, :twice, [path], config: [memory_limit: 100_000_000])
+
+    assert message =~ "memory"
+  end
+
+  test "a state refuses a file with other weights", %{path: path} do
+    [one, other] =
+      for weight <- [1, 2] do
+        args = [weight, %{x: Nx.template({}, :s32)}]
+        :ok = ExCubecl.export(&%{x: Nx.add(&1, &2.x)}, args, path, state: "x")
+        {:ok, program} = ExCubecl.load(path)
+        program
+      end
+
+    {:ok, state} = ExCubecl.state(one)
+
+    assert ExCubecl.run(other, %{}, state: state) ==
+             {:error, "the state was made for another file"}
+
+    assert ExCubecl.run(one, %{}, state: state) == {:ok, %{}}
+  end
+
+  test "a jitted function keeps its own options, unless export is given others", %{path: path} do
+    fun = &Nx.exp(Nx.add(Nx.sin(&1), &1))
+    {plain, args} = {ExCubecl.jit(fun, optimize: false), [Nx.template({8}, :f32)]}
+
+    kernels = fn opts ->
+      :ok = ExCubecl.export([fused: {fun, args}, plain: {plain, args}], path, opts)
+      {:ok, program} = ExCubecl.load(path)
+
+      for name <- [:fused, :plain] do
+        {:ok, entry} = ExCubecl.Export.entry(program, name)
+        length(ExCubecl.Program.kernels(entry))
+      end
+    end
+
+    assert Enum.map([[], [optimize: true], [optimize: false]], kernels) == [
+             [1, 3],
+             [1, 1],
+             [3, 3]
+           ]
+  end
+
   test "names are paths, with a position only where they need one", %{path: path} do
     x = Nx.template({2}, :f32)
     assert names(fn _weight, x -> x end, [1.0, x], path) == {["1"], ["0"]}
@@ -171,6 +250,9 @@ defmodule ExCubecl.EntriesTest do
           {[], [], "at least one entry"},
           {[a: main, a: main], [], "two entries are named a"},
           {[main], [], "expected entries such as"},
+          {[a: main, b: {& &1, []}], [], "entry b: expected a list of 1 argument"},
+          {[a: main], [device: :gpu], "Choose the file's plans with :devices"},
+          {[a: main], [optimize: 0], "a boolean for :optimize"},
           {[a: main], [states: "x"], "Did you mean :state?"},
           {[a: main], [state: "y"], "the state y is no input"},
           {[a: main, b: wider], [state: :x], "the state x is both a"}

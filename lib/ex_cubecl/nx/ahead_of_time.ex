@@ -18,9 +18,9 @@ defmodule ExCubecl.AheadOfTime do
   def export_entries(entries, path, opts) do
     Outcome.of(fn ->
       OptionNames.check!(opts, [:devices, :state])
-      {own, opts} = Keyword.split(opts, [:devices, :optimize, :state])
-      entries = if is_list(entries) or is_map(entries), do: entries, else: [entries]
-      Export.write_entries!(Enum.map(entries, &definition(&1, opts)), path, own)
+      {own, opts} = Keyword.split(opts, [:devices, :state])
+      check_device!(opts[:device], Keyword.get(own, :devices, [:cpu]))
+      Export.write_entries!(definitions(entries, opts), path, own)
     end)
   end
 
@@ -44,6 +44,34 @@ defmodule ExCubecl.AheadOfTime do
     end)
   end
 
+  # Under jit `:device` chooses where to run, so here it is easily taken for `:devices`.
+  defp check_device!(device, devices) do
+    kind = with {:gpu, _index} <- device, do: :gpu
+
+    unless kind == nil or kind in List.wrap(devices) do
+      raise ArgumentError,
+            "device: #{inspect(device)} is an option of load/2. Choose the file's plans with " <>
+              ":devices, such as devices: [:cpu, :gpu]"
+    end
+  end
+
+  defp definitions([only], opts), do: [definition(only, opts)]
+
+  defp definitions(entries, opts) when is_list(entries) or is_map(entries),
+    do: Enum.map(entries, &definition_among_several(&1, opts))
+
+  defp definitions(other, opts), do: [definition(other, opts)]
+
+  defp definition_among_several({name, _call} = entry, opts) do
+    definition(entry, opts)
+  rescue
+    error ->
+      message = "entry #{Export.name!(name)}: #{Exception.message(error)}"
+      reraise ArgumentError, message, __STACKTRACE__
+  end
+
+  defp definition_among_several(other, opts), do: definition(other, opts)
+
   defp definition({name, {fun, args}}, opts) do
     {vars, fun, arguments, opts} = Capture.call(fun, args, opts)
     hooks = Map.keys(Keyword.get(opts, :hooks, %{}))
@@ -54,7 +82,8 @@ defmodule ExCubecl.AheadOfTime do
     inputs = for {path, nil} <- Enum.zip(argument_paths(args, vars), frozen), do: path
     outputs = for path <- Names.paths(output), do: {path, 0}
     program = Program.compile(trace, :cpu, true, Program.precision(opts))
-    {name, program, frozen, {Names.distinct(inputs), Names.distinct(outputs)}}
+    names = {Names.distinct(inputs), Names.distinct(outputs)}
+    {name, program, frozen, names, Keyword.get(opts, :optimize, true)}
   end
 
   defp definition(other, _opts),
@@ -153,11 +182,17 @@ defmodule ExCubecl.AheadOfTime do
   defp execute(program, entry, arguments, state) do
     # A deallocated input must be refused while the state still has its tensors.
     for storage <- arguments, is_reference(storage), do: Storage.info(storage)
-    lent = Native.state_lend(state, program.ref)
+    {lent, loan} = Native.state_lend(state, program.ref)
     {arguments, []} = entry.inputs |> Enum.zip(arguments) |> Enum.map_reduce(lent, &lend/2)
-    {kept, results} = program |> execute(entry, arguments, nil) |> Enum.split_with(&kept?/1)
-    :ok = Native.state_keep(state, program.ref, Enum.map(kept, &elem(&1, 1)))
-    results
+
+    try do
+      {kept, results} = program |> execute(entry, arguments, nil) |> Enum.split_with(&kept?/1)
+      :ok = Native.state_repay(loan, Enum.map(kept, &elem(&1, 1)))
+      results
+    after
+      # If the run failed, the state says so now, rather than after some later collection.
+      Native.state_abandon(loan)
+    end
   end
 
   defp lend({%{state: true}, given}, [own | lent]), do: {given || {:donate, own}, lent}

@@ -3,8 +3,9 @@ defmodule ExCubecl.State do
   The tensors that an exported file carries from run to run, such as a language model's cache.
 
   `ExCubecl.state/1` makes one, and `ExCubecl.run/3` updates it in place. It serves every entry of
-  its file, from any process of this node, but one run at a time. A run that fails, or whose process
-  is killed, takes the contents with it. The garbage collector frees it.
+  its file on its device, from any process of this node, but one run at a time. A run that fails
+  midway, or whose process is killed, loses the contents, and every later use is an error that says
+  so. A `copy/1` from before is unharmed. The garbage collector frees it.
   """
 
   alias ExCubecl.{Backend, Device, Elements, Export, Native, Outcome, Pressure, Program}

@@ -330,8 +330,8 @@ int ex_cubecl_program_run(ex_cubecl_program_handle_t program,
 // As `ex_cubecl_program_run`, with buffers by name and in any order. Outputs that are not named are dropped.
 //
 // `state` may be 0. Otherwise it gives the inputs that are state, unless they are among `inputs`, and takes the
-// outputs that are, updated in place. Wrong arguments leave it as it was. After a run that fails later, it can only be
-// freed.
+// outputs that are, updated in place. Wrong arguments leave it as it was. A run that fails later loses it, and every
+// use but freeing it is then an error.
 int ex_cubecl_program_run_named(ex_cubecl_program_handle_t program,
                                 ex_cubecl_state_handle_t state,
                                 const ex_cubecl_named_buffer_t *inputs,
@@ -340,7 +340,7 @@ int ex_cubecl_program_run_named(ex_cubecl_program_handle_t program,
                                 size_t m);
 
 // Holds, between runs, the inputs and outputs that a file was exported with as `state:`, such as a language model's
-// cache. They start as zeros on the program's device. It serves every entry of the file, one run at a time.
+// cache. They start as zeros on the program's device. It serves every entry of that file, one run at a time.
 ex_cubecl_state_handle_t ex_cubecl_state_new(ex_cubecl_program_handle_t program);
 
 // A state with the present contents of another. They share each tensor until a run updates it.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use excubecl_runtime::file::{LoadedEntry, Port, State, by_name, missing};
+use excubecl_runtime::file::{LoadedEntry, Loan, Port, State, by_name, missing};
 use excubecl_runtime::{Buffer, Error, Result};
 
 use crate::call::{items, items_mut, status, text};
@@ -44,8 +44,8 @@ pub unsafe extern "C" fn ex_cubecl_program_run(
 /// As `ex_cubecl_program_run`, with buffers by name and in any order. Outputs that are not named are dropped.
 ///
 /// `state` may be 0. Otherwise it gives the inputs that are state, unless they are among `inputs`, and takes the
-/// outputs that are, updated in place. Wrong arguments leave it as it was. After a run that fails later, it can only be
-/// freed.
+/// outputs that are, updated in place. Wrong arguments leave it as it was. A run that fails later loses it, and every
+/// use but freeing it is then an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ex_cubecl_program_run_named(
     program: ex_cubecl_program_handle_t,
@@ -93,12 +93,11 @@ fn run(
         is_apart.then(|| unsafe { &mut *memory.row(0) })
     });
     let mut destinations: Vec<_> = destinations.collect();
-    let results = entry.executable.run_into(arguments(entry, state, &inputs)?, &mut destinations)?;
+    let (arguments, loan) = arguments(entry, state, &inputs)?;
+    let results = entry.executable.run_into(arguments, &mut destinations)?;
     entry.executable.device().sync()?;
-    if let Some(state) = state {
-        let kept = results.iter().zip(&entry.outputs).filter(|(_, port)| port.is_state);
-        state.keep(entry, kept.filter_map(|(result, _)| result.clone()).collect())?;
-    }
+    let kept = results.iter().zip(&entry.outputs).filter(|(_, port)| is_held(port));
+    let kept = kept.filter_map(|(result, _)| result.clone()).collect();
 
     let mut created = Vec::new();
     for (((result, output), handle), port) in results.into_iter().zip(&outputs).zip(handles).zip(&entry.outputs) {
@@ -108,18 +107,26 @@ fn run(
             _ => {}
         }
     }
-    // Only now, so that a failure gives the caller nothing to free.
+    // Only now, so that a failure gives the caller nothing to free, and no state that has moved on unseen.
+    if let Some(loan) = loan {
+        loan.repay(kept);
+    }
     created.into_iter().for_each(|(handle, tensor)| *handle = BUFFERS.insert(tensor));
     Ok(())
 }
 
 /// The state is asked last, since nothing gives it its tensors back but the end of a run.
-fn arguments(entry: &LoadedEntry, state: Option<&State>, inputs: &[Option<Arc<Tensor>>]) -> Result<Vec<Buffer>> {
+fn arguments(
+    entry: &LoadedEntry,
+    state: Option<&State>,
+    inputs: &[Option<Arc<Tensor>>],
+) -> Result<(Vec<Buffer>, Option<Loan>)> {
     let given = inputs.iter().map(|input| input.as_ref().map(|input| input.read()).transpose());
     let given = given.collect::<Result<Vec<_>>>()?;
-    let mut lent = state.map_or(Ok(Vec::new()), |state| state.lend(entry))?.into_iter();
+    let (lent, loan) = state.map(|state| state.lend(entry)).transpose()?.unzip();
+    let mut lent = lent.into_iter().flatten();
     let argument = |(given, port): (Option<Buffer>, &Port)| given.or(if port.is_state { lent.next() } else { None });
-    Ok(given.into_iter().zip(&entry.inputs).filter_map(argument).collect())
+    Ok((given.into_iter().zip(&entry.inputs).filter_map(argument).collect(), loan))
 }
 
 fn find_all(handles: &[Option<u64>], ports: &[Port], noun: &str) -> Result<Vec<Option<Arc<Tensor>>>> {

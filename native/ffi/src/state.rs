@@ -13,7 +13,7 @@ use crate::types::*;
 pub static STATES: Table<State> = Table::new("state");
 
 /// Holds, between runs, the inputs and outputs that a file was exported with as `state:`, such as a language model's
-/// cache. They start as zeros on the program's device. It serves every entry of the file, one run at a time.
+/// cache. They start as zeros on the program's device. It serves every entry of that file, one run at a time.
 #[unsafe(no_mangle)]
 pub extern "C" fn ex_cubecl_state_new(program: ex_cubecl_program_handle_t) -> ex_cubecl_state_handle_t {
     handle(|| Ok(STATES.insert(State::new(&PROGRAMS.get(program)?.loaded)?)))

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use excubecl_runtime::file::{self, Definition, DeviceKind, ExportOptions, Exported, LoadedEntry, Port};
+use excubecl_runtime::file::{self, Definition, DeviceKind, ExportOptions, Exported, Loaded, LoadedEntry, Port};
 use excubecl_runtime::{Buffer, Device};
 use rustler::types::atom;
 use rustler::{Binary, Encoder, Env, ResourceArc, Term};
@@ -13,29 +13,25 @@ use crate::program::{Program, describe_any, total_size};
 use crate::storage::{Storage, host_buffer};
 use crate::terms::{cpu, decode, decode_device, encode_dtype, gpu, unexpected};
 
-export!(file_export / 5, file_load / 2);
+export!(file_export / 4, file_load / 2);
 
 /// Any GPU's scheduler is the dirty IO one, which suits waiting for a disk too.
 const WAITING: Device = Device::Gpu(0);
 
-fn file_export<'a>(env: Env<'a>, [entries, devices, optimize, state, path]: [Term<'a>; 5]) -> Result<Term<'a>> {
+fn file_export<'a>(env: Env<'a>, [entries, devices, state, path]: [Term<'a>; 4]) -> Result<Term<'a>> {
     require(WAITING)?;
     let definitions = decode::<Vec<Term>>(entries, "a list of entries")?.into_iter().map(decode_definition);
     let definitions = definitions.collect::<Result<Vec<_>>>()?;
     let devices = decode::<Vec<Term>>(devices, "a list for :devices")?.into_iter().map(decode_kind);
-    let options = ExportOptions {
-        devices: devices.collect::<Result<_>>()?,
-        optimize: decode(optimize, "a boolean for :optimize")?,
-        state: decode(state, "names for :state")?,
-    };
+    let options = ExportOptions { devices: devices.collect::<Result<_>>()?, state: decode(state, "names for :state")? };
     file::export_entries(&definitions, &options, &decode_path(path)?)?;
     Ok(atom::ok().encode(env))
 }
 
-/// `{name, program, frozen, names}`. Each of `frozen` is a tensor's reference, a binary, or `nil` for an input. `names`
-/// has those of the inputs and those of the outputs, or is `nil` for their positions.
+/// `{name, program, frozen, names, optimize}`. Each of `frozen` is a tensor's reference, a binary, or `nil` for an
+/// input. `names` has those of the inputs and those of the outputs, or is `nil` for their positions.
 fn decode_definition(entry: Term) -> Result<Definition> {
-    let (name, program, frozen, names): (String, Term, Term, Term) = decode(entry, "a named entry")?;
+    let (name, program, frozen, names, optimize): (String, Term, Term, Term, Term) = decode(entry, "a named entry")?;
     let compiled = Program::decode(program)?.compiled()?;
     let (frozen, types) = (decode::<Vec<Term>>(frozen, "a list of weights")?, &compiled.function.graph.parameters);
     if frozen.len() != types.len() {
@@ -49,8 +45,8 @@ fn decode_definition(entry: Term) -> Result<Definition> {
         }
     };
     let frozen = frozen.into_iter().zip(types).map(weight).collect::<Result<_>>()?;
-    let mut definition =
-        Definition { name, precision: compiled.options.precision, ..Definition::new(&compiled.function, frozen) };
+    let (precision, optimize) = (compiled.options.precision, decode(optimize, "a boolean for :optimize")?);
+    let mut definition = Definition { name, precision, optimize, ..Definition::new(&compiled.function, frozen) };
     if let Some(names) = decode(names, "the names of the inputs and of the outputs")? {
         (definition.input_names, definition.output_names) = names;
     }
@@ -62,16 +58,17 @@ fn file_load<'a>(env: Env<'a>, [path, device]: [Term<'a>; 2]) -> Result<Term<'a>
     require(WAITING)?;
     let exported = Exported::open(&decode_path(path)?)?;
     let loaded = exported.load(decode_device(device)?)?;
-    let describe = |LoadedEntry { name, inputs, outputs, executable, .. }: &LoadedEntry| {
+    let describe = |chosen: Loaded| {
+        let LoadedEntry { name, inputs, outputs, executable, .. } = &**chosen.entry()?;
         Ok(map!(env, {
             name: name,
-            ref: ResourceArc::new(Program::Loaded(loaded.choose(name)?)),
+            ref: ResourceArc::new(Program::Loaded(chosen.clone())),
             result_bytes: total_size(executable.result_types()),
             inputs: encode_ports(env, inputs),
             outputs: encode_ports(env, outputs),
         }))
     };
-    let entries = loaded.entries().iter().map(|entry| describe(entry)).collect::<Result<Vec<_>>>()?;
+    let entries = loaded.each().map(describe).collect::<Result<Vec<_>>>()?;
     // Running it reads about every weight into memory.
     let bytes = total_size(exported.manifest().weights.iter().copied());
     let whole = describe_any(env, Program::Loaded(loaded), false, bytes);

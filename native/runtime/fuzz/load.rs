@@ -40,15 +40,16 @@ fn run_whole(entry: &LoadedEntry, state: Option<&State>, fill: impl Fn(&mut [u8]
         fill(&mut elements);
         Buffer::from_bytes(Device::Cpu, ty, &elements).unwrap()
     };
-    let mut lent = state.and_then(|state| state.lend(entry).ok()).unwrap_or_default().into_iter();
+    let (lent, loan) = state.and_then(|state| state.lend(entry).ok()).unzip();
+    let mut lent = lent.into_iter().flatten();
     let arguments = entry
         .inputs
         .iter()
         .map(|port| port.is_state.then(|| lent.next()).flatten().unwrap_or_else(|| made_up(port.ty.flat())));
     let mut run = Run::new(entry.executable.clone(), arguments).unwrap();
-    if let (Ok(Status::Done(results)), Some(state)) = (run.resume_within(&mut { MAX_COST }), state) {
+    if let (Ok(Status::Done(results)), Some(loan)) = (run.resume_within(&mut { MAX_COST }), loan) {
         let kept = results.into_iter().zip(&entry.outputs).filter(|(_, port)| port.is_state);
-        state.keep(entry, kept.map(|(result, _)| result).collect()).unwrap();
+        loan.repay(kept.map(|(result, _)| result).collect());
     }
 }
 

@@ -24,7 +24,8 @@ pub use export::{Definition, ExportOptions, export, export_entries};
 pub use loaded::{Loaded, LoadedEntry};
 pub use manifest::{DEFAULT_ENTRY, DeviceKind, Entry, MAX_RANK, Manifest, ManifestVersion1, Plan, Port};
 pub use names::{by_name, find_entry, find_port, missing};
-pub use state::State;
+use state::Origin;
+pub use state::{Loan, State};
 
 use crate::{Buffer, Device, Error, Executable, External, Result};
 
@@ -103,11 +104,13 @@ impl Exported {
         let weights = weights.iter().zip(&self.sections[self.sections.len() - weights.len()..]).map(|(&ty, range)| {
             Buffer::external(ty, Section { file: self.bytes.clone(), range: range.clone() }).map(Buffer::into_constant)
         });
-        let (weights, state) = (weights.collect::<Result<Vec<_>>>()?, Arc::<[Port]>::from(self.manifest.state()));
+        let weights = weights.collect::<Result<Vec<_>>>()?;
+        let checksum = container::stored_checksum(self.bytes.bytes());
+        let origin = Arc::new(Origin { checksum, device, ports: self.manifest.state() });
         let load = |(index, entry): (usize, &Entry)| {
-            let (Entry { name, inputs, outputs, .. }, state) = (entry.clone(), state.clone());
+            let (Entry { name, inputs, outputs, .. }, origin) = (entry.clone(), origin.clone());
             let executable = self.executable(index, &weights, device)?;
-            Ok(Arc::new(LoadedEntry { name, inputs, outputs, executable, state }))
+            Ok(Arc::new(LoadedEntry { name, inputs, outputs, executable, origin }))
         };
         Ok(Loaded { entries: entries.iter().enumerate().map(load).collect::<Result<_>>()? })
     }

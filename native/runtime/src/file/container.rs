@@ -75,6 +75,11 @@ pub fn seal(bytes: &mut [u8]) {
     }
 }
 
+/// Of bytes that have a whole header.
+pub(super) fn stored_checksum(bytes: &[u8]) -> u32 {
+    u32::from_le_bytes(bytes[CHECKSUM_FIELD].try_into().expect("the field has four bytes"))
+}
+
 /// What the checksum covers. Since version 2 that includes the version, so that damage cannot make one of another.
 fn summed(bytes: &[u8]) -> [&[u8]; 2] {
     let version = &bytes[VERSION_FIELD];
@@ -98,7 +103,7 @@ fn check_header(bytes: &[u8]) -> Result<u32> {
     } else if size != field(LENGTH_FIELD) {
         let state = if size < field(LENGTH_FIELD) { "truncated" } else { "damaged" };
         format!("the file is {state}: it has {size} bytes, and should have {}", field(LENGTH_FIELD))
-    } else if u64::from(checksum(&summed(bytes))) != field(CHECKSUM_FIELD) {
+    } else if checksum(&summed(bytes)) != stored_checksum(bytes) {
         "the file is damaged: its checksum is wrong".into()
     } else {
         return Ok(field(VERSION_FIELD) as u32);

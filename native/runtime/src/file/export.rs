@@ -14,15 +14,13 @@ use crate::{Buffer, Device, Error, Result, jit};
 #[derive(Clone, Debug)]
 pub struct ExportOptions {
     pub devices: Vec<DeviceKind>,
-    /// Whether to rewrite and fuse.
-    pub optimize: bool,
     /// The inputs and outputs that are state: those with one of these names, or with one and a dot at their start.
     pub state: Vec<String>,
 }
 
 impl Default for ExportOptions {
     fn default() -> ExportOptions {
-        ExportOptions { devices: vec![DeviceKind::Cpu], optimize: true, state: Vec::new() }
+        ExportOptions { devices: vec![DeviceKind::Cpu], state: Vec::new() }
     }
 }
 
@@ -35,10 +33,12 @@ pub struct Definition<'a> {
     pub input_names: Vec<String>,
     pub output_names: Vec<String>,
     pub precision: Precision,
+    /// Whether to rewrite and fuse.
+    pub optimize: bool,
 }
 
 impl<'a> Definition<'a> {
-    /// An exact one, whose inputs and outputs are named by their positions.
+    /// An exact and optimised one, whose inputs and outputs are named by their positions.
     pub fn new(function: &'a Function, frozen: Vec<Option<Buffer>>) -> Definition<'a> {
         let positions = |count| (0..count).map(|at: usize| at.to_string()).collect();
         Definition {
@@ -48,6 +48,7 @@ impl<'a> Definition<'a> {
             output_names: positions(function.outputs.len()),
             frozen,
             precision: Precision::Exact,
+            optimize: true,
         }
     }
 
@@ -97,7 +98,7 @@ pub fn export_entries(definitions: &[Definition], options: &ExportOptions, path:
         let prepare = |definition: &Definition| {
             let on_host = |weight: &Option<Buffer>| weight.as_ref().map(|weight| weight.to_device(Device::Cpu));
             let frozen = definition.frozen.iter().map(|weight| on_host(weight).transpose());
-            let programs = devices.iter().map(|&device| compile(definition, device, options.optimize));
+            let programs = devices.iter().map(|&device| compile(definition, device));
             Ok((frozen.collect::<Result<Vec<_>>>()?, programs.collect::<Result<Vec<_>>>()?))
         };
         let prepared = definitions.iter().map(prepare).collect::<Result<Vec<_>>>()?;
@@ -159,10 +160,10 @@ fn check(function: &Function, frozen: &[Option<Buffer>]) -> Result<()> {
     Ok(())
 }
 
-fn compile(definition: &Definition, device: DeviceKind, optimize: bool) -> Result<Program> {
+fn compile(definition: &Definition, device: DeviceKind) -> Result<Program> {
     let target = if device == DeviceKind::Gpu { shaders::target()? } else { Target::CPU };
-    let options =
-        excubecl_compiler::Options { target, optimize, precision: definition.precision, has_native_loops: false };
+    let Definition { optimize, precision, .. } = *definition;
+    let options = excubecl_compiler::Options { target, optimize, precision, has_native_loops: false };
     let program = excubecl_compiler::compile(&definition.function.graph, options).program;
     program.verify().map_err(|rule| Error::Internal(format!("the compiler made an invalid program: {rule}")))?;
     Ok(program)

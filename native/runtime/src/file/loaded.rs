@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::state::Origin;
 use super::{Port, find_entry};
 use crate::{Device, Executable, Result};
 
@@ -17,8 +18,7 @@ pub struct LoadedEntry {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     pub executable: Arc<Executable>,
-    /// The whole file's, in the order of their names.
-    pub(super) state: Arc<[Port]>,
+    pub(super) origin: Arc<Origin>,
 }
 
 impl Loaded {
@@ -39,13 +39,18 @@ impl Loaded {
         self.find(Some(name)).map(|entry| Loaded { entries: vec![entry.clone()] })
     }
 
+    /// What [`Loaded::choose`] gives for each entry.
+    pub fn each(&self) -> impl Iterator<Item = Loaded> {
+        self.entries.iter().map(|entry| Loaded { entries: vec![entry.clone()] })
+    }
+
     pub fn device(&self) -> Device {
         self.entries[0].executable.device()
     }
 
-    /// The tensors that a [`State`](super::State) of the file holds.
-    pub fn state(&self) -> &Arc<[Port]> {
-        &self.entries[0].state
+    /// The tensors that a [`State`](super::State) of the file holds, in the order of their names.
+    pub fn state(&self) -> &[Port] {
+        &self.entries[0].origin.ports
     }
 
     fn find(&self, name: Option<&str>) -> Result<&Arc<LoadedEntry>> {

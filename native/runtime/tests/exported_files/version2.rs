@@ -3,7 +3,7 @@
 //! Swift and Kotlin tests read both files too.
 
 use excubecl_ir::{DType, Type};
-use excubecl_runtime::file::{Exported, Loaded, State};
+use excubecl_runtime::file::{Exported, Loaded, State, seal};
 use excubecl_runtime::{Buffer, Device};
 
 use crate::{bytes_of, floats, kept};
@@ -20,11 +20,11 @@ fn assert_step(loaded: &Loaded, state: &State, step: usize) {
     let (name, ids) = STEPS[step];
     let entry = loaded.choose(name).unwrap().entry().unwrap().clone();
     let ids = Buffer::from_bytes(Device::Cpu, Type::new(DType::S32, ids.len()), bytemuck::cast_slice(ids)).unwrap();
-    let mut arguments = state.lend(&entry).unwrap();
+    let (mut arguments, loan) = state.lend(&entry).unwrap();
     arguments.extend([floats(&[0.5]), ids]);
     let mut results = entry.executable.run(arguments).unwrap();
     let sums = bytes_of(&results.pop().unwrap());
-    state.keep(&entry, results).unwrap();
+    loan.repay(results);
     assert_eq!(sums, std::fs::read(kept("version2.outputs")).unwrap()[step * sums.len()..][..sums.len()]);
 }
 
@@ -58,15 +58,39 @@ fn a_copy_of_a_state_goes_its_own_way() {
     assert_step(&load(Device::Cpu), &copy, 1);
 }
 
+fn refusal<T>(result: excubecl_runtime::Result<T>) -> String {
+    result.err().unwrap().to_string()
+}
+
 #[test]
-fn a_state_serves_one_run_at_a_time_and_one_file() {
+fn a_state_serves_one_file() {
+    let state = State::new(&load(Device::Cpu)).unwrap();
+    let stateless = Exported::open(&kept("version1.excubecl")).unwrap().load(Device::Cpu).unwrap();
+    assert!(refusal(State::new(&stateless)).starts_with("the file has no state"));
+    let mut bytes = std::fs::read(kept("version2.excubecl")).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    seal(&mut bytes);
+    let with_another_weight = Exported::copy_of(&bytes).unwrap().load(Device::Cpu).unwrap();
+    for other in [stateless, with_another_weight] {
+        assert_eq!(refusal(state.lend(&other.entries()[0])), "the state was made for another file");
+    }
+}
+
+#[test]
+fn a_state_is_in_use_during_a_run_and_lost_with_it() {
     let loaded = load(Device::Cpu);
     let state = State::new(&loaded).unwrap();
-    let other = Exported::open(&kept("version1.excubecl")).unwrap().load(Device::Cpu).unwrap();
-    assert!(State::new(&other).err().unwrap().to_string().starts_with("the file has no state"));
-    assert_eq!(state.lend(other.entry().unwrap()).unwrap_err().to_string(), "the state was made for another file");
-    state.lend(&loaded.entries()[0]).unwrap();
-    assert!(state.lend(&loaded.entries()[1]).unwrap_err().to_string().starts_with("the state is in use"));
+    let copy = state.copy().unwrap();
+    let assert_refused = |start| {
+        let refusals =
+            [refusal(state.lend(&loaded.entries()[1])), refusal(state.copy()), refusal(state.read("cache.rows"))];
+        assert!(refusals.iter().all(|refusal| refusal.starts_with(start)), "{refusals:?}");
+    };
+    let loan = state.lend(&loaded.entries()[0]).unwrap();
+    assert_refused("the state is in use");
+    drop(loan);
+    assert_refused("the state was lost");
+    assert_step(&loaded, &copy, 0);
 }
 
 #[cfg(feature = "gpu")]
@@ -81,5 +105,6 @@ fn it_runs_with_every_kernel_on_a_gpu() {
         assert!((0..executable.program().kernels.len()).all(|kernel| executable.placement(kernel).device == device));
     }
     let state = State::new(&loaded).unwrap();
+    assert!(refusal(state.lend(&load(Device::Cpu).entries()[0])).ends_with("but the program is on the CPU"));
     (0..STEPS.len()).for_each(|step| assert_step(&loaded, &state, step));
 }
