@@ -6,18 +6,16 @@
 
 mod homes;
 mod machine;
-mod steps;
 
 use std::ops::Range;
 
-use excubecl_ir::{Body, DType, Kernel, Program, Routine, Slot, Step, Type};
+use excubecl_ir::{Body, DType, Kernel, Program, Routine, Slot, Spans, Step, Type};
 
 use crate::kernel::{Command, Span, padded_words};
 use crate::plan::plan_inlined;
 use crate::shader::link;
 use crate::{GpuKernel, Limits};
 use homes::Homes;
-use steps::Survey;
 
 /// Each step has fewer elements, or terms of a product. So one workgroup soon does it, and no launch of it would go to
 /// matrix units.
@@ -54,27 +52,24 @@ pub struct Nest {
 impl Nest {
     /// The outermost loops of a verified program that are small enough, in order.
     pub fn find_all(program: &Program, limits: Limits) -> Vec<Nest> {
-        let loops = steps::loops(program);
+        let loops = program.loops();
         if loops.is_empty() || !limits.nests {
             return Vec::new();
         }
-        let (survey, mut nests) = (Survey::new(program), Vec::<Nest>::new());
+        let (spans, mut nests) = (Spans::new(program), Vec::<Nest>::new());
         // An outer loop ends after those inside it.
         for steps in loops.into_iter().rev() {
             if nests.last().is_none_or(|later| steps.end <= later.steps.start) {
-                nests.extend(Nest::plan(program, &survey, steps, limits));
+                nests.extend(Nest::plan(program, &spans, steps, limits));
             }
         }
         nests.reverse();
         nests
     }
 
-    fn plan(program: &Program, survey: &Survey, steps: Range<usize>, limits: Limits) -> Option<Nest> {
+    fn plan(program: &Program, spans: &Spans, steps: Range<usize>, limits: Limits) -> Option<Nest> {
         let own = &program.steps[steps.clone()];
-        if own.len() > MAX_STEPS
-            || !own.iter().all(|step| is_small(program, step))
-            || !steps::is_closed(program, &steps)
-        {
+        if own.len() > MAX_STEPS || !own.iter().all(|step| is_small(program, step)) || !program.is_closed(&steps) {
             return None;
         }
         let mut launches = Vec::new();
@@ -90,7 +85,7 @@ impl Nest {
             }
             launches.push(inlined);
         }
-        let homes = Homes::new(program, survey, steps.clone(), &launches);
+        let homes = Homes::new(program, spans, steps.clone(), &launches);
         if homes.copied > MAX_COPIED_WORDS || homes.words > MAX_ARENA_WORDS.min(limits.buffer_words()) {
             return None;
         }

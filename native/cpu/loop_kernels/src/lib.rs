@@ -49,16 +49,13 @@ impl LoopKernel {
     /// literals whose bytes these are.
     pub fn find_all(program: &Program, literals: &[&[u8]]) -> Vec<LoopKernel> {
         let mut loops: Vec<Range<usize>> = vec![];
-        let mut after_callback = 0;
-        for (at, step) in program.steps.iter().enumerate() {
-            match *step {
-                Step::Callback { .. } => after_callback = at + 1,
-                Step::Jump(top) if (after_callback..=at).contains(&top) => {
-                    let start = start_of_count(program, top).unwrap_or(top);
-                    loops.truncate(loops.partition_point(|earlier| earlier.end <= start));
-                    loops.push(start..at + 1);
-                }
-                _ => {}
+        let is_callback = |&at: &usize| matches!(program.steps[at], Step::Callback { .. });
+        let callbacks: Vec<_> = (0..program.steps.len()).filter(is_callback).collect();
+        let callbacks_before = |step: usize| callbacks.partition_point(|&at| at < step);
+        for steps in program.loops() {
+            if callbacks_before(steps.start) == callbacks_before(steps.end) {
+                loops.truncate(loops.partition_point(|earlier| earlier.end <= steps.start));
+                loops.push(steps);
             }
         }
         if loops.is_empty() {
@@ -74,14 +71,5 @@ impl LoopKernel {
         return self.compiler.compile_now();
         #[cfg(not(feature = "codegen"))]
         false
-    }
-}
-
-/// The step that starts the count, if `top` counts down. At most a release lies between the two.
-fn start_of_count(program: &Program, top: usize) -> Option<usize> {
-    match program.steps[..=top] {
-        [.., Step::StartCount(_), Step::CountDown(_)] => Some(top - 1),
-        [.., Step::StartCount(_), Step::Release(_), Step::CountDown(_)] => Some(top - 2),
-        _ => None,
     }
 }

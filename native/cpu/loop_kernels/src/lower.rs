@@ -11,9 +11,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::builder::Builder;
 use crate::code::{BUDGET, Home, Label, Op, Stop};
 use crate::interpret::Interpreter;
-use crate::survey::{Survey, slots_of};
+use crate::survey::Survey;
 use crate::unroll::{Small, unroll};
-use crate::{LoopKernel, Shared, start_of_count};
+use crate::{LoopKernel, Shared};
 
 /// No more kernels are unrolled after this many ops, which bounds the time to make them native.
 const MAX_UNROLLED_WORK: usize = 16 << 10;
@@ -78,10 +78,9 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn finish(self, steps: Range<usize>) -> LoopKernel {
-        let written: FxHashSet<_> =
-            self.program.steps[steps.clone()].iter().flat_map(|step| slots_of(step).1).collect();
+        let written: FxHashSet<_> = self.program.steps[steps.clone()].iter().flat_map(|step| step.slots().1).collect();
         let shared = self.homes.iter().filter_map(|(&slot, home)| match *home {
-            Home::Elements { start, size } if self.survey.is_shared(slot, &steps) => {
+            Home::Elements { start, size } if self.survey.spans.is_shared(slot, &steps) => {
                 Some(Shared { slot, bytes: start..start + size, is_written: written.contains(&slot) })
             }
             _ => None,
@@ -114,7 +113,7 @@ impl Lowering<'_> {
             }
             Step::StartCount(slot) => {
                 let mut tops = at + 1..self.program.steps.len().min(at + 3);
-                tops.find(|&top| start_of_count(self.program, top) == Some(at))?;
+                tops.find(|&top| self.program.start_of_count(top) == Some(at))?;
                 let trips = self.contents(slot)[0];
                 let trips = self.builder.convert(trips, self.program.slots[slot].dtype.lane(), Lane::U64);
                 let counter = self.reserve(size_of::<u64>());
@@ -122,7 +121,7 @@ impl Lowering<'_> {
                 self.builder.write(counter, DType::U64, trips);
             }
             Step::CountDown(to) if to > at => {
-                let counter = *self.counters.get(&start_of_count(self.program, at)?)?;
+                let counter = *self.counters.get(&self.program.start_of_count(at)?)?;
                 let trips = self.builder.read(counter, DType::U64);
                 self.builder.control(Op::JumpIfZero(trips, self.labels[&to].0));
                 let trips = self.builder.binary_by(Binary::Subtract, Lane::U64, trips, 1);

@@ -6,9 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use excubecl_ir::{Program, Slot, Step};
+use excubecl_ir::{Program, Slot, Spans, Step};
 
-use super::steps::{Survey, slots_of};
 use crate::kernel::padded_words;
 use crate::plan::Inlined;
 
@@ -35,15 +34,15 @@ pub struct Homes {
 }
 
 impl Homes {
-    pub fn new(program: &Program, survey: &Survey, steps: Range<usize>, launches: &[Inlined]) -> Homes {
+    pub fn new(program: &Program, spans: &Spans, steps: Range<usize>, launches: &[Inlined]) -> Homes {
         let own = &program.steps[steps.clone()];
         let (mut named, mut written) = (Slots::new(), Slots::new());
         for step in own {
-            let (reads, writes) = slots_of(step);
+            let (reads, writes) = step.slots();
             named.extend(reads.iter().chain(&writes).chain(released(step)));
             written.extend(writes);
         }
-        let shared: Slots = named.iter().copied().filter(|&slot| survey.is_shared(slot, &steps)).collect();
+        let shared: Slots = named.iter().copied().filter(|&slot| spans.is_shared(slot, &steps)).collect();
         let filled = filled_before(own, steps.start, shared.clone());
         let (kept, released): (Vec<_>, _) = shared.iter().partition(|slot| filled[own.len()].contains(slot));
 
@@ -121,7 +120,7 @@ fn filled_before(steps: &[Step], first: usize, at_entry: Slots) -> Vec<Slots> {
             Step::Assign(moves) => slots.retain(|&slot| !moves.iter().any(|moved| moved.from == slot && !moved.keep)),
             _ => slots.retain(|slot| !released(step).contains(slot)),
         }
-        slots.extend(slots_of(step).1);
+        slots.extend(step.slots().1);
         pending.extend(step.target().map(|to| (to - first, slots.clone())));
         pending.extend((!matches!(step, Step::Jump(_))).then_some((at + 1, slots)));
     }

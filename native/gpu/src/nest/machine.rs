@@ -9,7 +9,6 @@ use std::ops::Range;
 use excubecl_ir::{DType, Program, Slot, Step, Type};
 
 use super::homes::Homes;
-use super::steps::start_of_count;
 use crate::kernel::{Command, MAX_ARGUMENTS, Span, padded_words};
 use crate::plan::Inlined;
 use crate::shader::link::{self, ITERATION, Linker};
@@ -135,7 +134,7 @@ impl<'a> Machine<'a> {
                 self.counters[&at].iter().zip(trips).for_each(|(counter, word)| counter.set(word));
             }
             Step::CountDown(to) => {
-                let [low, high] = self.counters[&start_of_count(self.program, at).expect("the nest is closed")];
+                let [low, high] = self.counters[&self.program.start_of_count(at).expect("the nest is closed")];
                 code.when((low.get() | high.get()).equals(0), || self.go_to(to));
                 high.set(high.get() - low.get().equals(0).select(1, 0));
                 low.set(low.get() - 1);
