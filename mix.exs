@@ -16,7 +16,7 @@ defmodule ExCubecl.MixProject do
       app: :ex_cubecl,
       name: "ExCubecl",
       description: "A fusing Nx compiler and backend for CPUs and GPUs, written in Rust",
-      version: "0.1.0",
+      version: "0.2.0",
       elixir: "~> 1.17",
       compilers: [:ex_cubecl | Mix.compilers()],
       elixirc_paths: usable(source_paths(Mix.env())),
