@@ -5,8 +5,8 @@
 //! That is slow, so a janitor thread does it, and lives only while the pool holds something.
 //!
 //! The pool grows only for sizes that come back. A new block displaces as many bytes of the oldest ones, unless it
-//! replaces one that was displaced. So work that repeats has all its blocks by its second pass, and work whose sizes
-//! drift holds about what it has had live at once.
+//! replaces one that was displaced lately. So work that repeats has all its blocks by its second pass, and work whose
+//! sizes drift, or repeat in a cycle too long to hold, has about what it has had live at once.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::collections::VecDeque;
@@ -45,8 +45,15 @@ static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 /// How many [`KeepPooled`] there are. It changes under the pool's lock.
 static KEEPERS: AtomicUsize = AtomicUsize::new(0);
-static POOL: Mutex<Pool> =
-    Mutex::new(Pool { classes: Vec::new(), bytes: 0, owed: 0, most_live: 0, clock: 0, has_janitor: false });
+static POOL: Mutex<Pool> = Mutex::new(Pool {
+    classes: Vec::new(),
+    bytes: 0,
+    owed: 0,
+    displaced_bytes: 0,
+    most_live: 0,
+    clock: 0,
+    has_janitor: false,
+});
 static WAKE_JANITOR: Condvar = Condvar::new();
 
 /// Bytes that start on a 64-byte boundary. They go back to the pool when dropped.
@@ -301,6 +308,8 @@ struct Pool {
     bytes: usize,
     /// How many of them new blocks have displaced, and the janitor has yet to return.
     owed: usize,
+    /// How many bytes have ever been displaced.
+    displaced_bytes: u64,
     /// The most live bytes that it has seen since it was last empty and idle.
     most_live: usize,
     /// Counts the blocks that have arrived.
@@ -314,7 +323,7 @@ struct Class {
     blocks: VecDeque<(u64, Block)>,
     /// The most that [`Block::provide_working`] has been asked for.
     provided: usize,
-    /// When each of its displaced blocks had arrived, oldest first, for as long as the block would have stayed.
+    /// The pool's `displaced_bytes` once each of its displaced blocks had gone, oldest first. Idleness drops them too.
     displaced: VecDeque<u64>,
 }
 
@@ -337,8 +346,11 @@ impl Pool {
     fn make_way(&mut self, class: usize, capacity: usize) {
         self.most_live = self.most_live.max(LIVE_BYTES.load(Relaxed).saturating_add(capacity));
         let spare = self.bytes.saturating_sub(FREE_BYTES);
-        let comes_back = self.class(class).displaced.pop_back().is_some();
-        let may_grow = is_kept() || (comes_back && spare / MAX_TIMES_LIVE < self.most_live);
+        let most = self.most_live.saturating_mul(MAX_TIMES_LIVE);
+        // If more than that has been displaced since, even the largest pool would have lost the block.
+        let displaced = self.class(class).displaced.pop_back();
+        let comes_back = displaced.is_some_and(|then| self.displaced_bytes - then < most as u64);
+        let may_grow = is_kept() || (comes_back && spare < most);
         if spare > 0 && !may_grow {
             self.owed = spare.min(self.owed + capacity);
             WAKE_JANITOR.notify_one();
@@ -367,7 +379,8 @@ impl Pool {
             *arrival <= stale || block.capacity <= self.owed || self.bytes > POOL_CAP
         })?;
         if arrival > stale {
-            oldest.displaced.push_back(arrival);
+            self.displaced_bytes += block.capacity as u64;
+            oldest.displaced.push_back(self.displaced_bytes);
         }
         self.bytes -= block.capacity;
         self.owed = self.owed.saturating_sub(block.capacity);
@@ -384,7 +397,7 @@ fn evict(pool: &mut MutexGuard<Pool>, stale: u64) {
 fn janitor() {
     let mut pool = POOL.lock();
     loop {
-        let (stale, deadline) = (pool.clock, Instant::now() + IDLE_PERIOD);
+        let (stale, forgotten, deadline) = (pool.clock, pool.displaced_bytes, Instant::now() + IDLE_PERIOD);
         loop {
             evict(&mut pool, 0);
             if is_kept() {
@@ -394,7 +407,7 @@ fn janitor() {
             }
         }
         evict(&mut pool, stale);
-        pool.classes.iter_mut().for_each(|class| class.displaced.retain(|&arrival| arrival > stale));
+        pool.classes.iter_mut().for_each(|class| class.displaced.retain(|&then| then > forgotten));
         if pool.bytes == 0 {
             (pool.has_janitor, pool.owed, pool.most_live) = (false, 0, 0);
             return;

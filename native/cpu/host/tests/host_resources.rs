@@ -8,6 +8,9 @@ use excubecl_ir::{DType, Lane, Scalar};
 /// One test, because the counts belong to the whole process.
 #[test]
 fn memory_is_aligned_counted_reused_and_returned() {
+    // First, as the pool's bound follows the most that has been live.
+    the_pool_grows_only_for_sizes_that_come_back();
+
     let lens = [0, 1, 512, 513, 70_000, 5 << 20];
     let blocks = lens.map(|len| Memory::zeroed(len).unwrap());
     assert!(blocks.iter().all(|block| block.as_ptr().addr() % 64 == 0 && block.iter().all(|&byte| byte == 0)));
@@ -26,8 +29,6 @@ fn memory_is_aligned_counted_reused_and_returned() {
     trim();
     assert_eq!(memory_stats().pooled_bytes, 0);
 
-    the_pool_grows_only_for_sizes_that_come_back();
-
     for len in [1 << 60, usize::MAX] {
         assert_eq!(Memory::new(len).unwrap_err(), OutOfMemory(len));
     }
@@ -44,9 +45,13 @@ fn the_pool_grows_only_for_sizes_that_come_back() {
             memory_stats().pooled_bytes < bytes
         })
     };
-    // Never more than 48 MB at once, but many times that in all.
-    (8..=48).for_each(|eighths| hold(8, eighths << 17));
-    assert!(settles_below(100 << 20), "{:?}", memory_stats());
+    // Never more than 48 MB at once, but so many times that in all that repeating it finds nothing to reuse.
+    for _ in 0..3 {
+        for eighths in 8..=48 {
+            hold(8, eighths << 17);
+            assert!(settles_below(100 << 20), "{:?}", memory_stats());
+        }
+    }
     trim();
 
     let pass = || [12, 18, 27].into_iter().for_each(|megabytes| hold(2, megabytes << 20));
