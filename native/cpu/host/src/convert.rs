@@ -67,7 +67,7 @@ impl Run {
     /// Gives the strides that can be vectorised loops of their own.
     #[inline(always)]
     unsafe fn map<A: Copy, B: Copy>(self, level: Level, convert: impl Fn(A) -> B + Copy) {
-        // SAFETY: every arm is the same run, which the caller vouches for.
+        // SAFETY: every arm walks the two runs, which are valid for their length and strides.
         unsafe {
             dispatch!(level, _simd => match (self.from_stride, self.to_stride) {
                 (1, 1) => Run { from_stride: 1, to_stride: 1, ..self }.map_one_by_one(convert),
@@ -83,7 +83,7 @@ impl Run {
     unsafe fn map_one_by_one<A: Copy, B: Copy>(self, convert: impl Fn(A) -> B) {
         let (from, to) = (self.from.cast::<A>(), self.to.cast::<B>());
         for at in 0..self.len as isize {
-            // SAFETY: the caller vouches for both runs.
+            // SAFETY: `at` is below the length of both runs.
             unsafe { *to.offset(at * self.to_stride) = convert(*from.offset(at * self.from_stride)) }
         }
     }
@@ -106,7 +106,7 @@ pub fn encode_bf16(value: f32) -> u16 {
 }
 
 unsafe fn widen_halves(level: Level, halves: *const f16, lanes: *mut f32, len: usize) {
-    // SAFETY: the caller vouches for both runs, and AVX2 here includes F16C.
+    // SAFETY: the loop stays inside both runs, and AVX2 here includes F16C.
     unsafe {
         let done = in_vectors(
             level,
