@@ -5,7 +5,7 @@ defmodule ExCubecl.RecompileTest do
   import ExUnit.CaptureLog
   import Nx.Defn
 
-  alias ExCubecl.Backend
+  alias ExCubecl.{Backend, Cache}
   alias ExCubecl.Defn.Recompiles
 
   setup do
@@ -52,6 +52,12 @@ defmodule ExCubecl.RecompileTest do
 
     assert changes(adding.(2, "a"), [[], 0]) == ["a captured value or option went from 1 to 2"]
     assert changes(adding.(2, "b"), [[], 0]) == ["a captured value changed"]
+
+    assert [<<"several captured values or options changed, one from ", _::binary>>] =
+             changes(adding.(3, "bc"), [[], 0])
+
+    Cache.clear(Cache.Functions)
+    changes(adding.(2, "b"), [[], 0])
     assert changes(adding.(2, "b"), [[], 0.0]) == ["argument 1 went from s32[] to f32[]"]
     changes(adding.(Nx.iota({3}), "b"), [[], 0.0])
 
@@ -64,6 +70,15 @@ defmodule ExCubecl.RecompileTest do
     assert compiled(typed.(:add, 1), [0]) == {"anonymous fn/1 on line 2", []}
     assert changes(typed.(:subtract, 2), [0]) == []
     assert changes(typed.(:add, 3), [0]) == ["a captured value or option went from 1 to 3"]
+  end
+
+  test "a gradient is named after its function" do
+    Nx.Defn.default_options(compiler: ExCubecl)
+
+    for differentiate <- [&Nx.Defn.grad/2, &Nx.Defn.value_and_grad/2] do
+      differentiate.(Nx.iota({7}, type: :f32), &Nx.variance/1)
+      assert_received {[_, :compile], _, _, %{function: "the gradient of Nx.variance/1"}}
+    end
   end
 
   test "an eager op is named too" do
@@ -79,7 +94,7 @@ defmodule ExCubecl.RecompileTest do
     end
 
     assert call.(1..9) == ""
-    ExCubecl.Cache.clear(ExCubecl.Cache.Functions)
+    Cache.clear(Cache.Functions)
     assert call.(1..9) == ""
     assert [_before, warning] = String.split(call.(10..40), "[warning]")
 
@@ -99,7 +114,28 @@ defmodule ExCubecl.RecompileTest do
            end) == ""
   end
 
-  test "nor does a function whose module keeps being reloaded, or that captures an unloaded one" do
+  test "a library's defn gets none, and each of its models has a count of its own" do
+    [{library, _code}] =
+      Code.compile_string("""
+      defmodule Axon.RecompileTest do
+        import Nx.Defn
+        defn helper(x), do: -x
+        def build(model), do: &Nx.add(&1, model)
+      end
+      """)
+
+    Nx.Defn.default_options(compiler: ExCubecl)
+    predict = &Nx.Defn.jit(library.build(&1)).(Nx.iota({&2}))
+    assert capture_log(fn -> for size <- 1..12, do: library.helper(Nx.iota({size})) end) == ""
+
+    assert capture_log(fn -> for model <- 1..12, size <- 1..2, do: predict.(model, size) end) ==
+             ""
+
+    in_turns = capture_log(fn -> for size <- 3..12, model <- 1..2, do: predict.(model, size) end)
+    assert [_before, _warning] = String.split(in_turns, "[warning]")
+  end
+
+  test "a function whose module keeps being reloaded, or that captures an unloaded one, gets none" do
     module = Module.concat(__MODULE__, "Edited")
 
     log =

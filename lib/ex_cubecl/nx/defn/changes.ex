@@ -66,13 +66,13 @@ defmodule ExCubecl.Defn.Changes do
   defp closure(%{closure: same}, %{closure: same}), do: []
 
   defp closure(%{captured: old}, %{captured: new}) do
-    changed =
-      for {was, is} <- Enum.zip(old, new),
-          was != is,
-          do: "a captured value or option went from #{was} to #{is}"
-
     tensor = Enum.find(new, &String.starts_with?(&1, "a tensor"))
-    with [] <- changed, do: ["a captured value changed#{if tensor, do: ", perhaps #{tensor}"}"]
+
+    case for {was, is} <- Enum.zip(old, new), was != is, uniq: true, do: "from #{was} to #{is}" do
+      [] -> ["a captured value changed#{if tensor, do: ", perhaps #{tensor}"}"]
+      [change] -> ["a captured value or option went #{change}"]
+      [change | _others] -> ["several captured values or options changed, one #{change}"]
+    end
   end
 
   defp options(old, new) do

@@ -44,7 +44,7 @@ defmodule ExCubecl.Defn.Closure do
   def name(fun) do
     fun = innermost(fun)
     {:arity, arity} = Function.info(fun, :arity)
-    {module, name, _env} = parts(fun)
+    {module, name, env} = parts(fun)
 
     case {evaluated(fun), name} do
       {{_bindings, [clause | _]}, _name} ->
@@ -56,18 +56,22 @@ defmodule ExCubecl.Defn.Closure do
       {nil, "-__FILE__/" <> _} ->
         "anonymous fn/#{arity} in a script"
 
+      {nil, "-grad/" <> _} when module == Nx.Defn ->
+        gradient(env)
+
+      {nil, "-value_and_grad/" <> _} when module == Nx.Defn ->
+        gradient(env)
+
       {nil, name} ->
         Exception.format_mfa(module, String.to_existing_atom(name), arity)
     end
   end
 
-  @doc "Whether it is one of Nx's or our own, which an eager call compiles for each shape."
-  @spec eager?(function()) :: boolean()
-  def eager?(fun) do
-    case parts(innermost(fun)) do
-      {module, "__defn:" <> _, _env} -> String.starts_with?(inspect(module), "Nx.")
-      {module, _name, _env} -> module in [ExCubecl.Backend, ExCubecl.Quantizer]
-    end
+  @doc "The module that its code is in, and whether it is a `defn` that was called directly."
+  @spec origin(function()) :: {module(), defn? :: boolean()}
+  def origin(fun) do
+    {module, name, _env} = parts(innermost(fun))
+    {module, String.starts_with?(name, "__defn:")}
   end
 
   @doc "The same for every closure of one version of a piece of code, over the same functions."
@@ -93,6 +97,9 @@ defmodule ExCubecl.Defn.Closure do
       _other -> Enum.to_list(0..(count - 1)//1)
     end
   end
+
+  defp gradient([fun | _others]) when is_function(fun), do: "the gradient of #{name(fun)}"
+  defp gradient(_unrecognised), do: "a gradient"
 
   defp code(fun, depth) do
     inner = innermost(fun)

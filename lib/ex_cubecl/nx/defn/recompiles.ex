@@ -12,6 +12,15 @@ defmodule ExCubecl.Defn.Recompiles do
   # More than the few shapes that a serving pads its inputs to.
   @warn_at 10
 
+  # Enough to count the compiles of several models that take turns.
+  @max_variants 64
+
+  # Their `defn` functions are used as eager ops are, on whatever shape comes.
+  @libraries ~w(Nx NxImage NxSignal Axon Polaris Bumblebee Scholar)
+
+  # One closure of theirs stands for any model, so what it captures makes it another function.
+  @model_builders ~w(Axon Bumblebee)
+
   @max_entries 1024
   @max_bytes 4 * 1024 * 1024
 
@@ -26,7 +35,7 @@ defmodule ExCubecl.Defn.Recompiles do
   @spec note(function(), Changes.call(), :asked | :implied) :: [String.t()]
   def note(closure, call, how) do
     {code, outline} = {Closure.code(closure), :erlang.term_to_binary(call)}
-    variant = if how == :implied and not Closure.eager?(closure), do: :erlang.phash2(outline)
+    variant = if how == :implied, do: variant(Closure.origin(closure), call)
     {last, warn?} = update(&swap(&1, code, outline, variant))
     changes = if last, do: Changes.between(:erlang.binary_to_term(last), call), else: []
     if warn?, do: warn(closure, changes)
@@ -35,6 +44,18 @@ defmodule ExCubecl.Defn.Recompiles do
 
   @spec info() :: %{entries: non_neg_integer(), bytes: non_neg_integer()}
   def info, do: Agent.get(__MODULE__, &%{entries: map_size(&1.functions), bytes: &1.bytes})
+
+  # Whose count a compile adds to, and what tells it from the others there.
+  defp variant({module, defn?}, call) do
+    library = module |> inspect() |> String.split(".") |> hd()
+
+    cond do
+      module in [ExCubecl.Backend, ExCubecl.Quantizer] -> nil
+      defn? and library in @libraries -> nil
+      library in @model_builders -> {call.closure, :erlang.phash2(call)}
+      true -> {:all, :erlang.phash2(call)}
+    end
+  end
 
   defp update(fun) do
     Agent.get_and_update(__MODULE__, fun, :infinity)
@@ -45,8 +66,7 @@ defmodule ExCubecl.Defn.Recompiles do
 
   defp swap(state, code, outline, variant) do
     old = Map.get(state.functions, code, %{outline: nil, variants: [], bytes: 0})
-    counts? = variant != nil and variant not in old.variants and length(old.variants) < @warn_at
-    variants = if counts?, do: [variant | old.variants], else: old.variants
+    variants = count(old.variants, variant)
     bytes = byte_size(outline) + :erlang.external_size(code)
     entry = %{outline: outline, variants: variants, bytes: bytes, time: state.clock}
 
@@ -56,7 +76,14 @@ defmodule ExCubecl.Defn.Recompiles do
       clock: state.clock + 1
     }
 
-    {{old.outline, counts? and length(variants) == @warn_at}, bounded(state)}
+    {{old.outline, variants == :warned and old.variants != :warned}, bounded(state)}
+  end
+
+  defp count(variants, variant) when variants == :warned or variant == nil, do: variants
+
+  defp count(variants, {model, _hash} = variant) do
+    variants = [variant | variants] |> Enum.uniq() |> Enum.take(@max_variants)
+    if Enum.count(variants, &(elem(&1, 0) == model)) == @warn_at, do: :warned, else: variants
   end
 
   defp bounded(%{functions: functions, bytes: bytes} = state)
