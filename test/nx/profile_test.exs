@@ -45,6 +45,10 @@ defmodule ExCubecl.ProfileTest do
 
   defp input, do: noise({2, 3, 64}, 5)
 
+  defp recorders,
+    do:
+      for({pid, nil} <- Registry.lookup(Profile.Recorder, :blocks), Process.alive?(pid), do: pid)
+
   defp products(profile),
     do: profile.groups |> Enum.filter(& &1.gflops) |> Enum.sort_by(& &1.shapes, :desc)
 
@@ -162,23 +166,36 @@ defmodule ExCubecl.ProfileTest do
       assert Enum.map(slices, & &1["args"]["function"]) == expected
     end
 
-    test "may nest, raise or be killed" do
+    test "may nest or raise" do
       x = Nx.backend_copy(input(), Backend)
       outer = ExCubecl.profile_block(fn -> ExCubecl.profile_block(fn -> Nx.exp(x) end) end)
       for profile <- [outer, outer.result], do: assert([%{runs: 1}] = profile.functions)
 
       assert_raise RuntimeError, fn -> ExCubecl.profile_block(fn -> raise "no" end) end
+      assert recorders() == []
+    end
 
-      {_pid, monitor} =
-        spawn_monitor(fn -> ExCubecl.profile_block(fn -> Process.exit(self(), :kill) end) end)
+    test "stops recording when its caller ends, for any reason" do
+      test = self()
 
-      assert_receive {:DOWN, ^monitor, :process, _pid, :killed}, 5000
-      assert Nx.shape(Nx.exp(x)) == {2, 3, 64}
+      for reason <- [:kill, :normal] do
+        block = fn ->
+          send(test, {:recorders, recorders()})
+          receive do: (:end -> Process.exit(self(), reason))
+        end
+
+        caller = spawn(fn -> ExCubecl.profile_block(block) end)
+        assert_receive {:recorders, [recorder]}, 5000
+        monitor = Process.monitor(recorder)
+        send(caller, :end)
+        assert_receive {:DOWN, ^monitor, :process, _pid, _reason}, 5000
+      end
     end
 
     test "refuses bad arguments" do
       for {message, call} <- [
             {~r/no arguments/, fn -> ExCubecl.profile_block(&Nx.exp/1) end},
+            {~r/profile_block/, fn -> ExCubecl.profile(Nx.Serving.jit(&Nx.exp/1), [1]) end},
             {~r/:runs to be/, fn -> ExCubecl.profile_block(fn -> 1 end, runs: 0) end},
             {~r/mean :runs/, fn -> ExCubecl.profile(&Nx.exp/1, [1], run: 3) end}
           ],

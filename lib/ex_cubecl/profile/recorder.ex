@@ -2,7 +2,10 @@ defmodule ExCubecl.Profile.Recorder do
   @moduledoc false
   # Gathers the timings of runs, round by round. A round is one run of a program or of a block of code.
   #
-  # While a block runs, the native side times every run, and each caller reports to the block's agent.
+  # While a block runs, the native side times every run, and each caller reports to the block's
+  # process, which ends with the block or with whoever began it.
+
+  use GenServer
 
   alias ExCubecl.{Native, Outcome, Profile, Program}
 
@@ -59,9 +62,9 @@ defmodule ExCubecl.Profile.Recorder do
   @doc "Tells every block under way of a run that began at this monotonic time."
   @spec report(Program.t(), timings(), integer()) :: :ok
   def report(program, timings, started) do
-    for {agent, nil} <- Registry.lookup(__MODULE__, :blocks) do
+    for {recorder, nil} <- Registry.lookup(__MODULE__, :blocks) do
       try do
-        Agent.update(agent, &add(&1, program, timings, started), :infinity)
+        GenServer.call(recorder, {:add, program, timings, started}, :infinity)
       catch
         :exit, _ended_meanwhile -> :ok
       end
@@ -70,26 +73,37 @@ defmodule ExCubecl.Profile.Recorder do
     :ok
   end
 
+  @impl true
+  def init(caller) do
+    Process.monitor(caller)
+    {:ok, _owner} = Registry.register(__MODULE__, :blocks, nil)
+    # Runs are timed for as long as this process has it.
+    Process.put(:watch, Native.profile_everything())
+    {:ok, start()}
+  end
+
+  @impl true
+  def handle_call({:add, program, timings, started}, _from, round),
+    do: {:reply, :ok, add(round, program, timings, started)}
+
+  def handle_call(:finish, _from, round), do: {:reply, finish(round), round}
+
+  @impl true
+  def handle_info({:DOWN, _monitor, :process, _caller, _reason}, round),
+    do: {:stop, :normal, round}
+
   defp runs!(runs) when is_integer(runs) and runs > 0, do: runs
   defp runs!(other), do: Outcome.expected!(":runs to be a positive integer", other)
 
   defp watch(fun) do
-    {:ok, agent} = Agent.start_link(&open/0)
+    {:ok, recorder} = GenServer.start(__MODULE__, self())
 
     try do
       result = fun.()
-      {Agent.get(agent, &finish/1, :infinity), result}
+      {GenServer.call(recorder, :finish, :infinity), result}
     after
-      Process.unlink(agent)
-      Agent.stop(agent)
+      GenServer.stop(recorder)
     end
-  end
-
-  defp open do
-    {:ok, _owner} = Registry.register(__MODULE__, :blocks, nil)
-    # Runs are timed for as long as this process has it.
-    Process.put(:watch, Native.profile_everything())
-    start()
   end
 
   defp start do

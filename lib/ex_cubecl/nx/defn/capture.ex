@@ -44,6 +44,12 @@ defmodule ExCubecl.Defn.Capture do
     expected!("a list of #{ExCubecl.Format.count(arity, "argument")} for #{inspect(fun)}", args)
   end
 
+  def keyed_call(%Nx.Serving{}, _args, _opts) do
+    raise ArgumentError,
+          "expected a function, got a serving. To profile one, make a request inside " <>
+            "ExCubecl.profile_block/2"
+  end
+
   def keyed_call(other, _args, _opts), do: expected!("a function", other)
 
   @spec __jit__(function(), [term()], function(), [list()], keyword()) :: [{function(), call()}]
