@@ -392,7 +392,13 @@ defmodule ExCubecl do
     defdelegate __compile__(key, vars, fun, opts), to: ExCubecl.Defn, as: :compile
 
     @impl true
-    def __to_backend__(opts), do: {ExCubecl.Backend, device: Device.resolve(opts)}
+    def __to_backend__(opts) do
+      # Weights that a serving copies there must not leave their GPU, or its calls would too.
+      case Device.chosen(opts) do
+        nil -> {ExCubecl.Backend, keep_device: true}
+        device -> {ExCubecl.Backend, device: device}
+      end
+    end
 
     @impl true
     def __partitions_options__(opts) do

@@ -61,6 +61,14 @@ defmodule ExCubecl.OptionsTest do
       assert [%{device: @gpu}] = ExCubecl.profile(&Nx.exp/1, [on(@gpu)]).kernels
     end
 
+    test "weights that a serving preallocates stay on their device, unless one is named" do
+      for move <- [&Nx.backend_copy/2, &Nx.backend_transfer/2], device <- [:cpu, @gpu] do
+        moved = &move.(on(device), Nx.Defn.to_backend([compiler: ExCubecl] ++ &1)).data.device
+        assert {moved.([]), moved.(client: :host), moved.(device: @gpu)} == {device, :cpu, @gpu}
+        assert move.(on(device), Backend).data.device == :cpu
+      end
+    end
+
     test "an option comes before the configuration, and both before the arguments" do
       for opts <- [[device: :cpu], [client: :host, device_id: 3], [device: :cpu, client: :cuda]],
           do: assert(device_of([on(@gpu), on(@gpu)], opts) == :cpu)

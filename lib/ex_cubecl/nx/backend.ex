@@ -11,6 +11,7 @@ defmodule ExCubecl.Backend do
   operand is there, and else on the CPU.
 
   Its options choose the device, as in `{ExCubecl.Backend, device: :gpu}`. See `ExCubecl.Device`.
+  If nothing names one, a copy goes to the CPU, or with `keep_device: true` stays where its original is.
 
   With `config :ex_cubecl, inspect_device: true`, inspecting a tensor also shows where it is.
   """
@@ -135,7 +136,7 @@ defmodule ExCubecl.Backend do
 
   @impl true
   def backend_copy(%T{data: %{ref: ref}} = tensor, __MODULE__, opts) do
-    device = Device.resolve(opts)
+    device = destination(tensor, opts)
     tensor |> holding(Storage.copy(ref, device), device) |> in_form(tensor.data.quantized)
   end
 
@@ -146,7 +147,7 @@ defmodule ExCubecl.Backend do
 
   @impl true
   def backend_transfer(%T{data: %{ref: ref, device: device}} = tensor, backend, opts) do
-    if backend == __MODULE__ and node(ref) == node() and Device.resolve(opts) == device do
+    if backend == __MODULE__ and node(ref) == node() and destination(tensor, opts) == device do
       # Raises if its data is gone, as any other transfer would.
       Storage.info(ref)
       tensor
@@ -154,6 +155,9 @@ defmodule ExCubecl.Backend do
       tap(backend_copy(tensor, backend, opts), fn _copy -> backend_deallocate(tensor) end)
     end
   end
+
+  defp destination(tensor, opts),
+    do: Device.chosen(opts) || if(opts[:keep_device], do: device([tensor]), else: :cpu)
 
   @impl true
   def backend_deallocate(%T{data: %{ref: ref, unrounded: unrounded}}) do
