@@ -37,11 +37,12 @@ defmodule ExCubecl.Pressure do
     :ok
   end
 
-  defp collect(account(recent: recent, since_major: since_major, floor: floor)) do
+  defp collect(account(recent: recent, allowance: last, since_major: since_major, floor: floor)) do
     nanoseconds = sweep(:minor)
 
-    allowance =
-      (nanoseconds * @allowance_per_nanosecond) |> max(@least_allowance) |> min(@most_allowance)
+    # It at most doubles, so that one interrupted collection does not let garbage pile up.
+    most = min(2 * last, @most_allowance)
+    allowance = (nanoseconds * @allowance_per_nanosecond) |> max(@least_allowance) |> min(most)
 
     live = Native.live_bytes()
     floor = min(floor || live, live)
