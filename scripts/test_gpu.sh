@@ -41,8 +41,9 @@ if want_recent_mesa; then
   unset VK_DRIVER_FILES
   export VK_ICD_FILENAMES=$mesa
   # A subgroup of llvmpipe is one vector of 32-bit lanes. Its matrix units work only in subgroups of 8.
-  LP_NATIVE_VECTOR_WIDTH=128 check "kernels that use subgroups on Mesa 26, in subgroups of 4" \
-    kernels fused:: products:: quantized:: routines:: self_check
+  LP_NATIVE_VECTOR_WIDTH=128 EXCUBECL_TEST_STRICT_SHADERS=1 \
+    check "kernels on Mesa 26, in subgroups of 4, with indices checked and shared memory spoilt" \
+    kernels fused:: narrow:: products:: quantized:: routines:: shapes:: self_check
   LP_NATIVE_VECTOR_WIDTH=512 check "reductions on Mesa 26, in subgroups of 16" kernels fused:: self_check
   export LP_NATIVE_VECTOR_WIDTH=256 EXCUBECL_GPU_EMULATED_UNITS=1
   check "kernels on Mesa 26, in subgroups of 8, validated" validated kernels

@@ -9,8 +9,8 @@ use excubecl_gpu::{Gpu, GpuBuffer, Limits, adapter_count};
 use excubecl_ir::{DType, Kernel, Lane, Precision, Program, Scalar, Step, Target, Type};
 use fastrand::Rng;
 
-use crate::adapter;
 use crate::stored::edited;
+use crate::{adapter, strict};
 
 /// So tight that small tensors are split, packed and dispatched in two dimensions.
 pub const TIGHT: Limits = Limits { buffer_bytes: 1 << 14, bindings: 6, workgroups: 11, ..Limits::PORTABLE };
@@ -126,8 +126,12 @@ impl Check {
         let prepared = gpu.prepare(kernel, self.precision).unwrap_or_else(|reason| panic!("{context}: {reason}"));
         let prepared = self.edit.map(|edit| edited(&prepared, &edit)).unwrap_or(prepared);
         let (sources, results) = (upload(gpu, &kernel.inputs, inputs), upload(gpu, &kernel.outputs, outputs));
-        gpu.launch(&prepared, &Vec::from_iter(&sources), &Vec::from_iter(&results))
-            .unwrap_or_else(|error| panic!("{context}: {error}"));
+        let (read, written) = (Vec::from_iter(&sources), Vec::from_iter(&results));
+        if strict::is_wanted() {
+            assert!(strict::launch(gpu, &prepared, &read, &written), "{context}: an index is out of bounds");
+        } else {
+            gpu.launch(&prepared, &read, &written).unwrap_or_else(|error| panic!("{context}: {error}"));
+        }
         let expected = on_cpu(kernel, inputs, outputs);
         for (output, (result, expected)) in results.iter().zip(&expected).enumerate() {
             let dtype = result.ty().dtype;

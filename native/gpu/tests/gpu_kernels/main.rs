@@ -16,4 +16,5 @@ mod rounding;
 mod routines;
 mod shapes;
 mod stored;
+mod strict;
 mod translation;

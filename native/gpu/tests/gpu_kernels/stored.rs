@@ -8,14 +8,18 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub struct Parts {
-    inputs_and_outputs: [Vec<Type>; 2],
+    pub inputs_and_outputs: [Vec<Type>; 2],
     pub scratch: Vec<Type>,
-    commands: Vec<Command>,
+    pub commands: Vec<Command>,
 }
 
 impl Parts {
     pub fn of(kernel: &GpuKernel) -> Parts {
         postcard::from_bytes(&postcard::to_stdvec(kernel).unwrap()).unwrap()
+    }
+
+    pub fn to_kernel(&self) -> GpuKernel {
+        postcard::from_bytes(&postcard::to_stdvec(self).unwrap()).unwrap()
     }
 }
 
@@ -28,5 +32,5 @@ pub fn edited(kernel: &GpuKernel, edit: &dyn Fn(&str) -> String) -> GpuKernel {
             shader.wgsl = edit(&shader.wgsl);
         }
     }
-    postcard::from_bytes(&postcard::to_stdvec(&parts).unwrap()).unwrap()
+    parts.to_kernel()
 }
