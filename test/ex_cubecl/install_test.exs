@@ -6,8 +6,9 @@ defmodule ExCubecl.InstallTest do
 
   @arm "aarch64-unknown-linux-gnu"
   @arm_compiler System.find_executable("aarch64-linux-gnu-gcc")
-  @arm_std "rustc" |> System.cmd(~w(--print target-libdir --target #{@arm})) |> elem(0)
-  @no_arm (is_nil(@arm_compiler) or not File.dir?(String.trim(@arm_std))) &&
+  {arm_std, _status} = System.cmd("rustc", ~w(--print target-libdir --target #{@arm}))
+
+  @no_arm not (File.dir?(String.trim(arm_std)) and @arm_compiler != nil) &&
             "it needs aarch64-linux-gnu-gcc, and Rust's target #{@arm}"
 
   # ExUnit's own folders have names too long for Windows's linker.

@@ -44,12 +44,14 @@ fn views() {
         let [frame, sample] = [0, 1].map(|axis| b.iota(DType::S32, &[5, 8], Some(axis)));
         input(b, &[24]).take(frame * pick(hit, 4.0, 5.0) + sample, 0)
     });
-    check("gather-before-reducing", |b, hit| {
-        input(b, &[64, 9]).reduce(Reduction::Max, &[1]).take(b.parameter(DType::S32, &[pick(hit, 3, 30)]), 0)
+    check("simplify-layout", |b, hit| input(b, &[2, 3, 4]).transpose(pick(hit, &[2, 0, 1], &[2, 1, 0])));
+    check("absorb-index-view", |b, hit| {
+        let indices = b.parameter(DType::S32, &[3]);
+        input(b, &[9, 4]).take(pick(hit, indices.reverse(&[0]), indices * indices), 0)
     });
-    check("gather-before-reordering", |b, hit| {
-        let flat = input(b, &[50, 40]).transpose(&[1, 0]).reshape(&[2000]);
-        flat.take(b.parameter(DType::S32, &[pick(hit, 3, 300)]), 0)
+    check("static-start", |b, hit| {
+        let start = pick(hit, b.full(1.0, DType::S32, &[]), b.parameter(DType::S32, &[])) + 1.0;
+        input(b, &[9]).place(&[start], input(b, &[4]))
     });
     check("scatter-in-runs", |b, hit| {
         let [frame, sample] = [0, 1].map(|axis| b.iota(DType::S32, &[5, 8], Some(axis)));
@@ -61,6 +63,28 @@ fn views() {
         pick(hit, b.full(0.0, DType::F32, shape), input(b, shape)).place(&starts, input(b, &[90, 90]))
     });
     check("static-index", |b, hit| input(b, &[9, 4]).take(b.iota(DType::S32, &[pick(hit, 9, 10)], None), 0));
+}
+
+#[test]
+fn few_lookups_do_not_make_their_table() {
+    check("gather-before-computing", |b, hit| {
+        input(b, &[300]).unary(Unary::Exp).take(b.parameter(DType::S32, &[pick(hit, 3, 100)]), 0)
+    });
+    check("gather-before-joining", |b, hit| {
+        let joined = b.concatenate(&[input(b, &[1000]), input(b, &[1000])], 0);
+        joined.take(b.parameter(DType::S32, &[pick(hit, 3, 30)]), 0)
+    });
+    check("gather-before-reducing", |b, hit| {
+        input(b, &[64, 9]).reduce(Reduction::Max, &[1]).take(b.parameter(DType::S32, &[pick(hit, 3, 30)]), 0)
+    });
+    check("gather-before-reordering", |b, hit| {
+        let flat = input(b, &[50, 40]).transpose(&[1, 0]).reshape(&[2000]);
+        flat.take(b.parameter(DType::S32, &[pick(hit, 3, 300)]), 0)
+    });
+    check("gather-of-gather", |b, hit| {
+        let row = input(b, &[9, 40]).take(b.parameter(DType::S32, &[1]), 0);
+        row.take(b.parameter(DType::S32, &[pick(hit, 3, 30)]), 1)
+    });
 }
 
 #[test]
@@ -184,6 +208,10 @@ fn loops() {
     check("batch-trips", |b, hit| {
         let state = [b.parameter(DType::S32, &[]), input(b, &[8])];
         b.while_loop(&state, |s| s[0].less(400.0), |s| vec![s[0] + 1.0, s[1] * pick(hit, s[1], s[1].reverse(&[0]))])[1]
+    });
+    check("constant-branch", |b, hit| {
+        let (x, predicate) = (input(b, &[8]), pick(hit, b.full(1.0, DType::U8, &[]), b.parameter(DType::U8, &[])));
+        b.cond(predicate, || vec![x + 1.0], || vec![x * x])[0]
     });
     check("bypass-branch", |b, hit| {
         let (x, y) = (input(b, &[8]), input(b, &[8]));
