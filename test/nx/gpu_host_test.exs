@@ -38,17 +38,29 @@ for {:gpu, _index} = device <- ExCubecl.TestDevices.all() do
 
     deftransformp(show(data), do: Hooks.named(data, :token, nil))
 
+    # Shapes share shaders, so only a run of ops that no other test has is sure to need a new one.
+    defn unusual_layers(x, weights) do
+      x
+      |> Nx.asinh()
+      |> Nx.erf()
+      |> layers(weights)
+      |> Nx.erf()
+      |> Nx.cbrt()
+      |> Nx.cumulative_max()
+    end
+
+    defn(unusual_sort(x), do: x |> Nx.acosh() |> Nx.sinh() |> Nx.atan() |> Nx.sort(axis: 1))
+
     test "a compiled function's first call compiles no shader" do
       args = [matrix(), matrix()]
-      fun = &Nx.cumulative_max(Nx.asinh(layers(&1, &2)))
-      {compiled, compiling} = counting(fn -> compile(fun, args) end)
+      {compiled, compiling} = counting(fn -> compile(&unusual_layers/2, args) end)
       {_result, calling} = counting(fn -> Nx.to_binary(apply(compiled, args)) end)
       assert {compiling.shaders > 1, calling.shaders} == {true, 0}
     end
 
     test "a serving's first request compiles no shader", %{test: name} do
       template = Nx.template({2, 5}, :f32)
-      build = &Nx.Defn.compile(fn x -> Nx.sort(Nx.acosh(x), axis: 1) end, [template], &1)
+      build = fn opts -> Nx.Defn.compile(&unusual_sort/1, [template], opts) end
 
       {_pid, starting} =
         counting(fn ->
