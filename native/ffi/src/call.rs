@@ -80,7 +80,7 @@ pub fn check_pointer<T>(start: *const T, len: usize, name: &str) -> Result<()> {
 /// `start` is null, or points to `len` items that nothing writes during `'a`.
 pub unsafe fn items<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T]> {
     check_pointer(start, len, name)?;
-    // SAFETY: as the caller promises, and as checked.
+    // SAFETY: with any items, the pointer is aligned and not null, and nothing writes them during `'a`.
     Ok(if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, len) } })
 }
 
@@ -88,14 +88,14 @@ pub unsafe fn items<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'
 /// `start` is null, or points to `len` items that nothing else uses during `'a`.
 pub unsafe fn items_mut<'a, T>(start: *mut T, len: usize, name: &str) -> Result<&'a mut [T]> {
     check_pointer(start, len, name)?;
-    // SAFETY: as the caller promises, and as checked.
+    // SAFETY: with any items, the pointer is aligned and not null, and nothing else uses them during `'a`.
     Ok(if len == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, len) } })
 }
 
 /// # Safety
 /// `out` is null, or may be written.
 pub unsafe fn put<T>(out: *mut T, value: T, name: &str) -> Result<()> {
-    // SAFETY: as the caller promises, and as checked.
+    // SAFETY: it is written only if it is aligned and not null, and then it has room for a `T`.
     check_pointer(out, 1, name).map(|()| unsafe { out.write(value) })
 }
 
@@ -103,6 +103,6 @@ pub unsafe fn put<T>(out: *mut T, value: T, name: &str) -> Result<()> {
 /// `start` is null, or a C string that does not change during `'a`.
 pub unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a str> {
     check_pointer(start, 1, name)?;
-    // SAFETY: as the caller promises, and as checked.
+    // SAFETY: it is not null, so it ends with a zero and does not change during `'a`.
     unsafe { CStr::from_ptr(start) }.to_str().map_err(|_| Error::invalid(format!("`{name}` is not UTF-8")))
 }

@@ -68,7 +68,7 @@ impl Call<'_> {
         output: u64,
         (params, param_count): (*const ex_cubecl_param_t, usize),
     ) -> Result<Self> {
-        // SAFETY: as the caller promises.
+        // SAFETY: each pointer is null, which is refused, or has its count of items or a final zero, during the call.
         unsafe {
             let parameter = |param: &ex_cubecl_param_t| {
                 let value = match param.word.is_null() {

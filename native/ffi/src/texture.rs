@@ -43,7 +43,7 @@ pub unsafe extern "C" fn ex_cubecl_gpu_share_vulkan(
 ) -> c_int {
     let [instance, physical_device, device] = [instance, physical_device, device].map(|handle| handle as u64);
     let shared = texture::VulkanDevice { instance, physical_device, device, queue_family, queue_index };
-    // SAFETY: the header asks this of the caller.
+    // SAFETY: the header has the handles belong together, and live until `ex_cubecl_gpu_unshare`.
     status(|| share(|| unsafe { texture::share_vulkan(shared) }))
 }
 
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn ex_cubecl_gpu_share_vulkan(
 #[cfg(target_vendor = "apple")]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ex_cubecl_gpu_share_metal(device: *mut c_void) -> c_int {
-    // SAFETY: the header asks this of the caller.
+    // SAFETY: the header has the pointer be a Metal device or null.
     status(|| share(|| unsafe { texture::share_metal(device as u64) }))
 }
 
@@ -113,7 +113,7 @@ fn shared() -> Result<Device> {
 /// # Safety
 /// `texture` is null or valid.
 unsafe fn decode(texture: *const ex_cubecl_texture_t, ty: &TensorType) -> Result<Texture> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the pointer is null, which is refused, or has one description, which is copied at once.
     let ex_cubecl_texture_t { handle, width, height, format } = unsafe { items(texture, 1, "texture") }?[0];
     let format = match format {
         EX_CUBECL_PIXEL_R8 => PixelFormat::R,

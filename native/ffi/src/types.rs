@@ -118,7 +118,7 @@ pub unsafe fn tensor_type(shape: *const usize, ndim: usize, code: ex_cubecl_dtyp
         _ => (DType::ALL.get(code as usize), false),
     };
     let dtype = *dtype.ok_or_else(|| Error::invalid(format!("{code} is not an element type")))?;
-    // SAFETY: as the caller promises.
+    // SAFETY: the shape is null, which is refused, or has `ndim` sizes, which are copied at once.
     let ty = TensorType { dtype, complex, shape: unsafe { items(shape, ndim, "shape") }?.into() };
     match isize::try_from(ty.flat().size()) {
         Ok(_) => Ok(ty),

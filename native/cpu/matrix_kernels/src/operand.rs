@@ -286,7 +286,7 @@ impl<T: Real> Reader<'_, T> {
             // SAFETY: these are the pairs just copied, and the caller has made room.
             unsafe { gather(self.level, self.widths, pairs, to) };
         } else {
-            // SAFETY: the caller has made room.
+            // SAFETY: `to` has room for the region in whole chunks of halves, which is what is written.
             unsafe { halves.interleave(self.level, self.widths, to) };
         }
         Ok(())

@@ -81,7 +81,7 @@ impl QuantizedPlan {
     /// The kernel has passed verification, and each operand is aligned and as long as its type says.
     pub unsafe fn run(&self, context: &Context, inputs: &[Input], outputs: &[Output]) -> Result<(), OutOfMemory> {
         let set = InstructionSet::best(context.level).filter(|_| self.may_quantize_left);
-        // SAFETY: the contract is the same.
+        // SAFETY: the operands are those of the verified kernel, and `best` gives only a set that the level has.
         unsafe { self.run_with(set, context, inputs, outputs) }
     }
 

@@ -79,7 +79,7 @@ impl Gpu {
     /// The texture is as described, is this device's, and is ready to be the source of a transfer.
     pub unsafe fn read_texture(&self, texture: Texture, buffer: &GpuBuffer) -> Result<(), Error> {
         let (rows, arguments) = self.stage(texture, buffer.ty())?;
-        // SAFETY: the caller vouches for it, and it is not used after the wait below.
+        // SAFETY: the texture is this device's and a ready source, and is not used after the wait below.
         let source = unsafe { self.import(texture, TextureUsages::COPY_SRC, TextureUses::COPY_SRC) }?;
         let packed = whole(&rows)?;
         self.enqueue(
@@ -99,7 +99,7 @@ impl Gpu {
     /// The texture is as described, is this device's, and is ready to be the destination of a transfer.
     pub unsafe fn write_texture(&self, buffer: &GpuBuffer, texture: Texture) -> Result<(), Error> {
         let (rows, arguments) = self.stage(texture, buffer.ty())?;
-        // SAFETY: the caller vouches for it, and it is not used after the wait below.
+        // SAFETY: the texture is this device's and a ready destination, and is not used after the wait below.
         let destination = unsafe { self.import(texture, TextureUsages::COPY_DST, TextureUses::COPY_DST) }?;
         self.convert(&PACK, buffer, &rows, arguments, [texture.pitch(), texture.height])?;
         let packed = whole(&rows)?;
@@ -185,7 +185,7 @@ impl Gpu {
         use metal::import;
         #[cfg(not(target_vendor = "apple"))]
         use vulkan::import;
-        // SAFETY: as the caller promises.
+        // SAFETY: the handle is a texture of this device, and the descriptor has its size and format.
         self.guarded(|| unsafe { import(&self.device, texture.handle, &descriptor, state) })?
     }
 }

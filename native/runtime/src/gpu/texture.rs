@@ -17,7 +17,7 @@ use crate::{Buffer, Device, Error, Result};
 /// As for [`Gpu::share_vulkan`], until [`unshare`] succeeds.
 #[cfg(not(target_vendor = "apple"))]
 pub unsafe fn share_vulkan(shared: VulkanDevice) -> Result<Device> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the app keeps the handles until `unshare`, which succeeds only once no buffer is on the device.
     Ok(adopt(unsafe { Gpu::share_vulkan(shared) }?))
 }
 
@@ -25,7 +25,7 @@ pub unsafe fn share_vulkan(shared: VulkanDevice) -> Result<Device> {
 /// `device` is an `id<MTLDevice>`, or 0.
 #[cfg(target_vendor = "apple")]
 pub unsafe fn share_metal(device: u64) -> Result<Device> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the number is a Metal device's address, or 0, which is refused.
     Ok(adopt(unsafe { Gpu::share_metal(device) }?))
 }
 
@@ -64,7 +64,7 @@ pub fn unshare(device: Device) -> Result<()> {
 pub unsafe fn read(device: Device, texture: Texture, ty: Type) -> Result<Buffer> {
     let buffer = Buffer::allocate(device, ty, Lifetime::Lasting)?;
     let Memory { buffer: pixels, gpu } = memory(&buffer)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: the texture is this device's and ready to be read, and the new buffer is on the same device.
     unsafe { gpu.read_texture(texture, pixels) }?;
     Ok(buffer)
 }
@@ -76,7 +76,7 @@ pub unsafe fn read(device: Device, texture: Texture, ty: Type) -> Result<Buffer>
 pub unsafe fn write(device: Device, buffer: &Buffer, texture: Texture) -> Result<()> {
     let buffer = buffer.to_device(device)?;
     let Memory { buffer: pixels, gpu } = memory(&buffer)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: the texture is this device's and ready to be written, and the buffer has been moved there.
     Ok(unsafe { gpu.write_texture(pixels, texture) }?)
 }
 

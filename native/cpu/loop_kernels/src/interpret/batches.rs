@@ -52,7 +52,7 @@ impl Batch {
     /// nothing else holds if it is written.
     #[inline(always)]
     pub unsafe fn run(&self, values: *mut u64, level: Level) {
-        // SAFETY: the function requires the same.
+        // SAFETY: `new` chose the function for these items, whose values and addresses are all sound.
         unsafe { (self.function)(self, values, level) }
     }
 

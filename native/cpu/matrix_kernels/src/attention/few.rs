@@ -84,7 +84,7 @@ macro_rules! for_sets_of_queries {
     };
     (@$E:ty, $level:expr, $count:expr, $function:ident($($argument:expr),*)) => {
         dispatch!($level, simd => for first in (0..$count).step_by(4) {
-            // SAFETY: the promise of the function that this is in, and that many queries are left.
+            // SAFETY: the queries' rows hold `count` of them, and each arm takes no more than are left from `first`.
             unsafe {
                 match $count - first {
                     1 => $function::<_, $E, 1>(simd, first, $($argument),*),

@@ -87,7 +87,7 @@ impl Group {
             reader.panels_in_place(&region).unwrap_or_else(|| {
                 let copy =
                     Panels::packed(taps.wrapping_add(tap * GROUP_LEN), channels.len(), Widths::of::<f32>(self.level));
-                // SAFETY: the caller has made room.
+                // SAFETY: each tap has `GROUP_LEN` elements of `taps`, which hold a group's filters and channels.
                 unsafe { reader.pack(&region, copy) };
                 copy
             })

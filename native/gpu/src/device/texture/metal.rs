@@ -17,7 +17,7 @@ impl Gpu {
     /// # Safety
     /// `device` is an `id<MTLDevice>`, or 0.
     pub unsafe fn share_metal(device: u64) -> Result<Gpu, Error> {
-        // SAFETY: as the caller promises.
+        // SAFETY: the number is 0 or a live Metal device's address, and is borrowed only to read its id.
         let device = unsafe { (device as *const ProtocolObject<dyn MTLDevice>).as_ref() };
         let wanted = device.ok_or_else(|| Error::Invalid("the Metal device is null".into()))?.registryID();
         let mut opened = (0..adapter_count()).filter_map(|index| Gpu::open(index, Limits::WIDEST).ok());
@@ -38,7 +38,7 @@ pub(super) unsafe fn import(
     descriptor: &wgpu::TextureDescriptor,
     state: wgpu::TextureUses,
 ) -> Result<wgpu::Texture, Error> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the number is 0 or a live Metal texture's address, and retaining it keeps it alive.
     let raw = unsafe { Retained::retain(texture as *mut ProtocolObject<dyn MTLTexture>) };
     let raw = raw.ok_or_else(|| Error::Invalid("the texture is null".into()))?;
     let wgpu::Extent3d { width, height, .. } = descriptor.size;

@@ -34,7 +34,7 @@ impl Gpu {
     /// its buffers. The device was made with that queue, which nothing else uses while a call here does.
     pub unsafe fn share_vulkan(shared: VulkanDevice) -> Result<Gpu, Error> {
         require(![shared.instance, shared.physical_device, shared.device].contains(&0), "a Vulkan handle is null")?;
-        // SAFETY: as the caller promises.
+        // SAFETY: no handle is null, and they belong together and outlive the device that wraps them.
         let (device, queue) = on_deep_stack(|| unsafe { wrap(shared) }).map_err(Error::Driver)??;
         Gpu::share(device, queue)
     }
@@ -138,7 +138,7 @@ pub(super) unsafe fn import(
         memory_flags: hal::MemoryFlags::empty(),
         view_formats: Vec::new(),
     };
-    // SAFETY: as the caller promises. wgpu frees neither the image nor its memory.
+    // SAFETY: the image is this device's, and is as described. wgpu frees neither the image nor its memory.
     unsafe {
         let raw = device.as_hal::<Vulkan>().ok_or_else(|| Error::Invalid("the GPU is not a Vulkan device".into()))?;
         let texture =
