@@ -6,7 +6,8 @@
 
 use fearless_simd::prelude::*;
 
-use super::ops::{Operation, Then, Width};
+use super::ops::{Operation, Then};
+use super::tile::Width;
 use super::{Linked, Place, SHORT_TILE, TILE};
 
 /// Which tile is being worked on, and by which op. Its fields travel in registers.
@@ -83,7 +84,8 @@ macro_rules! convention {
             // Safe to call only if the features above are all those of the token.
             $(let _ = $proof;)?
             let at = Cursor { op, places, row, column, edge, buffer };
-            // SAFETY: `enter` has the promises. Vectors of one instruction set have one size, and any bits are valid.
+            // SAFETY: this op was linked for the set and the tile, which its places hold. Vectors of one instruction set
+            // have one size, and any bits are valid.
             unsafe {
                 let mut tile: [W::Unsigned; [$($k),*].len()] = std::mem::transmute_copy(&[$($v),*]);
                 O::apply::<S, W, _>(tile[0].token(), at, &mut tile);

@@ -10,6 +10,7 @@ mod convention;
 mod narrow;
 mod ops;
 mod run;
+mod tile;
 
 use std::sync::OnceLock;
 

@@ -4,7 +4,7 @@ use excubecl_host::encode_bf16;
 use fearless_simd::prelude::*;
 
 use super::convention::Cursor;
-use super::ops::{Width, unrolled};
+use super::tile::{Width, unrolled};
 use crate::scalar::Number;
 
 /// An element that a 32-bit lane holds.

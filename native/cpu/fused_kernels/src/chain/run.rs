@@ -5,7 +5,8 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
 use super::convention::{Convention, Cursor, Edge};
-use super::ops::{Joined, Width, handler};
+use super::ops::{Joined, handler};
+use super::tile::Width;
 use super::{Chain, Code, Linked, Op, Place, SHORT_TILE, TILE};
 use crate::registers::{is_sse2, vector_bytes};
 
