@@ -17,6 +17,8 @@ const BLOCK: usize = 256;
 const SPACED_TOGETHER: usize = 64;
 /// The offset of a slice that is not to be written.
 const SKIPPED: usize = usize::MAX;
+/// Runs up to this long go in pieces of a fixed length. A loop over each would take longer to set up than to run.
+const MAX_SHORT_RUN: usize = 16;
 /// Threads that shared out shorter runs would fetch each other's lines: two were 1.5 to 4 times slower than one on 64.
 const MIN_SHARED_RUN: usize = 256;
 /// With this many updates to each element, it pays for each task to sum into a table of its own.
@@ -110,7 +112,7 @@ impl ScatterPlan {
 }
 
 fn merge<T: Number + Pod>(target: &Output, table: &[u8]) {
-    // SAFETY: the caller has locked the target.
+    // SAFETY: tasks merge one at a time, under a lock, and write the target in no other way.
     let target = unsafe { Shared::<T>::new(target).whole() };
     target
         .iter_mut()
@@ -138,12 +140,12 @@ fn locate<I: Pod + Into<i64>>(
     };
     if let [axis] = plan.axes[..] {
         let slots = offsets.iter_mut().zip(indices);
-        return match axis.stride {
-            // With no product of 64 bits, it vectorises.
-            1 => dispatch_narrow!(context.level, _simd => {
-                let axis = DynamicAxis { stride: 1, ..axis };
-                slots.for_each(|(offset, &index)| *offset = step(index, &axis))
-            }),
+        return match (u32::try_from(axis.limit), u32::try_from(axis.stride)) {
+            // A product of 32-bit numbers vectorises.
+            (Ok(limit), Ok(stride)) => dispatch_narrow!(context.level, _simd => slots.for_each(|(offset, &index)| {
+                let index = index.into() as u64;
+                *offset = if index <= limit.into() { index as u32 as usize * stride as usize } else { SKIPPED };
+            })),
             _ => slots.for_each(|(offset, &index)| *offset = step(index, &axis)),
         };
     }
@@ -202,14 +204,26 @@ fn write<T: Pod>(
         rest.iter().zip(update_rest).for_each(|(&offset, &update)| apply(offset, update));
         return;
     }
-    if plan.run_step == 1 && slice_len == plan.run_len && slice_len <= 4 {
-        // SAFETY: slices this short are written by a single task.
-        let target = &mut unsafe { target.whole() }[plan.runs.offset..];
-        return match slice_len {
-            2 => write_channels::<T, 2>(updates, offsets, target, combine),
-            3 => write_channels::<T, 3>(updates, offsets, target, combine),
-            _ => write_channels::<T, 4>(updates, offsets, target, combine),
-        };
+    // Slices that overlap keep their order only if each is written in one piece.
+    let is_one_piece = slice_len == plan.run_len && slice_len <= 4;
+    if plan.run_step == 1 && plan.run_len <= MAX_SHORT_RUN && (plan.slices_are_disjoint || is_one_piece) {
+        // SAFETY: runs this short are written by a single task.
+        let target = unsafe { target.whole() };
+        for index in 0..plan.runs.len() {
+            let (start, mut done) = (plan.runs.position(index), 0);
+            while done < plan.run_len {
+                let slices = offsets.iter().zip(updates[index * plan.run_len + done..].chunks(slice_len));
+                let target = &mut target[start + done..];
+                done += match plan.run_len - done {
+                    1 => write_pieces::<T, 1>(slices, target, &combine),
+                    2 => write_pieces::<T, 2>(slices, target, &combine),
+                    3 => write_pieces::<T, 3>(slices, target, &combine),
+                    4..8 => write_pieces::<T, 4>(slices, target, &combine),
+                    _ => write_pieces::<T, 8>(slices, target, &combine),
+                };
+            }
+        }
+        return;
     }
     // Disjoint slices can go run by run, which finds each run once. Others must go slice by slice.
     let (together, run_len) = (if plan.slices_are_disjoint { offsets.len() } else { 1 }, plan.run_len);
@@ -244,18 +258,19 @@ fn write<T: Pod>(
     }
 }
 
-/// A loop of unknown length over a pixel's few channels would take longer to set up than to run.
+/// Writes the first `N` updates of each slice, and gives `N`.
 #[inline(always)]
-fn write_channels<T: Pod, const N: usize>(
-    updates: &[T],
-    offsets: &[usize],
+fn write_pieces<'a, T: Pod, const N: usize>(
+    slices: impl Iterator<Item = (&'a usize, &'a [T])>,
     target: &mut [T],
     combine: impl Fn(T, T) -> T,
-) {
-    for (&offset, &new) in offsets.iter().zip(updates.as_chunks::<N>().0) {
+) -> usize {
+    for (&offset, updates) in slices {
         // A skipped offset is out of bounds.
-        if let Some(old) = target.get_mut(offset..).and_then(<[T]>::first_chunk_mut::<N>) {
-            *old = std::array::from_fn(|channel| combine(old[channel], new[channel]));
+        let old = target.get_mut(offset..).and_then(<[T]>::first_chunk_mut::<N>);
+        if let (Some(old), Some(&new)) = (old, updates.first_chunk::<N>()) {
+            *old = std::array::from_fn(|at| combine(old[at], new[at]));
         }
     }
+    N
 }

@@ -57,6 +57,18 @@ fn updates_apply_in_order_and_those_out_of_range_are_skipped() {
 }
 
 #[test]
+fn short_runs_keep_their_order_whether_or_not_slices_overlap() {
+    let mut rng = fastrand::Rng::with_seed(8);
+    for (len, runs) in (2..=17).flat_map(|len| [(len, 1), (len, 3)]) {
+        for (stride, add) in [(len, true), (len, false), (1, true), (1, false)] {
+            let slice = Layout::from_axes([(runs, 200), (len, 1)], 2);
+            let scatter = Scatter { count: 300, axes: vec![DynamicAxis { stride, limit: 9 }], slice, add };
+            check(&mut rng, scatter, 600, DType::F32, DType::S64);
+        }
+    }
+}
+
+#[test]
 fn a_crowded_histogram_adds_to_its_target() {
     let mut rng = fastrand::Rng::with_seed(16);
     for dtype in [DType::S32, DType::U64, DType::F32] {
