@@ -104,7 +104,9 @@ defmodule Bench.Programs.Training do
   end
 
   defp transformer(ids) do
-    x = Axon.embedding(ids, 1000, 128)
+    # Normalising Axon's default of 0.01 makes the table's gradient a hundred times larger, and
+    # Adam's first step then magnifies its last bit past the tolerance.
+    x = Axon.embedding(ids, 1000, 128, kernel_initializer: Axon.Initializers.normal(scale: 1.0))
     normalised = Axon.layer_norm(x)
 
     heads =
