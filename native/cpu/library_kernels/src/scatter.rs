@@ -140,12 +140,12 @@ fn locate<I: Pod + Into<i64>>(
     };
     if let [axis] = plan.axes[..] {
         let slots = offsets.iter_mut().zip(indices);
-        return match (u32::try_from(axis.limit), u32::try_from(axis.stride)) {
-            // A product of 32-bit numbers vectorises.
-            (Ok(limit), Ok(stride)) => dispatch_narrow!(context.level, _simd => slots.for_each(|(offset, &index)| {
-                let index = index.into() as u64;
-                *offset = if index <= limit.into() { index as u32 as usize * stride as usize } else { SKIPPED };
-            })),
+        return match axis.stride {
+            // With no product of 64 bits, it vectorises.
+            1 => dispatch_narrow!(context.level, _simd => {
+                let axis = DynamicAxis { stride: 1, ..axis };
+                slots.for_each(|(offset, &index)| *offset = step(index, &axis))
+            }),
             _ => slots.for_each(|(offset, &index)| *offset = step(index, &axis)),
         };
     }
