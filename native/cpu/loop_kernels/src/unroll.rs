@@ -15,7 +15,7 @@ use crate::code::{Element, FRAME, Value, stored_lane};
 const MAX_WORK_WITH_SUMS: usize = 256;
 
 /// Launching a product takes about as long as this many ops.
-const MAX_PRODUCT_WORK: usize = if cfg!(feature = "codegen") { 1024 } else { 96 };
+const MAX_PRODUCT_WORK: usize = if cfg!(feature = "codegen") { 1024 } else { 256 };
 
 /// Under this depth, a launched product adds its terms one after another.
 const MAX_ORDERED_DEPTH: usize = 15;
@@ -26,7 +26,7 @@ const GROUP_LEN: usize = 8;
 /// How many ops take as long as a launch of a kernel with this many loads and stores, and this many instructions.
 fn launch_work(accesses: usize, instructions: usize) -> usize {
     let native = 600 + 24 * accesses + 6 * instructions;
-    if cfg!(feature = "codegen") { native } else { native / 12 }
+    if cfg!(feature = "codegen") { native } else { native / 9 }
 }
 
 /// Where an operand's elements are.
