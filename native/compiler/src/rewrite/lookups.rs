@@ -21,6 +21,12 @@ const ELEMENTS_PER_PART: usize = 256;
 /// A padded matrix has five.
 const MAX_PARTS: usize = 8;
 
+/// Otherwise a branch in a loop would fill the table on each trip.
+pub fn gather_of_constant(rw: &mut Rewriter, term: &Term) -> Option<Id> {
+    let Op::Gather(_) = term.op else { return None };
+    rw.as_constant(term.operands[0]).map(|scalar| rw.constant(scalar, term.ty))
+}
+
 pub fn gather_before_computing(rw: &mut Rewriter, term: &Term) -> Option<Id> {
     let (Op::Gather(_), table) = (&term.op, term.operands[0]) else { return None };
     let len = Some(rw.ty(table).len).filter(|&len| len >= MIN_TABLE_LEN)?;

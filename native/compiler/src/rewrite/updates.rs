@@ -5,8 +5,8 @@ use excubecl_ir::{DType, DynamicAxis, Gather, Layout, Op, Place, Routine, Scalar
 
 use super::{Rewriter, Term};
 
-/// Choosing among fewer elements takes less time than one more kernel does.
-const MIN_LEN: usize = 256;
+/// Choosing among fewer elements takes less time than finding and reading back those that are updated.
+const MIN_LEN: usize = 32;
 /// Updates to a larger share of the whole are better chosen in one pass.
 const MIN_WHOLES_PER_UPDATE: usize = 4;
 /// Bounds the search for the tensor that both choices come from.

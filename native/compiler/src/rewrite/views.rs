@@ -5,7 +5,8 @@ use excubecl_ir::{Binary, DType, DynamicAxis, Gather, Layout, Op, Place, Scalar,
 
 use super::affine::{scaled, trace_indices};
 use super::lookups::{
-    gather_before_computing, gather_before_joining, gather_before_reducing, gather_before_reordering, gather_of_gather,
+    gather_before_computing, gather_before_joining, gather_before_reducing, gather_before_reordering,
+    gather_of_constant, gather_of_gather,
 };
 use super::repeats::update_before_repeating;
 use super::updates::{choose_before_updating, update_before_reordering};
@@ -19,6 +20,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("view-of-literal", view_of_literal),
     ("view-of-part", view_of_part),
     ("view-of-gather", view_of_gather),
+    ("gather-of-constant", gather_of_constant),
     ("gather-of-view", gather_of_view),
     ("gather-before-widening", gather_before_widening),
     ("absorb-index-view", absorb_index_view),

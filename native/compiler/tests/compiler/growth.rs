@@ -40,6 +40,27 @@ fn a_loop_that_may_update_its_state_never_copies_it() {
 }
 
 #[test]
+fn a_branch_in_a_loop_does_not_fill_a_table_to_read_one_element() {
+    for rule in ["gather-of-constant", "gather-before-computing"] {
+        let compiled = compiled(|b| {
+            let is_constant = rule == "gather-of-constant";
+            let table = if is_constant { b.full(1.0, DType::F32, &[LEN]) } else { b.iota(DType::F32, &[LEN], None) };
+            let state = [b.parameter(DType::S32, &[]), input(b, &[1]), table];
+            let results = b.while_loop(
+                &state,
+                |s| s[0].less(999.0),
+                |s| {
+                    let add = || vec![s[1] + s[2].dynamic_slice(&[s[0]], &[1], &[1])];
+                    vec![s[0] + 1.0, b.cond(s[0].less(5.0), add, || vec![s[1]])[0], s[2]]
+                },
+            );
+            vec![results[1]]
+        });
+        assert!(fired(&compiled, rule) && compiled.report.peak_bytes < 1024, "{}", compiled.program);
+    }
+}
+
+#[test]
 fn a_choice_of_other_tensors_or_by_element_stays() {
     let loops = [
         looping(DType::F32, |x, at| at.less(5.0).select(x.place(&[at], ones(x, 4)), x * 2.0)),
