@@ -3,14 +3,16 @@ defmodule Bench.Chart do
 
   alias Bench.{Measurement, Program, Report}
 
-  # A class, its label and its target.
   @rows [
-    {:fused, "Fused", 2.5},
-    {:movement, "Data movement", 2.5},
-    {:loops, "Loops", 2},
-    {:dense, "Dense", 1.8},
-    {:models, "Models", 1.5},
-    {:calls, "Small calls", 4}
+    models: "Models",
+    scholar: "Scholar",
+    media: "NxImage, NxSignal",
+    training: "Axon training",
+    fused: "Fused",
+    movement: "Data movement",
+    loops: "Loops",
+    dense: "Dense",
+    calls: "Small calls"
   ]
   @ticks [0.1, 0.25, 0.5, 1, 2, 4, 8, 16]
   @least 0.07
@@ -27,12 +29,7 @@ defmodule Bench.Chart do
     [
       ~s(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 #{@left + @width + 20} #{bottom + 48}" ),
       ~s(font-family="sans-serif" font-size="13">\n<rect width="100%" height="100%" fill="white"/>\n),
-      text(
-        @left,
-        20,
-        "start",
-        "A dot is a program. Black: the class's mean. Orange: its target."
-      ),
+      text(@left, 20, "start", "A dot is a program, and a black bar is its class's mean."),
       for tick <- @ticks do
         colour = if tick == 1, do: "#666", else: "#ddd"
         [line(tick, @top, bottom, colour, 1), text(x(tick), bottom + 16, "middle", "#{tick}x")]
@@ -43,7 +40,7 @@ defmodule Bench.Chart do
     ]
   end
 
-  defp row({class, label, target}, y, measurements) do
+  defp row({class, label}, y, measurements) do
     ratios =
       for %{program: %{class: ^class}} = measurement <- measurements,
           {peer, %{time: time}} <- measurement.peers,
@@ -53,7 +50,6 @@ defmodule Bench.Chart do
     [
       text(@left - 12, y + 4, "end", label),
       Enum.with_index(ratios, &dot(&1, y + 5 * (rem(&2, 5) - 2))),
-      line(target, y - 19, y + 19, "#e08a00", 2),
       if(ratios == [], do: [], else: line(Report.capped_mean(ratios), y - 15, y + 15, "black", 3))
     ]
   end
