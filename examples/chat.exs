@@ -1,12 +1,12 @@
-# Streams a reply from SmolLM2, whose weights are quantised to 4 bits as they are read.
+# Streams a reply from SmolLM2, whose weights are quantised to 4 bits.
 #
 #     make example NAME=chat ARGS="'Why is the sky blue?'"
 Code.require_file("support/options.exs", __DIR__)
 Examples.Options.use_device()
 
 repository = Examples.Options.repository("HuggingFaceTB/SmolLM2-135M-Instruct")
-reader = &ExCubecl.quantize(Safetensors.read!(&1, lazy: true), bits: 4)
-{:ok, model} = Bumblebee.load_model(repository, safetensors_reader: reader)
+{:ok, model} = Bumblebee.load_model(repository)
+model = update_in(model.params, &ExCubecl.quantize(&1, bits: 4))
 {:ok, tokenizer} = Bumblebee.load_tokenizer(repository, type: :gpt2)
 {:ok, config} = Bumblebee.load_generation_config(repository)
 config = Bumblebee.configure(config, max_new_tokens: 200, no_repeat_ngram_length: 6)

@@ -17,8 +17,8 @@ defmodule Examples.Chat do
 
   @spec load(Bumblebee.repository()) :: t()
   def load(repository) do
-    reader = &ExCubecl.quantize(Safetensors.read!(&1, lazy: true), bits: 4)
-    {:ok, %{spec: spec} = model} = Bumblebee.load_model(repository, safetensors_reader: reader)
+    {:ok, %{spec: spec} = model} = Bumblebee.load_model(repository)
+    model = update_in(model.params, &ExCubecl.quantize(&1, bits: 4))
     {:ok, tokenizer} = Bumblebee.load_tokenizer(repository, type: :gpt2)
     {_init, predict} = Axon.build(model.model)
     times = div(spec.num_attention_heads, spec.num_key_value_heads)
