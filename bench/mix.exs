@@ -10,8 +10,7 @@ defmodule Bench.MixProject do
     nx_image: "~> 0.1.2",
     nx_signal: "~> 0.2.0",
     polaris: "~> 0.1",
-    # Six of the programs are newer than its last release.
-    scholar: [github: "elixir-nx/scholar", ref: "d6fdc37b8799f15a1a512cfa711e88d12e977e3d"]
+    scholar: "~> 0.4.2"
   ]
 
   def project do
